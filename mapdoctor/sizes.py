@@ -1,0 +1,114 @@
+"""Bytes per row, from Arrow's offset buffers. The data itself is never read or decoded."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+_BLOCK = 1 << 20  # rows measured at once, which bounds the memory that nested columns need
+_MOST_FILES = 200_000  # media stored as paths cost a stat each
+
+
+def row_sizes(dataset: Any) -> np.ndarray:
+    """The size of each row of a `Dataset`, in the dataset's own order."""
+    table, indices = dataset.data.table, mapping_of(dataset)
+    if indices is None:
+        return table_sizes(table)
+    if len(indices) * 1000 < table.num_rows:
+        return np.array([table_sizes(table.slice(index, 1))[0] for index in indices.tolist()], np.int64)
+    first = int(indices.min()) if len(indices) else 0
+    return table_sizes(table.slice(first, int(indices.max(initial=0)) - first + 1))[indices - first]
+
+
+def mapping_of(dataset: Any) -> np.ndarray | None:
+    """The table row behind each row of a shuffled, filtered or selected `Dataset`."""
+    indices = getattr(dataset, "_indices", None)
+    return None if indices is None else indices.column(0).to_numpy().astype(np.int64)
+
+
+def largest_column(table: pa.Table, row: int) -> str:
+    cells = table.slice(row, 1)
+    return str(max(table.column_names, key=lambda name: int(table_sizes(cells.select([name]))[0])))
+
+
+def table_sizes(table: pa.Table) -> np.ndarray:
+    sizes = np.zeros(table.num_rows, np.int64)
+    stat_files = table.num_rows <= _MOST_FILES
+    for column in table.columns:
+        if (width := _fixed_width(column.type)) is not None:
+            sizes += width
+            continue
+        position = 0
+        for chunk in _blocks(column):
+            sizes[position : position + len(chunk)] += _array_sizes(chunk, stat_files)
+            position += len(chunk)
+    return sizes
+
+
+def _blocks(column: pa.ChunkedArray) -> Iterator[pa.Array]:
+    for chunk in column.chunks:
+        for start in range(0, len(chunk), _BLOCK):
+            yield chunk if len(chunk) <= _BLOCK else chunk.slice(start, _BLOCK)
+
+
+def _fixed_width(kind: pa.DataType) -> int | None:
+    if pa.types.is_null(kind):
+        return 0
+    if pa.types.is_primitive(kind) or pa.types.is_decimal(kind) or pa.types.is_fixed_size_binary(kind):
+        return max(1, int(kind.bit_width) // 8)
+    return None
+
+
+def _offsets(array: pa.Array, large: bool) -> np.ndarray:
+    width = 8 if large else 4
+    return np.frombuffer(array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width)
+
+
+def _array_sizes(array: pa.Array, stat_files: bool) -> np.ndarray:
+    kind, types = array.type, pa.types
+    if (width := _fixed_width(kind)) is not None or not len(array):
+        return np.full(len(array), width or 0, np.int64)
+    large = types.is_large_string(kind) or types.is_large_binary(kind)
+    if large or types.is_string(kind) or types.is_binary(kind):
+        offsets = _offsets(array, large)
+        return offsets[1:] - offsets[:-1]
+    if isinstance(array, pa.ExtensionArray):
+        return _array_sizes(array.storage, stat_files)
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_map(kind):
+        return _list_sizes(array.values, _offsets(array, types.is_large_list(kind)), stat_files)
+    if types.is_fixed_size_list(kind):
+        return _list_sizes(array.values, (np.arange(len(array) + 1) + array.offset) * kind.list_size, stat_files)
+    if types.is_struct(kind):
+        sizes = np.zeros(len(array), np.int64)
+        for index in range(kind.num_fields):
+            sizes += _array_sizes(array.field(index), stat_files)
+        if stat_files and {field.name for field in kind} == {"bytes", "path"}:
+            _add_file_sizes(array, sizes)
+        return sizes
+    if types.is_dictionary(kind) and len(array.dictionary):
+        return _array_sizes(array.dictionary, stat_files)[array.indices.fill_null(0).to_numpy()]
+    if str(kind) in ("string_view", "binary_view"):  # 16 bytes a view, the first four its length
+        return np.frombuffer(array.buffers()[1], "i4", len(array) * 4, array.offset * 16)[::4]
+    return np.full(len(array), array.nbytes // len(array), np.int64)
+
+
+def _list_sizes(values: pa.Array, offsets: np.ndarray, stat_files: bool) -> np.ndarray:
+    if (width := _fixed_width(values.type)) is not None:
+        return (offsets[1:] - offsets[:-1]).astype(np.int64) * width
+    first, last = int(offsets[0]), int(offsets[-1])
+    inner = _array_sizes(values.slice(first, last - first), stat_files)
+    return np.diff(np.concatenate([[0], np.cumsum(inner, dtype=np.int64)])[offsets - first])
+
+
+def _add_file_sizes(media: pa.StructArray, sizes: np.ndarray) -> None:
+    """An image or a sound that is stored as a path weighs what its file weighs."""
+    if not media.field("bytes").null_count:
+        return
+    absent = media.field("bytes").is_null().to_pylist()
+    for row, path in enumerate(media.field("path").to_pylist()):
+        if absent[row] and isinstance(path, str):
+            with contextlib.suppress(OSError, ValueError):
+                sizes[row] += os.stat(path).st_size

@@ -1,0 +1,1 @@
+"""What crosses between the job and the supervisor. Standard library only."""

@@ -1,0 +1,87 @@
+"""Dataclasses to and from lines of JSON. Decoding checks every type, and ignores fields that it does not know."""
+
+import dataclasses
+import functools
+import json
+import math
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_LARGEST = 2**64  # no time, size or index is larger, and sums of such numbers stay finite
+
+
+def plain(value: Any) -> Any:
+    """The JSON form of a value. Fields that have their default are left out."""
+    if isinstance(value, float):
+        return round(value, 4)
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        pairs = ((name, getattr(value, name), default) for name, default in _defaults(typing.cast(Any, type(value))))
+        return {name: plain(item) for name, item, default in pairs if item != default}
+    return value
+
+
+@functools.cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    empty = (list, dict)
+    return [
+        (field.name, field.default_factory() if field.default_factory in empty else field.default)  # type: ignore[misc]
+        for field in dataclasses.fields(kind)
+    ]
+
+
+def encode(message: Any) -> bytes:
+    return json.dumps({"is": type(message).__name__, **plain(message)}, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(line: bytes, kinds: Mapping[str, type]) -> Any:
+    """The message on a line. Raises ValueError if it is damaged or of no known kind."""
+    try:
+        data = json.loads(line)
+        return build(kinds[data["is"]], data)
+    except (KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"not a known message: {error}") from None
+
+
+def build(kind: type[T], data: Any) -> T:
+    """The inverse of `plain`. Raises TypeError or ValueError if the data has another shape."""
+    return _builder(typing.cast(Any, kind))(data)
+
+
+def _checked(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise TypeError(f"expected {kinds[0].__name__}")
+    if type(value) in (int, float) and not (abs(value) <= _LARGEST and math.isfinite(value)):
+        raise ValueError("number out of range")
+    return value
+
+
+@functools.cache
+def _builder(kind: Any) -> Callable[[Any], Any]:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        inner = _builder(arguments[0])
+        return lambda value: None if value is None else inner(value)
+    if origin is list:
+        item = _builder(arguments[0])
+        return lambda value: [item(each) for each in _checked(value, list)]
+    if origin is dict:
+        item = _builder(arguments[1])
+        return lambda value: {key: item(each) for key, each in _checked(value, dict).items()}
+    if origin is tuple or hasattr(kind, "_fields"):
+        items = [_builder(each) for each in arguments or typing.get_type_hints(kind).values()]
+        make = tuple if origin else kind._make
+        return lambda value: make([item(each) for item, each in zip(items, _checked(value, list), strict=True)])
+    if dataclasses.is_dataclass(kind):
+        fields = {name: _builder(hint) for name, hint in typing.get_type_hints(kind).items()}
+        create: Any = kind
+        return lambda value: create(**{k: fields[k](v) for k, v in _checked(value, dict).items() if k in fields})
+    if kind is float:
+        return lambda value: float(_checked(value, float, int))
+    return lambda value: _checked(value, kind)

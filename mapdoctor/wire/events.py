@@ -1,0 +1,271 @@
+"""What the job tells the supervisor. Events go into the record as they are, so fields may be added but not changed.
+
+An *operation* is one call of map, filter, a builder or save_to_disk, or one pass over a streaming map.
+A *task* is one run of one worker over a range of its rows. Rows are indices in the mapped dataset.
+Times are `time.monotonic()`, which all processes of a machine share.
+"""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mapdoctor.wire.frames import Frame
+from mapdoctor.wire.options import Options
+
+
+@dataclass(slots=True)
+class Event:
+    t: float = field(default_factory=time.monotonic, kw_only=True)
+
+
+@dataclass(slots=True)
+class CheckedIn(Event):
+    """The probe runs in this process."""
+
+    pid: int
+    python: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    hooked: bool = False  # whether `datasets` is imported and reports its operations
+    stack_fd: int | None = None  # where faulthandler writes
+
+
+@dataclass(slots=True)
+class Limitation(Event):
+    """Something that mapdoctor cannot see or do in this run."""
+
+    what: str
+    remedy: str = ""
+
+
+@dataclass(slots=True)
+class ThreadAtFork:
+    name: str
+    native_id: int | None
+    stack: list[Frame]
+    forking: bool = False
+    locked: dict[str, int] = field(default_factory=dict)  # taken locks within its reach: name -> futex address, or 0
+
+
+@dataclass(slots=True)
+class Forked(Event):
+    """The parent's threads at the moment this process was forked."""
+
+    pid: int
+    threads: list[ThreadAtFork]
+    inferred: bool = False  # the parent's threads were seen later, not at the fork
+
+
+@dataclass(slots=True)
+class Spawned(Event):
+    pid: int
+    parent: int
+    role: str  # "worker" of a pool, or "other"
+    method: str  # "fork", "spawn" or "forkserver"
+    op: str | None = None
+    callers: list[Frame] = field(default_factory=list)  # the user's frames, for a pool outside any operation
+
+
+@dataclass(slots=True)
+class Exited(Event):
+    pid: int
+    status: int  # negative for a signal
+    requested: bool = False  # its parent ended it
+
+
+@dataclass(slots=True)
+class Failure:
+    type: str
+    stack: list[Frame] = field(default_factory=list)
+    message: str | None = None  # only with show_data
+
+
+@dataclass(slots=True)
+class OperationStarted(Event):
+    op: str
+    pid: int
+    kind: str  # "map", "filter", "build", "save", "stream", or "open" for a builder's constructor
+    callers: list[Frame] = field(default_factory=list)  # the user's frames
+    function: str = ""
+    definition: Frame | None = None
+    rows: int | None = None
+    num_proc: int | None = None
+    batch_size: int | None = None  # None unless the user's function takes batches; 0 for a whole shard
+    split: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)  # name -> "text", "list", "Image", "Audio" ... or "other"
+    mentioned: list[str] = field(default_factory=list)  # the columns that the function names
+    is_async: bool = False
+    on_disk: bool = False  # its output goes to files
+    reordered_by: Frame | None = None  # the call that made the indices mapping; `function` is its name
+    thread: int | None = None
+    options: Options = field(default_factory=Options)
+    blocks: list[str] = field(default_factory=list)  # the watch() blocks around it
+    barrier_timeout: float | None = None  # of torch's process group
+
+
+@dataclass(slots=True)
+class Stage(Event):
+    """The parent reached "hashed", "dispatched" (to a pool) or "collected" (all results are in)."""
+
+    op: str
+    name: str
+    seconds: float = 0.0  # spent hashing
+    shards: int = 0
+
+
+@dataclass(slots=True)
+class OperationEnded(Event):
+    op: str
+    failure: Failure | None = None
+
+
+class Peak(NamedTuple):
+    row: int
+    bytes: int
+    column: str
+
+
+@dataclass(slots=True)
+class Sizes(Event):
+    """Bytes along the dataset: `cumulative[i]` is the size of all rows before `edges[i]`."""
+
+    op: str
+    edges: list[int]
+    cumulative: list[int]
+    median: int
+    peaks: list[Peak] = field(default_factory=list)  # rows far above the median, largest first
+    mapping: str | None = None  # "shuffled" or "ordered" when rows are read through an indices mapping
+
+
+@dataclass(slots=True)
+class Captured(Event):
+    """The largest objects that the function carries with it, as (name, type, estimated bytes)."""
+
+    op: str
+    largest: list[tuple[str, str, int]]
+
+
+@dataclass(slots=True)
+class Fingerprinted(Event):
+    """Digests of what went into a long operation's fingerprint, and of what came out. Never the values."""
+
+    op: str
+    site: str
+    fingerprint: str
+    input: str
+    code: str
+    output: str
+    seconds: float
+    values: dict[str, str] = field(default_factory=dict)
+    unread: list[str] = field(default_factory=list)  # values that the function's own code never names
+    unhashable: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class TaskStarted(Event):
+    task: str
+    op: str
+    pid: int
+    shard: int = 0
+    start: int = 0
+    rows: int | None = None
+    step: int = 1  # rows per call; 0 when it varies
+    thread: int | None = None
+    cpu: float = 0.0  # the process's CPU seconds so far
+    waited: float = 0.0  # the thread's seconds in the run queue so far
+    inputs: list[tuple[str, int]] = field(default_factory=list)  # a builder's files, with their sizes
+
+
+@dataclass(slots=True)
+class Progress:
+    """A task's totals."""
+
+    done: int = 0
+    calls: int = 0
+    function: float = 0.0  # seconds, without the decoding that happens inside the function
+    decode: float = 0.0
+    write: float = 0.0
+    cpu: float = 0.0
+    waited: float = 0.0  # ready to run, but no core was free
+
+
+@dataclass(slots=True)
+class Costs(Event):
+    """Where a task's time outside the function went, so far."""
+
+    task: str
+    decode: dict[str, float] = field(default_factory=dict)  # seconds by column
+    encode: dict[str, float] = field(default_factory=dict)
+    returned: dict[str, str] = field(default_factory=dict)  # the type of each encoded column's values
+    gather: float = 0.0  # seconds reading through an indices mapping
+    written: int = 0  # bytes
+    last_call: float = 0.0  # seconds
+
+
+@dataclass(slots=True)
+class TaskEnded(Event):
+    task: str
+    progress: Progress
+    failure: Failure | None = None
+    row: int | None = None  # where the failing call began
+
+
+@dataclass(slots=True)
+class Rebalanced(Event):
+    """One thing that `rebalance` did or declined to do.
+
+    moved      rows [start, stop) went to an idle worker
+    giant      rows [start, stop) ran ahead of their turn
+    replaced   worker `pid` died, hung or timed out, and its rows are retried
+    forkserver the remaining work runs from the fork server
+    dropped    row `start` was skipped as a bad row
+    resumed    `stop - start` rows came from a checkpoint
+    unsplit    shards stay whole; `detail` says why
+    rebuilt    machinery was made anew, or left behind, for the fork server
+    stock      stock `datasets` ran this operation; `detail` says why
+    """
+
+    op: str
+    action: str
+    start: int = 0
+    stop: int = 0
+    pid: int | None = None
+    detail: str = ""
+    remedy: str = ""
+
+
+@dataclass(slots=True)
+class Cell(Event):
+    """Source that exists only in the job's memory, such as a notebook cell. It is not recorded whole."""
+
+    file: str
+    text: str
+
+
+@dataclass(slots=True)
+class Signalled(Event):
+    """The job is being asked to stop."""
+
+    signal: str
+
+
+@dataclass(slots=True)
+class JobStarted(Event):
+    pid: int
+
+
+@dataclass(slots=True)
+class JobEnded(Event):
+    status: int | None = None  # None when the job goes on, as after watch() or attach
+
+
+@dataclass(slots=True)
+class BlockEnded(Event):
+    """A watch() block inside a larger run wants its own report."""
+
+    block: str
+    out: str | None = None
+
+
+KINDS: dict[str, type] = {
+    name: kind for name, kind in globals().items() if isinstance(kind, type) and issubclass(kind, Event)
+}

@@ -1,0 +1,53 @@
+"""Stack frames, and which of them are the user's own. Stacks run from the outermost frame to the innermost."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+_OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/src/(datasets|transformers)/|^<frozen ")
+_DEEPEST = 200
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(file: str) -> bool:
+    return not (file.startswith(_OWN) or _LIBRARY.search(file))
+
+
+def is_probe_file(file: str) -> bool:
+    return file.startswith(_OWN)
+
+
+def user_frame(stack: Sequence[Frame]) -> Frame | None:
+    """The innermost frame in the user's own code."""
+    return next((frame for frame in reversed(stack) if is_user_file(frame.file)), None)
+
+
+def stack_of(frame: FrameType | None) -> list[Frame]:
+    stack: list[Frame] = []
+    while frame is not None and len(stack) < _DEEPEST:
+        stack.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def stack_of_traceback(traceback: TracebackType | None) -> list[Frame]:
+    stack = []
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        stack.append(Frame(code.co_filename, traceback.tb_lineno or 0, code.co_name))
+        traceback = traceback.tb_next
+    return stack[-_DEEPEST:]

@@ -1,0 +1,89 @@
+"""A task's heartbeat: a small mapped file that the worker stores into and the supervisor reads.
+
+A store costs tens of nanoseconds and needs no thread, lock or system call.
+"""
+
+import mmap
+import os
+import struct
+from typing import NamedTuple
+
+# Indices of the doubles at the start of the file.
+CALLS = 0  # finished calls of the user's function
+ENTERED = 1  # when the running call began, or 0
+FUNCTION_SECONDS = 2
+ASIDE = 3  # DECODING, WRITING or YIELDED while the task does that, or 0
+DECODE_SECONDS = 4
+WRITE_SECONDS = 5
+DONE = 6  # finished rows, for tasks whose calls vary in size
+ROW = 7  # the running row plus one, for tasks that have many under way
+_SLOTS = struct.Struct("8d")
+
+DECODING, WRITING, YIELDED = 1.0, 2.0, 3.0
+_PHASES = {DECODING: "decode", WRITING: "write", YIELDED: "yielded"}
+PREVIEW_BYTES = 448
+_SIZE = _SLOTS.size + PREVIEW_BYTES
+
+
+class Heartbeat:
+    """The worker's end. Without a path, or where the file cannot be made, it beats into private memory."""
+
+    def __init__(self, path: str | None) -> None:
+        self._memory = _map(path) or bytearray(_SIZE)
+        self.slots = memoryview(self._memory)[: _SLOTS.size].cast("d")
+
+    def show(self, preview: str) -> None:
+        self._memory[_SLOTS.size :] = preview.encode(errors="replace")[:PREVIEW_BYTES].ljust(PREVIEW_BYTES, b"\0")
+
+
+def _map(path: str | None) -> mmap.mmap | None:
+    if path is None:
+        return None
+    try:
+        with open(path, "xb+", buffering=0) as file:
+            file.write(bytes(_SIZE))  # real blocks: a store into a hole on a full disk is a SIGBUS
+            return mmap.mmap(file.fileno(), _SIZE)
+    except (OSError, ValueError):
+        return None
+
+
+class Pulse(NamedTuple):
+    calls: float = 0.0
+    entered: float = 0.0
+    function_seconds: float = 0.0
+    aside: float = 0.0
+    decode_seconds: float = 0.0
+    write_seconds: float = 0.0
+    done: float = 0.0
+    row: float = 0.0
+    preview: str = ""
+
+    @property
+    def phase(self) -> str:
+        return _PHASES.get(self.aside) or ("function" if self.entered else "read")
+
+    def rows_done(self, step: int, rows: int | None) -> int:
+        done = int(self.calls * step if step else self.done)
+        return done if rows is None else min(done, rows)
+
+    def running_row(self, step: int, rows: int | None) -> int:
+        """The first row of the running call, counted from the task's start."""
+        return int(self.row) - 1 if self.row else self.rows_done(step, rows)
+
+    def seconds_in_function(self, now: float) -> float:
+        running = now - self.entered if self.entered and self.aside != DECODING else 0.0
+        return max(0.0, self.function_seconds + running - self.decode_seconds)
+
+
+def read(path: str) -> Pulse | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        data = os.read(descriptor, _SIZE)
+    finally:
+        os.close(descriptor)
+    if len(data) < _SIZE:
+        return None
+    return Pulse._make((*_SLOTS.unpack_from(data), data[_SLOTS.size :].rstrip(b"\0").decode(errors="ignore")))

@@ -1,0 +1,77 @@
+"""The cores and memory that this process may really use: affinity and container limits included."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_CGROUPS = "/sys/fs/cgroup"
+
+
+class Memory(NamedTuple):
+    limit: int
+    available: int
+    contained: bool  # the limit is a container's, not the machine's
+
+
+def _words(path: str) -> list[str]:
+    try:
+        with open(path) as file:
+            return file.read().split()
+    except (OSError, ValueError):
+        return []
+
+
+def _number(path: str, after: str | None = None) -> int | None:
+    words = _words(path)
+    if after:
+        words = words[words.index(after) + 1 :] if after in words else []
+    return int(words[0]) if words and words[0].isdigit() else None
+
+
+def _groups(controller: str, root: str) -> Iterator[str]:
+    """This process's cgroup folders and their ancestors, whose limits apply too."""
+    for entry in _words("/proc/self/cgroup"):
+        controllers, _, path = entry.partition(":")[2].partition(":")
+        if controllers and controller not in controllers.split(","):
+            continue
+        parts = [part for part in path.split("/") if part]
+        for depth in range(len(parts), -1, -1):
+            yield os.path.join(root, controller if controllers else "", *parts[:depth])
+
+
+def cores(root: str = _CGROUPS) -> float:
+    found = [float(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)]
+    for group in _groups("cpu", root):
+        pair = _words(f"{group}/cpu.max") or _words(f"{group}/cpu.cfs_quota_us") + _words(f"{group}/cpu.cfs_period_us")
+        if len(pair) == 2 and pair[0].isdigit():
+            found.append(int(pair[0]) / int(pair[1]))
+    return min(found)
+
+
+def memory(root: str = _CGROUPS) -> Memory:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = _number("/proc/meminfo", "MemAvailable:")
+    tightest = Memory(total, free * 1024 if free is not None else total // 2, False)
+    for group in _groups("memory", root):
+        limit = _number(f"{group}/memory.max") or _number(f"{group}/memory.limit_in_bytes")
+        if limit and limit < total:
+            # Page cache is given back under pressure, so only anonymous memory counts as used.
+            used = _number(f"{group}/memory.stat", "anon") or _number(f"{group}/memory.stat", "total_rss") or 0
+            if limit - used < tightest.available:
+                tightest = Memory(limit, max(0, limit - used), True)
+    return tightest
+
+
+def oom_kills(root: str = _CGROUPS) -> int | None:
+    """How many processes the kernel has killed for memory in this cgroup, or else on this machine."""
+    for group in _groups("memory", root):
+        for name in ("memory.events", "memory.oom_control"):
+            if (count := _number(f"{group}/{name}", "oom_kill")) is not None:
+                return count
+    return _number("/proc/vmstat", "oom_kill")
+
+
+def run_queue_seconds(thread: str = "thread-self") -> float:
+    """How long a thread, named by its folder in /proc, has been ready to run with no core free."""
+    words = _words(f"/proc/{thread}/schedstat")
+    return int(words[1]) / 1e9 if len(words) > 1 else 0.0

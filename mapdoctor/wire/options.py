@@ -1,0 +1,84 @@
+"""The options of `run` and `watch`: their defaults, their variables and their checks."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mapdoctor.wire.errors import MapdoctorError
+
+
+@dataclass(frozen=True)
+class Options:
+    out: str | None = None
+    stall_after: float | None = None
+    on_hang: str = "wait"
+    show_data: bool = False
+    rebalance: bool = False
+    start_method: str = "auto"
+    retries: int = 2
+    row_timeout: float | None = None
+    on_bad_row: str = "raise"
+    assume_stateless: bool = False
+
+
+def _seconds(value: Any) -> float:
+    if isinstance(value, bool) or not 0 < float(value) < math.inf:
+        raise ValueError
+    return float(value)
+
+
+def _count(value: Any) -> int:
+    if not str(value).isdigit():
+        raise ValueError
+    return int(value)
+
+
+def _switch(value: Any) -> bool:
+    return ["0", "false", "no", "off", "1", "true", "yes", "on"].index(str(value).lower()) >= 4
+
+
+def _one_of(*choices: str) -> tuple[Callable[[Any], str], str]:
+    return lambda value: choices[choices.index(value)], " or ".join(choices)
+
+
+_SECONDS = (_seconds, "a number of seconds above 0")
+_SWITCH = (_switch, "true or false")
+_PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "out": (os.path.abspath, "a folder"),
+    "stall_after": _SECONDS,
+    "on_hang": _one_of("wait", "abort"),
+    "show_data": _SWITCH,
+    "rebalance": _SWITCH,
+    "start_method": _one_of("auto", "forkserver", "fork"),
+    "retries": (_count, "a whole number from 0"),
+    "row_timeout": _SECONDS,
+    "on_bad_row": _one_of("raise", "skip"),
+    "assume_stateless": _SWITCH,
+}
+NAMES = tuple(_PARSERS)
+
+
+def _parse(name: str, value: Any, spelled: str) -> Any:
+    parse, expected = _PARSERS[name]
+    try:
+        return parse(value)
+    except (TypeError, ValueError):
+        raise MapdoctorError(f"{spelled} must be {expected}, not {value!r}") from None
+
+
+def resolve(given: Mapping[str, Any], base: Options | None = None, spell: Callable[[str], str] = str) -> Options:
+    """Lay the given values over `base`, or else over the MAPDOCTOR_* variables. None means not given."""
+    values = {}
+    for name in NAMES:
+        variable = f"MAPDOCTOR_{name.upper()}"
+        if given.get(name) is not None:
+            values[name] = _parse(name, given[name], spell(name))
+        elif base is None and os.environ.get(variable):
+            values[name] = _parse(name, os.environ[variable], variable)
+    options = replace(base or Options(), **values)
+    for name in ("start_method", "retries", "row_timeout", "on_bad_row", "assume_stateless"):
+        if not options.rebalance and given.get(name) is not None and values[name] != getattr(Options, name):
+            raise MapdoctorError(f"{spell(name)} has no effect without {spell('rebalance')}", "give both, or neither")
+    return options
