@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeVar
 from mapdoctor.wire import codec, events
 from mapdoctor.wire.options import Options
 
-VARIABLE = "_MAPDOCTOR_EXCHANGE"
 T = TypeVar("T")
 
 

@@ -1,0 +1,63 @@
+"""The snapshot of the parent's threads at a fork.
+
+It is taken in the parent with no I/O, which would let other threads move, and written by the child.
+"""
+
+import _thread
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from mapdoctor.wire.events import ThreadAtFork
+from mapdoctor.wire.frames import is_user_file, stack_of
+
+_MOST_THREADS = 64
+_MOST_NAMES = 100
+_snapshot: list[ThreadAtFork] = []
+
+
+def take_snapshot() -> None:
+    global _snapshot
+    known = dict(getattr(threading, "_active", {}))  # threading.enumerate() takes a lock
+    _snapshot = []
+    for ident, frame in list(sys._current_frames().items())[-_MOST_THREADS:]:
+        thread, forking = known.get(ident), ident == _thread.get_ident()
+        name, native_id = (thread.name, thread.native_id) if thread else (f"thread-{ident}", None)
+        locked = {} if forking else dict(_taken_locks(frame))
+        _snapshot.append(ThreadAtFork(name, native_id, stack_of(frame), forking, locked))
+
+
+def snapshot() -> list[ThreadAtFork]:
+    return _snapshot
+
+
+def _taken_locks(frame: FrameType | None) -> Iterator[tuple[str, int]]:
+    """The taken locks that the user's frames name. Scanning the heap instead would copy it into every worker."""
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            scopes = [frame.f_globals, frame.f_locals]
+            if "self" in scopes[1]:
+                scopes.append(_attributes(scopes[1]["self"]))
+            for name in (frame.f_code.co_names + frame.f_code.co_varnames + frame.f_code.co_freevars)[:_MOST_NAMES]:
+                for scope in scopes:
+                    lock = scope.get(name)
+                    if type(lock) is _thread.LockType and lock.locked():
+                        yield name, _futex_address(lock)
+        frame = frame.f_back
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(owner, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _futex_address(lock: Any) -> int:
+    """Up to Python 3.12, a lock's first field points to the semaphore on which its waiters sleep."""
+    ctypes = sys.modules.get("ctypes")
+    if ctypes is None or sys.version_info >= (3, 13) or sys.implementation.name != "cpython":
+        return 0
+    return int(ctypes.c_void_p.from_address(id(lock) + object.__basicsize__).value or 0)

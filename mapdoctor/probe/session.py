@@ -1,0 +1,75 @@
+"""Starts and stops the probe in this process."""
+
+import os
+import sys
+
+from mapdoctor.probe import access, children, forks, imports, state
+from mapdoctor.wire import events
+from mapdoctor.wire.exchange import Exchange, Settings
+
+_LIBRARIES = ("datasets", "multiprocess", "pyarrow", "tokenizers", "transformers", "torch")
+_fork_hooks_registered = False
+
+
+def start(folder: str) -> state.Probe | None:
+    """Report to this exchange from now on. None if its supervisor has finished."""
+    if state.active and state.active.exchange.folder == folder:
+        return state.active
+    exchange = Exchange(folder)
+    settings = exchange.fetch(Settings)
+    if settings is None:
+        return None
+    if state.active:  # a fork server that outlived the run in which it was started
+        stop()
+    probe = state.active = state.Probe(exchange, settings)
+    with probe.guard():
+        _register_fork_hooks()
+        probe.closers.append(access.close)
+        _check_in(probe)
+        children.install(probe)
+        probe.when_imported("datasets", lambda: _hook_datasets(probe))
+    return probe
+
+
+def stop() -> None:
+    probe, state.active = state.active, None
+    imports.forget()
+    if probe:
+        probe.patches.undo()
+        for close in probe.closers:
+            close()
+
+
+def _hook_datasets(probe: state.Probe) -> None:
+    if "datasets.arrow_dataset" in sys.modules:  # many projects have a `datasets` module of their own
+        from mapdoctor.probe import hooks
+
+        probe.hooked = hooks.install(probe)
+        _check_in(probe)
+
+
+def _check_in(probe: state.Probe) -> None:
+    versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
+    stack_fd = access.open_to(probe)
+    probe.exchange.emit(events.CheckedIn(os.getpid(), sys.version.split()[0], versions, probe.hooked, stack_fd))
+
+
+def _register_fork_hooks() -> None:
+    # They cannot be removed, so they do nothing while no probe is active.
+    global _fork_hooks_registered
+    if not _fork_hooks_registered:
+        _fork_hooks_registered = True
+        os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
+def _before_fork() -> None:
+    if probe := state.active:
+        with probe.guard():
+            forks.take_snapshot()
+
+
+def _after_fork_in_child() -> None:
+    if probe := state.active:
+        with probe.guard():
+            _check_in(probe)
+            probe.exchange.emit(events.Forked(os.getpid(), forks.snapshot()))
