@@ -1,0 +1,1 @@
+"""Figures and wording that diagnoses and reports share."""

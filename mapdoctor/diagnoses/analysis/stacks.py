@@ -1,0 +1,83 @@
+"""Reading stacks: which thread does the work, which of its frames are its own, and which lines are hot."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from mapdoctor.record.observations import Look, ThreadLook
+from mapdoctor.record.run import Operation, Samples, Task
+from mapdoctor.wire.frames import Frame, is_probe_file, user_frame
+
+
+def has_frame(stack: Sequence[Frame], file: str, *functions: str) -> bool:
+    return any(file in frame.file and (not functions or frame.function in functions) for frame in stack)
+
+
+def own_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """A forked worker keeps its parent's frames beneath its own. Those go, and so do mapdoctor's."""
+    born = [
+        index
+        for index, frame in enumerate(stack)
+        if (frame.function == "_bootstrap" and frame.file.endswith("process.py"))
+        or (is_probe_file(frame.file) and "rebalance" in frame.file)
+    ]
+    return [frame for frame in stack[born[-1] + 1 if born else 0 :] if not is_probe_file(frame.file)]
+
+
+def thread_of(look: Look, tid: int | None = None) -> ThreadLook | None:
+    """The thread with this id, or else the main one."""
+    by_id = {thread.tid: thread for thread in look.threads}
+    with_stack = [thread for thread in look.threads if thread.stack]
+    found = by_id.get(tid or look.pid) or by_id.get(look.pid)
+    main = (thread for thread in with_stack if thread.name == "MainThread")
+    return found or next(main, with_stack[0] if with_stack else None)
+
+
+def task_stack(task: Task, look: Look) -> list[Frame]:
+    thread = thread_of(look, task.started.thread)
+    return own_frames(thread.stack) if thread else []
+
+
+def blamed_line(operation: Operation, stack: Sequence[Frame]) -> Frame | None:
+    """The user's innermost line, or else the function's definition or the call of the operation."""
+    return user_frame(stack) or fallback_line(operation)
+
+
+def fallback_line(operation: Operation) -> Frame | None:
+    return operation.started.definition or operation.site
+
+
+def pooled_samples(parts: Iterable[Samples]) -> Samples:
+    total: Samples = defaultdict(float)
+    for samples in parts:
+        for stack, seconds in samples.items():
+            total[stack] += seconds
+    return total
+
+
+def hot_lines(operation: Operation, samples: Samples | None = None) -> list[tuple[Frame, float]]:
+    """The user's lines with their shares of the sampled time, hottest first. By default, over all tasks."""
+    if samples is None:
+        samples = pooled_samples(task.samples for task in operation.tasks)
+    total = sum(samples.values())
+    seconds_by_line: dict[tuple[str, int], float] = defaultdict(float)
+    frames: dict[tuple[str, int], Frame] = {}
+    for stack, seconds in samples.items():
+        own = [frame for frame in own_frames(stack) if frame not in operation.started.callers or operation.pooled]
+        if frame := user_frame(own):
+            named = [each for each in own if each[:2] == frame[:2]]  # rather the function than its comprehension
+            frames[frame[:2]] = named[0]
+            seconds_by_line[frame[:2]] += seconds
+    ranked = sorted(seconds_by_line.items(), key=lambda item: -item[1])
+    return [(frames[line], seconds / total) for line, seconds in ranked if total > 0]
+
+
+def hottest_line(operation: Operation, samples: Samples | None = None) -> Frame | None:
+    hot = hot_lines(operation, samples)
+    return hot[0][0] if hot else fallback_line(operation)
+
+
+def current_line(task: Task) -> Frame | None:
+    """Where a running task was last seen in the user's code."""
+    if task.looks and task.last and task.looks[-1].t >= task.last.t - task.last.quiet:
+        return user_frame(task_stack(task, task.looks[-1]))
+    return user_frame(own_frames(task.latest_stack))

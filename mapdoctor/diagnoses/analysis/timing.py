@@ -1,0 +1,180 @@
+"""Where an operation's time went, and how much is left."""
+
+import bisect
+import statistics
+
+from mapdoctor.record.run import Operation, Task
+from mapdoctor.wire.events import Peak
+
+PARTS = {
+    "hashing": "hashing",
+    "startup": "pickling and start-up",
+    "reading": "reading and decoding",
+    "function": "your function",
+    "writing": "encoding and writing",
+    "idle": "idle workers",
+    "shutdown": "shutdown",
+}
+
+
+def lanes(operation: Operation) -> dict[int, list[Task]]:
+    """Each worker's tasks in order, by worker number."""
+    found: dict[int, list[Task]] = {}
+    for task in sorted(operation.tasks, key=lambda task: (task.worker, task.started.t)):
+        found.setdefault(task.worker, []).append(task)
+    return found
+
+
+def width(operation: Operation) -> int:
+    """How many workers it has at one time. A replacement is not one more."""
+    return max(1, min(len(lanes(operation)), operation.started.num_proc or 1))
+
+
+def breakdown(operation: Operation) -> dict[str, float]:
+    """Seconds for each of PARTS, averaged over the workers, so that they add up to the operation's time."""
+    parts = dict.fromkeys(PARTS, 0.0)
+    total, begin = operation.seconds, operation.started.t
+    parts["hashing"] = min(total, max((stage.seconds for stage in operation.stages.values()), default=0.0))
+    if not operation.tasks:
+        hashing_now = operation.started.kind in ("map", "filter") and not (operation.stages or operation.ended)
+        parts["hashing" if hashing_now and not operation.workers else "startup"] += total - parts["hashing"]
+        return parts
+    workers = width(operation)
+    for task in operation.tasks:
+        progress = task.progress
+        parts["function"] += progress.function / workers
+        parts["writing"] += progress.write / workers
+        # Between the rows of a stream, the time is its consumer's.
+        rest = "idle" if operation.started.kind == "stream" else "reading"
+        parts[rest] += max(0.0, task.seconds - progress.function - progress.write) / workers
+    starts = sorted(tasks[0].started.t for tasks in lanes(operation).values())[:workers]
+    parts["startup"] = max(0.0, statistics.fmean(starts) - begin - parts["hashing"])
+    if all(task.ended for task in operation.tasks):
+        parts["shutdown"] = max(0.0, operation.until - max(task.until for task in operation.tasks))
+    parts["idle"] += max(0.0, total - sum(parts.values()))
+    return parts
+
+
+def bytes_between(operation: Operation, start: int, stop: int) -> float | None:
+    """The size of rows [start, stop). Exact at shard borders, and estimated between them."""
+    sizes = operation.sizes
+    if sizes is None:
+        return None
+
+    def before(row: int) -> float:
+        index = max(1, min(bisect.bisect_left(sizes.edges, row), len(sizes.edges) - 1))
+        low, high = sizes.edges[index - 1], sizes.edges[index]
+        whole = sizes.cumulative[index] - sizes.cumulative[index - 1]
+        if row >= high or high <= low:
+            return sizes.cumulative[index]
+        peaks = [peak for peak in sizes.peaks if low <= peak.row < high] if row > low else []
+        spread = max(0, whole - sum(peak.bytes for peak in peaks)) * max(0, row - low) / (high - low)
+        return sizes.cumulative[index - 1] + spread + sum(peak.bytes for peak in peaks if peak.row < row)
+
+    return max(0.0, before(stop) - before(start))
+
+
+def peaks_between(operation: Operation, start: int, stop: int) -> list[Peak]:
+    return [peak for peak in operation.sizes.peaks if start <= peak.row < stop] if operation.sizes else []
+
+
+def span(operation: Operation, task: Task) -> tuple[int, int]:
+    """The rows [start, stop) that are the task's own, less any that moved to another worker."""
+    start, rows = task.started.start, task.started.rows
+    if operation.started.kind == "save":  # its shards do not know their offsets
+        shards = operation.stages["dispatched"].shards if "dispatched" in operation.stages else 0
+        earlier = [other.started.rows or 0 for other in operation.tasks if other.started.shard < task.started.shard]
+        each, extra = divmod(operation.started.rows or 0, max(1, shards))
+        start = each * task.started.shard + min(task.started.shard, extra) if shards else sum(earlier)
+    if task.succeeded or rows is None:
+        return start, start + task.progress.done
+    taken = [
+        move.start
+        for move in operation.actions("moved", "giant")
+        if move.t >= task.started.t and start + task.progress.done < move.start < start + rows
+    ]
+    return start, min(taken, default=start + rows)
+
+
+def task_bytes(operation: Operation, task: Task) -> tuple[float, float] | None:
+    """(done, total) in bytes."""
+    start, stop = span(operation, task)
+    done, total = (bytes_between(operation, start, end) for end in (start + task.progress.done, stop))
+    return None if done is None or total is None else (done, total)
+
+
+def rate(task: Task, window: float = 10.0) -> float:
+    """Rows a second: lately while it runs, and overall once it has ended."""
+    earlier = [beat for beat in task.beats if beat.t <= task.until - window]
+    if task.ended or not earlier:
+        return task.progress.done / task.seconds if task.seconds > 0 else 0.0
+    return (task.progress.done - earlier[-1].progress.done) / (task.until - earlier[-1].t)
+
+
+def work(task: Task) -> float:
+    """The seconds it would have taken with a core to itself."""
+    return max(0.0, task.seconds - task.progress.waited)
+
+
+def task_remaining(operation: Operation, task: Task) -> float | None:
+    """Seconds left, by its remaining bytes at the pace of the latter half of its run."""
+    if not task.running:
+        return 0.0
+    start, stop = span(operation, task)
+    done = task.progress.done
+    if not done or task.seconds <= 0:
+        return None
+    if task.started.rows is None:
+        return _remaining_by_input(operation, task)
+    earlier = [beat for beat in task.beats if beat.t <= task.until - task.seconds / 2 and beat.progress.done < done]
+    since, done_then = (earlier[-1].t, earlier[-1].progress.done) if earlier else (task.started.t, 0)
+    lately = bytes_between(operation, start + done_then, start + done) or 0.0
+    left = bytes_between(operation, start + done, stop) or 0.0
+    by_rows = max(0, stop - start - done) / (done - done_then)
+    if not lately:
+        return by_rows * (task.until - since)
+    # Only the function and the writer take longer on larger rows; the rest is a cost per row.
+    sized = min(1.0, (task.progress.function + task.progress.write + task.progress.decode) / task.seconds)
+    return (task.until - since) * (sized * left / lately + (1 - sized) * by_rows)
+
+
+def input_bytes(task: Task) -> int:
+    return sum(size for _, size in task.started.inputs)
+
+
+def _remaining_by_input(operation: Operation, task: Task) -> float | None:
+    """A builder's job has no row count, but the jobs that have finished tell the rows in a byte of input."""
+    finished = [other for other in operation.tasks if other.succeeded and input_bytes(other)]
+    if not finished or not input_bytes(task):
+        return None
+    rows = input_bytes(task) * sum(other.progress.done for other in finished) / sum(map(input_bytes, finished))
+    return max(0.0, rows - task.progress.done) * task.seconds / task.progress.done
+
+
+def remaining(operation: Operation) -> float | None:
+    """Seconds until the slowest worker ends, or None while that cannot be told."""
+    if not operation.running:
+        return 0.0
+    each = [task_remaining(operation, task) for task in operation.tasks if task.running]
+    known = [seconds for seconds in each if seconds is not None]
+    if not known or len(known) < len(each):
+        return None
+    if operation.started.options.rebalance and not operation.actions("unsplit", "stock"):
+        return sum(known) / width(operation)
+    return max(known)
+
+
+def rows_done(operation: Operation) -> int:
+    done = sum(task.progress.done for task in operation.tasks)
+    return min(done, operation.started.rows or done)
+
+
+def typical_call(operation: Operation) -> float | None:
+    """The mean seconds of a call, each worker's slowest calls aside where there are enough others."""
+    calls = sum(task.progress.calls for task in operation.tasks)
+    if not calls:
+        return None
+    running = sum(task.last.quiet for task in operation.tasks if not task.succeeded and task.last)
+    seconds = sum(task.progress.function for task in operation.tasks) - running
+    slow = sorted((call.seconds for task in operation.tasks for call in task.slow_calls), reverse=True)[: calls // 2]
+    return max(1e-6, (seconds - sum(slow)) / (calls - len(slow)))

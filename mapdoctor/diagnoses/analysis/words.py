@@ -1,0 +1,92 @@
+"""Numbers, workers and rows in words."""
+
+import signal
+from collections.abc import Iterable
+
+from mapdoctor.record.run import Operation, Task
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 or not seconds else f"{seconds * 1000:.2g} ms"
+    if seconds < 119.5:
+        return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+    minutes = round(seconds / 60)
+    return f"{minutes} min" if minutes < 120 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def size(amount: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(amount) < 999.5:
+            return f"{amount:.1f} {unit}" if abs(amount) < 9.95 and unit != "B" else f"{amount:.0f} {unit}"
+        amount /= 1000
+    return f"{amount:,.1f} TB"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.1f} times" if ratio < 9.95 else f"{ratio:,.0f} times"
+
+
+def share(part: float, whole: float) -> str:
+    return f"{min(1.0, part / whole):.0%}" if whole > 0 else "0%"
+
+
+def count(number: float, noun: str, plural: str = "") -> str:
+    return f"{number:,g} {noun}" if number == 1 else f"{number:,.10g} {plural or noun + 's'}"
+
+
+def listed(items: Iterable[object], most: int = 5) -> str:
+    names = [str(item) for item in items]
+    if len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def status(code: int) -> str:
+    """How a process ended."""
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
+
+
+def workers(operation: Operation, tasks: Iterable[Task]) -> str:
+    """For example "workers 0 and 3", or "the main process" where there is no pool."""
+    if not operation.pooled:
+        return "the main process"
+    numbers = sorted({task.worker for task in tasks})
+    return f"worker {numbers[0]}" if len(numbers) == 1 else f"workers {listed(numbers)}"
+
+
+def subject(operation: Operation, tasks: list[Task]) -> tuple[str, str]:
+    """The subject of a headline, such as "both workers of map(f)", and the ending of its verb."""
+    number = len({task.worker for task in tasks})
+    if not operation.pooled or not tasks:
+        return operation.name, "s"
+    if number > 1 and number >= (operation.started.num_proc or len(operation.tasks)):
+        return f"{'both' if number == 2 else f'all {number}'} workers of {operation.name}", ""
+    return f"{workers(operation, tasks)} of {operation.name}", "s" if number == 1 else ""
+
+
+def call(rows: list[int], batch: tuple[int, int] | None) -> str:
+    """For example "row 7" or "rows 100 to 199"."""
+    return f"row {rows[0]}" if rows else f"rows {batch[0]} to {batch[1] - 1}" if batch else "its input"
+
+
+def origin(operation: Operation, row: int) -> list[str]:
+    """How to find a row again."""
+    found, split = operation.origins.get(row), operation.started.split
+    places = []
+    if found and found.split_position is not None and split:
+        places.append(f'row {found.split_position} of split "{split.partition("[")[0]}"')
+    elif split:
+        places.append(f'in split "{split}"')
+    if found and found.data_file:
+        place = f"line {found.data_line}" if found.data_line else f"row {found.data_position}"
+        places.append(f"{place} of {found.data_file}")
+    elif found and found.arrow_file:
+        places.append(f"row {found.position} of {found.arrow_file}")
+    elif found and found.position not in (None, row):
+        places.append(f"row {found.position} of the table in memory, before it was shuffled, filtered or selected")
+    lines = [f"row {row} is {', '.join(places)}"] if places else []
+    return lines + ([f"row {row} holds {found.preview}"] if found and found.preview else [])

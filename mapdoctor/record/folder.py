@@ -1,0 +1,192 @@
+"""The run folder: a record that only grows, and a small file with the latest moment, which is replaced."""
+
+import contextlib
+import json
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import psutil
+
+from mapdoctor.record.observations import FORMAT, KINDS, RunStarted
+from mapdoctor.record.run import Run
+from mapdoctor.wire import codec
+from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.events import Event
+
+RECORD = "record.jsonl"
+LATEST = "latest.jsonl"
+_OWN_FILES = (LATEST, "report.json", "report.md", "report.html", RECORD)
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mapdoctor")
+
+
+def claim(out: str | None) -> Path:
+    """Make a run's folder. It takes over `out` from a finished run, and goes beside one that is still running."""
+    try:
+        folder = _claim_chosen(Path(out)) if out else _new_folder()
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise MapdoctorError(f"cannot write to the run folder {out}: {reason}", "choose another folder") from None
+    with contextlib.suppress(OSError):
+        _private_folder(cache_home())
+        replace_file(cache_home() / "latest", os.fsencode(folder))
+    return folder
+
+
+def _private_folder(folder: Path) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def _take(folder: Path) -> Path:
+    os.close(os.open(folder / RECORD, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    return folder
+
+
+def _new_folder() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S-")
+    try:
+        return _take(Path(tempfile.mkdtemp(prefix=stamp, dir=_private_folder(cache_home() / "runs"))))
+    except OSError:  # a container with a read-only home
+        return _take(Path(tempfile.mkdtemp(prefix=f"mapdoctor-{stamp}")))
+
+
+def _claim_chosen(folder: Path) -> Path:
+    _private_folder(folder)
+    with contextlib.suppress(OSError, MapdoctorError):
+        _put_away_finished_run(folder)
+    try:
+        return _take(folder)
+    except FileExistsError:
+        return _take(Path(tempfile.mkdtemp(prefix=f"node-{socket.gethostname()}-", dir=folder)))
+
+
+def _put_away_finished_run(folder: Path) -> None:
+    run = load(folder)
+    if is_live(run, folder):
+        return
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(run.header.clock))
+    earlier = _private_folder(folder / "earlier") / f"{stamp}-{run.header.supervisor}-{run.header.t:.0f}"
+    nodes = list(folder.glob("node-*"))
+    earlier.mkdir(mode=0o700)  # fails for all but one of the nodes that start together
+    for path in [*nodes, *(folder / name for name in _OWN_FILES)]:
+        if path.exists() and path.stat().st_mtime <= max(run.header.clock + run.seconds + 60, time.time() - 5):
+            path.rename(earlier / path.name)
+
+
+def is_live(run: Run, folder: Path) -> bool:
+    """Whether the run's supervisor is still writing to this folder."""
+    if run.ended:
+        return False
+    if run.header.host == socket.gethostname() and not psutil.pid_exists(max(1, min(run.header.supervisor, 2**30))):
+        return False
+    return any(path.exists() and time.time() - path.stat().st_mtime < 60 for path in (folder / LATEST, folder / RECORD))
+
+
+def latest_folder() -> Path:
+    try:
+        return Path(os.fsdecode((cache_home() / "latest").read_bytes()))
+    except OSError:
+        raise MapdoctorError("there is no earlier run", "name a run folder, or start with `mapdoctor run`") from None
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new, and only its owner sees either."""
+    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(temporary, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+class Writer:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._pending: list[bytes] = []
+
+    def add(self, event: Event) -> None:
+        self._pending.append(codec.encode(event))
+
+    def flush(self) -> None:
+        lines, self._pending = self._pending, []
+        if lines:
+            try:
+                with open(os.open(self.folder / RECORD, os.O_WRONLY | os.O_APPEND), "wb") as file:
+                    file.write(b"".join(lines))
+            except OSError:
+                self._pending = [b"\n"]  # ends a line that was cut short
+                raise
+
+    def set_latest(self, events: Iterable[Event]) -> None:
+        replace_file(self.folder / LATEST, b"".join(map(codec.encode, events)))
+
+
+class Reader:
+    """Reads a record as far as it is good, and follows it as it grows."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            with open(folder / RECORD, "rb") as file:
+                first = file.readline()
+        except OSError as error:
+            problem = f"cannot read {folder / RECORD}: {error.strerror}"
+            raise MapdoctorError(problem, "name the folder that `mapdoctor run` printed") from None
+        self._offset = len(first)
+        self.run = Run(_header(first, folder / RECORD))
+        self.run.now = self.run.header.t
+
+    def refresh(self) -> Run:
+        with contextlib.suppress(OSError), open(self.folder / RECORD, "rb") as file:
+            file.seek(self._offset)
+            self._fold(self._whole_lines(file))
+        if not self.run.ended:
+            with contextlib.suppress(OSError):
+                self._fold((self.folder / LATEST).read_bytes().splitlines())
+        return self.run
+
+    def _whole_lines(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        for line in lines:
+            if line.endswith(b"\n"):
+                self._offset += len(line)
+                yield line
+
+    def _fold(self, lines: Iterable[bytes]) -> None:
+        for line in filter(bytes.strip, lines):
+            try:
+                self.run.apply(codec.decode(line, KINDS))
+            except ValueError:
+                self.run.damaged_lines += 1
+
+
+def _header(line: bytes, path: Path) -> RunStarted:
+    try:
+        version = json.loads(line)["format"]
+        if version > FORMAT:
+            problem = f"{path} has format {version}, and this mapdoctor reads up to {FORMAT}"
+            raise MapdoctorError(problem, "upgrade mapdoctor")
+        return codec.decode(line, {"RunStarted": RunStarted})
+    except (ValueError, KeyError, TypeError, RecursionError):
+        problem = "is empty" if not line else "is no mapdoctor record, or its first line is damaged"
+        raise MapdoctorError(f"{path} {problem}") from None
+
+
+def load(folder: Path) -> Run:
+    return Reader(folder).refresh()
+
+
+def with_nodes(folder: Path) -> list[Path]:
+    """The folder, and those of the other nodes that wrote into it."""
+    folder = folder.parent if folder.is_file() else folder
+    records = sorted(folder.glob(f"node-*/{RECORD}"))
+    return [folder, *(record.parent for record in records if record.stat().st_size)]

@@ -1,0 +1,174 @@
+"""What the supervisor sees for itself. With the job's own events, these are the lines of a record.
+
+Fields may be added, with a default, but never changed: released records must stay readable.
+"""
+
+from dataclasses import dataclass, field
+
+from mapdoctor.wire import events
+from mapdoctor.wire.events import Event, Fingerprinted, Progress
+from mapdoctor.wire.frames import Frame
+from mapdoctor.wire.options import Options
+
+FORMAT = 1
+
+
+@dataclass(slots=True)
+class RunStarted(Event):
+    """The first line of every record."""
+
+    format: int
+    door: str = "run"
+    program: str = ""
+    options: Options = field(default_factory=Options)
+    clock: float = 0.0  # seconds since 1970 at time `t`
+    host: str = ""
+    supervisor: int = 0
+    platform: str = ""
+    mapdoctor: str = ""
+    cores: float = 1.0
+
+
+@dataclass(slots=True)
+class ProcessSeen(Event):
+    pid: int
+    parent: int
+    python: bool = True
+    rank: int | None = None  # under torchrun and the like
+
+
+@dataclass(slots=True)
+class ProcessGone(Event):
+    pid: int
+    crash_stack: list[Frame] = field(default_factory=list)
+    oom_kill: bool | None = None  # whether the kernel killed for memory at about that time
+
+
+@dataclass(slots=True)
+class Beat(Event):
+    """A running task at one moment."""
+
+    task: str
+    progress: Progress
+    row: int = 0  # the first row of the running call
+    phase: str = "function"  # or "read", "decode", "write", "yielded", "stopped", "debugger"
+    quiet: float = 0.0  # seconds since it last made progress
+    memory: int = 0  # private bytes, without mapped files
+    running: int = 1  # threads that are on a core or waiting for one
+
+
+@dataclass(slots=True)
+class Lull(Event):
+    """For how long nothing in an operation has moved. Zero ends a lull."""
+
+    op: str
+    quiet: float
+
+
+@dataclass(slots=True)
+class SlowCall(Event):
+    task: str
+    row: int
+    rows: int
+    seconds: float
+
+
+@dataclass(slots=True)
+class Wait:
+    """The system call in which a thread sleeps."""
+
+    call: str  # "futex", "read", "poll", "sleep", "child", "flock", "connect", "write", "open", "signal" or a number
+    timed: bool = True
+    private: bool = False  # a futex that no other process can wake
+    address: int = 0
+    owner: int | None = None  # the thread that holds it, if it is a pthread mutex
+    library: str = ""  # the shared library that asked for the wait, Python and libc aside
+    target: str = ""  # the socket, pipe or file
+
+
+@dataclass(slots=True)
+class ThreadLook:
+    tid: int | None
+    name: str = ""
+    stack: list[Frame] = field(default_factory=list)  # empty for a native thread
+    running: bool = False
+    wait: Wait | None = None
+    native: list[str] = field(default_factory=list)  # native functions, innermost first
+
+
+@dataclass(slots=True)
+class Look(Event):
+    """A close look at a process that has stopped moving."""
+
+    pid: int
+    threads: list[ThreadLook]
+    frozen: bool = False  # two passes found the same threads in the same untimed private waits, none having run
+    wakers: list[str] = field(default_factory=list)  # signals that it catches and that could end a wait
+    cpu: float = 0.0
+    connections: list[str] = field(default_factory=list)
+    children: list[str] = field(default_factory=list)  # what its child processes are doing
+    file_locks: list[tuple[str, str]] = field(default_factory=list)  # (file it wants to lock, who holds it)
+
+
+@dataclass(slots=True)
+class Profile(Event):
+    """A burst of stack samples from a task, as (stack, seconds)."""
+
+    task: str
+    stacks: list[tuple[list[Frame], float]]
+    row: int | None = None  # set when the task spent most of the burst in this one call
+
+
+@dataclass(slots=True)
+class SourceLine(Event):
+    """A line that some frame points at. Likely secrets are masked."""
+
+    file: str
+    line: int
+    text: str
+    statement: str = ""  # the whole statement, where it spans lines
+    within: list[str] = field(default_factory=list)  # heads of the blocks around it, within its function
+    holds: list[str] = field(default_factory=list)  # what its function has entered or acquired by then
+
+
+@dataclass(slots=True)
+class SourceFunction(Event):
+    """A function of the user's that some frame points into."""
+
+    file: str
+    start: int
+    lines: list[str]
+
+
+@dataclass(slots=True)
+class Origin(Event):
+    """Where a named row can be found again. Positions count rows from 0."""
+
+    op: str
+    row: int
+    arrow_file: str | None = None
+    position: int | None = None
+    split_position: int | None = None
+    data_file: str | None = None
+    data_position: int | None = None
+    data_line: int | None = None  # counted from 1
+    preview: str | None = None  # only with show_data
+
+
+@dataclass(slots=True)
+class MemoryLeft(Event):
+    limit: int
+    available: int
+    contained: bool = False
+
+
+@dataclass(slots=True)
+class PreviousRun(Event):
+    """The fingerprints of the same command's last run."""
+
+    fingerprints: list[Fingerprinted]
+
+
+KINDS: dict[str, type] = events.KINDS | {
+    name: kind for name, kind in globals().items() if isinstance(kind, type) and issubclass(kind, Event)
+}

@@ -1,0 +1,1 @@
+"""Findings and the record, rendered for a terminal, Markdown, JSON and HTML."""

@@ -1,0 +1,76 @@
+"""What every report is made from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mapdoctor.diagnoses import diagnose
+from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.finding import SEVERITIES, Finding
+from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.events import Limitation
+
+
+@dataclass
+class Verdict:
+    runs: Sequence[Run]  # one for each node
+    findings: list[Finding]
+    block: str | None = None  # only the operations of this watch() block count
+
+    @classmethod
+    def of(cls, runs: Sequence[Run], block: str | None = None) -> "Verdict":
+        return cls(runs, diagnose(runs, block=block), block)
+
+    @property
+    def operations(self) -> list[tuple[Run, Operation]]:
+        """In the order in which they began. Opening a builder counts only where something was found in it."""
+        named = {operation for finding in self.findings for operation in finding.operations}
+        pairs = [
+            (run, operation)
+            for run in self.runs
+            for operation in run.operations.values()
+            if (operation.started.kind != "open" or operation in named)
+            and (self.block is None or self.block in operation.started.blocks)
+        ]
+        return sorted(pairs, key=lambda pair: pair[0].header.clock + pair[1].started.t - pair[0].header.t)
+
+    @property
+    def loud(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity != "note"]
+
+    @property
+    def limitations(self) -> list[Limitation]:
+        found = {what: limitation for run in self.runs for what, limitation in run.limitations.items()}
+        if damaged := sum(run.damaged_lines for run in self.runs):
+            found["damage"] = Limitation(f"{words.count(damaged, 'line')} of the record could not be read")
+        return list(found.values())
+
+    @property
+    def outcome(self) -> str:
+        """One of "finished", "failed", "aborted", "interrupted", "detached" and "unfinished": the worst node's."""
+        order = ["aborted", "interrupted", "failed", "unfinished", "detached", "finished"]
+        return min((self._outcome_of(run) for run in self.runs), key=order.index)
+
+    def _outcome_of(self, run: Run) -> str:
+        if self.block:
+            return "finished" if all(operation.succeeded for _, operation in self.operations) else "failed"
+        if run.signalled and run.signalled.signal == "abort":
+            return "aborted"
+        if run.ended is None:
+            return "interrupted" if run.signalled else "unfinished"
+        if run.header.door == "attach":
+            return "detached"
+        return "finished" if run.ended.status == 0 else "interrupted" if run.signalled else "failed"
+
+    @property
+    def summary(self) -> str:
+        """One line, such as "no problems found in 2 operations (4,000 rows, 3.1 s)"."""
+        operations = [operation for _, operation in self.operations]
+        counts = [(severity, sum(each.severity == severity for each in self.findings)) for severity in SEVERITIES]
+        found = words.listed(words.count(number, severity) for severity, number in counts if number)
+        if not self.loud:
+            found = f"no problems, but {found}" if found else "no problems found"
+        if not operations:
+            return f"{found}; no datasets operation was seen"
+        rows = words.count(sum(map(timing.rows_done, operations)), "row")
+        seconds = words.duration(sum(operation.seconds for operation in operations))
+        return f"{found} in {words.count(len(operations), 'operation')} ({rows}, {seconds})"
