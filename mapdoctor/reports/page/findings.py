@@ -1,0 +1,85 @@
+"""The top of the page: how the job ended, and what was found."""
+
+from mapdoctor.diagnoses.analysis import words
+from mapdoctor.diagnoses.finding import SEVERITIES, Finding
+from mapdoctor.reports.page.markup import Html, join, prose, tag
+from mapdoctor.reports.page.stacks import stack_groups
+from mapdoctor.reports.verdict import Verdict
+
+_MOST_FINDINGS = 40
+_OUTCOMES = {
+    "finished": "finished in",
+    "failed": "failed after",
+    "aborted": "ended by mapdoctor after",
+    "interrupted": "interrupted after",
+    "detached": "watched for",
+    "unfinished": "not finished after",
+}
+
+
+def heading(verdict: Verdict) -> Html:
+    worst = next((each for each in SEVERITIES if any(found.severity == each for found in verdict.loud)), None)
+    mood = worst or ("healthy" if verdict.outcome == "finished" else "unsure")
+    ending = ""
+    if verdict.runs:
+        ending = f"{_OUTCOMES[verdict.outcome]} {words.duration(max(run.seconds for run in verdict.runs))}"
+        statuses = [run.ended.status for run in verdict.runs if run.ended and run.ended.status]
+        ending = verdict.outcome if verdict.block else ending
+        ending += f": it {words.status(statuses[0])}" if statuses and verdict.outcome == "failed" else ""
+    summary = verdict.summary
+    return tag(
+        f"header.{mood}",
+        tag("p.job", tag("b", "mapdoctor"), tag("code", program(verdict)), tag("span", ending)),
+        tag("h1", summary[:1].upper() + summary[1:]),
+    )
+
+
+def program(verdict: Verdict) -> str:
+    return verdict.runs[0].header.program if verdict.runs else ""
+
+
+def findings(verdict: Verdict) -> Html:
+    rest = len(verdict.findings) - _MOST_FINDINGS
+    return join(
+        (_card(verdict, finding) for finding in verdict.findings[:_MOST_FINDINGS]),
+        tag("p.muted", f"report.json has {words.count(rest, 'more finding')}.") if rest > 0 else None,
+    )
+
+
+def _card(verdict: Verdict, finding: Finding) -> Html:
+    severity = finding.severity if finding.severity in SEVERITIES else "note"
+    label = tag(
+        "p.label",
+        tag("b", severity),
+        tag("code", finding.kind, title=f"mapdoctor explain {finding.kind}"),
+        tag("span", finding.confidence),
+    )
+    body = join(
+        _place(finding),
+        tag("ul", (tag("li", prose(line)) for line in finding.evidence)) if finding.evidence else None,
+        stack_groups(verdict.runs, [(who, stack) for who, stack in finding.stacks.items()]),
+        tag("p.fix", tag("b", "Fix"), tag("span", prose(finding.fix))) if finding.fix else None,
+    )
+    headline = tag("h2", prose(finding.headline))
+    if severity == "note":
+        return tag("details.finding.note", tag("summary", label, headline), body)
+    return tag(f"article.finding.{severity}", label, headline, body)
+
+
+def _place(finding: Finding) -> Html | None:
+    where = finding.where
+    if where is None:
+        return None
+    caption = tag("div.caption", f"{where.place} in {where.function}", title=where.file)
+    if not finding.source:
+        return tag("div.listing", caption)
+    line = tag("div.line", tag("span.number", str(where.line)), tag("code", finding.source.strip()))
+    return tag("div.listing", caption, line)
+
+
+def limitations(verdict: Verdict) -> Html | None:
+    items = [
+        tag("li", prose(each.what), each.remedy and tag("span.muted", " Fix: ", prose(each.remedy)))
+        for each in verdict.limitations[:_MOST_FINDINGS]
+    ]
+    return tag("aside", tag("h3", "Limits of this report"), tag("ul", items)) if items else None

@@ -1,0 +1,61 @@
+"""Building HTML. Every string is text, and is escaped, unless `tag` made it."""
+
+import html
+import re
+from collections.abc import Iterable
+from typing import Union
+
+# Control characters, lone surrogates from undecodable file names, and marks that reverse the reading order.
+_UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+_LONGEST = 2000
+_CODE = re.compile(r"`([^`]+)`")
+
+
+class Html(str):
+    """Markup that is safe to put in the page as it is."""
+
+
+Content = Union[str, None, Iterable["Content"]]
+
+
+def join(*parts: Content) -> Html:
+    return Html("".join(map(_markup, parts)))
+
+
+def _markup(content: Content) -> str:
+    if isinstance(content, Html):
+        return content
+    if isinstance(content, str):
+        return html.escape(_UNSHOWABLE.sub("\ufffd", shortened(content, _LONGEST)))
+    return "".join(map(_markup, content or ()))
+
+
+def tag(selector: str, *children: Content, **attributes: str | float | bool | None) -> Html:
+    """An element, such as `tag("p.muted", text, title=hint)`. The selector must never hold users' text."""
+    name, *classes = selector.split(".")
+    opening = f'{name} class="{" ".join(classes)}"' if classes else name
+    for key, value in attributes.items():
+        if value is True:
+            opening += f" {key}"
+        elif value is not None and value is not False:
+            text = _markup(value) if isinstance(value, str) else f"{round(value, 1):g}"
+            opening += f' {key.replace("_", "-")}="{text}"'
+    return Html(f"<{opening}>{join(*children)}</{name}>")
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def prose(text: str) -> Html:
+    """A sentence in which backticks mark code."""
+    return join(tag("code", part) if index % 2 else part for index, part in enumerate(_CODE.split(text)))
+
+
+def section(title: str, *children: Content, note: Content = None) -> Html:
+    return tag("section", tag("h3", title, note and tag("small", note)), *children)
+
+
+def legend(entries: Iterable[tuple[str, str]]) -> Html:
+    """A swatch for each (class, meaning)."""
+    return tag("p.legend", (tag("span", tag(f"i.{name}"), meaning) for name, meaning in entries))

@@ -1,0 +1,140 @@
+"""Stacks, grouped across workers, with the frames of frameworks folded."""
+
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from mapdoctor.diagnoses.analysis import words
+from mapdoctor.diagnoses.analysis.stacks import own_frames, thread_of
+from mapdoctor.record.observations import Look, ThreadLook
+from mapdoctor.record.run import Operation, Run, Stack, Task
+from mapdoctor.reports.page.markup import Html, join, section, shortened, tag
+from mapdoctor.wire.frames import Frame, is_user_file
+
+_MOST_GROUPS = 8
+_MOST_SAMPLED = 3
+_MOST_FRAMES = 60
+_PACKAGE = re.compile(r".*/(?:(?:site|dist)-packages|python3\.\d+t?|src)/(.+)")
+
+Labelled = tuple[str, Sequence[Frame]]
+
+
+def stacks(run: Run, operation: Operation, fork_at_fault: bool) -> Html | None:
+    """Where the operation stopped, or else where its workers were most often seen."""
+    stopped = [*_of_workers(operation), *_of_parent(operation), *(_at_fork(operation) if fork_at_fault else ())]
+    if stopped:
+        return section("Stacks", stack_groups([run], stopped), note="as last seen, innermost call last")
+    if sampled := list(_sampled(operation)):
+        return section("Stacks", stack_groups([run], sampled), note="the most sampled, innermost call last")
+    return None
+
+
+def _of_workers(operation: Operation) -> Iterator[Labelled]:
+    groups: dict[tuple[str, Stack], list[Task]] = defaultdict(list)
+    for task in operation.tasks:
+        for state, stack in () if task.succeeded else _last_stacks(task):
+            groups[state, tuple(own_frames(stack))].append(task)
+    for (state, stack), tasks in sorted(groups.items(), key=lambda item: (item[0][0].startswith(","), -len(item[1]))):
+        yield words.workers(operation, tasks) + state, stack
+
+
+def _last_stacks(task: Task) -> Iterator[Labelled]:
+    if task.ended and task.ended.failure and task.ended.failure.stack:
+        yield f": raised {task.ended.failure.type}", task.ended.failure.stack
+    elif task.process.gone and task.process.gone.crash_stack:
+        yield ": crashed", task.process.gone.crash_stack
+    elif task.looks:
+        yield from _threads(task.looks[-1], task.started.thread)
+
+
+def _threads(look: Look, tid: int | None) -> Iterator[Labelled]:
+    working = thread_of(look, tid)
+    for thread in sorted(look.threads, key=lambda thread: thread is not working):
+        if thread is working and thread.stack:
+            yield _state(thread), thread.stack
+        elif any(is_user_file(frame.file) for frame in thread.stack):
+            yield f', thread "{thread.name or thread.tid}"{_state(thread)}', thread.stack
+
+
+def _state(thread: ThreadLook) -> str:
+    wait = thread.wait
+    if wait is None:
+        return ": running" if thread.running else ""
+    target = f" on {wait.target}" if wait.target else ""
+    return f": waiting in {wait.call}{target}{'' if wait.timed else ', with no timeout'}"
+
+
+def _of_parent(operation: Operation) -> Iterator[Labelled]:
+    if operation.looks and not operation.succeeded and (operation.pooled or not operation.tasks):
+        for state, stack in _threads(operation.looks[-1], operation.started.thread):
+            yield f"the main process{state}", own_frames(stack)
+
+
+def _at_fork(operation: Operation) -> Iterator[Labelled]:
+    forks = (task.process.forked for task in operation.tasks if not task.succeeded)
+    if forked := next(filter(None, forks), None):
+        when = "after the fork" if forked.inferred else "at the fork"
+        for thread in forked.threads:
+            if not thread.forking and any(is_user_file(frame.file) for frame in thread.stack):
+                yield f'the main process, thread "{thread.name}": {when}', own_frames(thread.stack)
+
+
+def _sampled(operation: Operation) -> Iterator[Labelled]:
+    seconds: dict[Stack, float] = defaultdict(float)
+    tasks: dict[Stack, list[Task]] = defaultdict(list)
+    for task in operation.tasks:
+        for stack, spent in task.samples.items():
+            seconds[stack] += spent
+            tasks[stack].append(task)
+    total = sum(seconds.values())
+    for stack in sorted(seconds, key=lambda stack: -seconds[stack])[:_MOST_SAMPLED]:
+        if seconds[stack] > total / 20:
+            share = words.share(seconds[stack], total)
+            yield f"{words.workers(operation, tasks[stack])}: {share} of the samples", own_frames(stack)
+
+
+def stack_groups(runs: Sequence[Run], labelled: Sequence[Labelled]) -> Html:
+    """One listing for each distinct stack, under the names of all who share it."""
+    groups: dict[Stack, list[str]] = defaultdict(list)
+    for who, stack in labelled:
+        if stack:
+            groups[tuple(stack)].append(who)
+    rest = len(groups) - _MOST_GROUPS
+    return join(
+        (
+            tag("div.listing.stack", tag("div.caption", words.listed(names)), _frames(runs, stack))
+            for stack, names in itertools.islice(groups.items(), _MOST_GROUPS)
+        ),
+        tag("p.muted", f"{words.count(rest, 'other stack')} not shown.") if rest > 0 else None,
+    )
+
+
+def _frames(runs: Sequence[Run], stack: Stack) -> Iterator[Html]:
+    *outer, innermost = stack[-_MOST_FRAMES:]
+    if len(stack) > _MOST_FRAMES:
+        yield tag("div.frame", f"{words.count(len(stack) - _MOST_FRAMES, 'outer frame')} not shown")
+    for is_users, group in itertools.groupby(outer, key=lambda frame: is_user_file(frame.file)):
+        frames = list(group)
+        shown = [_frame(runs, frame) for frame in frames]
+        if is_users:
+            yield from shown
+        else:
+            packages = dict.fromkeys(_short_path(frame.file).split("/")[0].removesuffix(".py") for frame in frames)
+            summary = f"{words.count(len(frames), 'frame')} in {words.listed(packages, 4)}"
+            yield tag("details.folded", tag("summary", summary), shown)
+    yield _frame(runs, innermost)
+
+
+def _frame(runs: Sequence[Run], frame: Frame) -> Html:
+    place = shortened(f"{_short_path(frame.file)}:{frame.line} in {frame.function}", 120)
+    if not is_user_file(frame.file):
+        return tag("div.frame", place)
+    source = next((line.text.strip() for run in runs if (line := run.source(frame))), "")
+    return tag("div.frame.own", tag("span", place), tag("code", shortened(source, 160)))
+
+
+def _short_path(file: str) -> str:
+    inside = None if is_user_file(file) else _PACKAGE.match(file)
+    return inside[1] if inside else os.path.basename(file)
