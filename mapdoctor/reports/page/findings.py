@@ -1,4 +1,6 @@
-"""The top of the page: how the job ended, and what was found."""
+"""The verdict in words: how the job ended, what was found, and what could not be seen."""
+
+import time
 
 from mapdoctor.diagnoses.analysis import words
 from mapdoctor.diagnoses.finding import SEVERITIES, Finding
@@ -57,7 +59,7 @@ def _card(verdict: Verdict, finding: Finding) -> Html:
     body = join(
         _place(finding),
         tag("ul", (tag("li", prose(line)) for line in finding.evidence)) if finding.evidence else None,
-        stack_groups(verdict.runs, [(who, stack) for who, stack in finding.stacks.items()]),
+        stack_groups(verdict.runs, list(finding.stacks.items())),
         tag("p.fix", tag("b", "Fix"), tag("span", prose(finding.fix))) if finding.fix else None,
     )
     headline = tag("h2", prose(finding.headline))
@@ -83,3 +85,17 @@ def limitations(verdict: Verdict) -> Html | None:
         for each in verdict.limitations[:_MOST_FINDINGS]
     ]
     return tag("aside", tag("h3", "Limits of this report"), tag("ul", items)) if items else None
+
+
+def footer(verdict: Verdict) -> Html | None:
+    if not verdict.runs:
+        return None
+    run = verdict.runs[0]
+    facts = [
+        time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(max(0, run.header.clock), 2**32))),
+        words.count(len(verdict.runs), "node") if len(verdict.runs) > 1 else run.header.host,
+        words.count(round(sum(each.header.cores for each in verdict.runs), 1), "core"),
+        *(f"{name} {version}" for name, version in run.versions.items() if version),
+        f"mapdoctor {run.header.mapdoctor}",
+    ]
+    return tag("footer", " · ".join(filter(None, facts)))

@@ -2,20 +2,22 @@
 
 import html
 import re
-from collections.abc import Iterable
-from typing import Union
+from collections.abc import Callable, Iterable
+from typing import ParamSpec
 
 # Control characters, lone surrogates from undecodable file names, and marks that reverse the reading order.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 _LONGEST = 2000
 _CODE = re.compile(r"`([^`]+)`")
 
+P = ParamSpec("P")
+
 
 class Html(str):
     """Markup that is safe to put in the page as it is."""
 
 
-Content = Union[str, None, Iterable["Content"]]
+Content = str | Iterable["Content"] | None
 
 
 def join(*parts: Content) -> Html:
@@ -59,3 +61,12 @@ def section(title: str, *children: Content, note: Content = None) -> Html:
 def legend(entries: Iterable[tuple[str, str]]) -> Html:
     """A swatch for each (class, meaning)."""
     return tag("p.legend", (tag("span", tag(f"i.{name}"), meaning) for name, meaning in entries))
+
+
+def guarded(draw: Callable[P, Html | None], /, *args: P.args, **kwargs: P.kwargs) -> Html | None:
+    """A record that one part cannot make sense of must not cost the user the rest of the page."""
+    try:
+        return draw(*args, **kwargs)
+    except Exception as error:
+        part = draw.__name__.replace("_", " ")
+        return tag("p.muted.undrawn", f"The {part} could not be drawn from this record ({type(error).__name__}).")

@@ -1,0 +1,57 @@
+"""Where the time of one operation, or of several, went."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.record.run import Operation
+from mapdoctor.reports.page.markup import Html, section, tag
+
+_MOST_COLUMNS = 4
+
+
+def bar(parts: Mapping[str, float]) -> Html:
+    total = sum(parts.values())
+    return tag(
+        "span.bar",
+        (
+            tag(
+                f"i.{name}",
+                style=f"flex:{1000 * seconds / total:.0f}",
+                title=f"{timing.PARTS[name]}: {words.duration(seconds)}",
+            )
+            for name, seconds in parts.items()
+            if seconds > total / 500
+        ),
+    )
+
+
+def breakdown(operation: Operation) -> Html | None:
+    parts = timing.breakdown(operation)
+    total = sum(parts.values())
+    if total <= 0:
+        return None
+    entries = (
+        tag("span", tag(f"i.{name}"), tag("b", words.share(seconds, total)), f" {meaning}, {words.duration(seconds)}")
+        for name, meaning in timing.PARTS.items()
+        if (seconds := parts[name]) > total / 200
+    )
+    workers = timing.width(operation)
+    note = f"the mean of {workers} workers" if workers > 1 else None
+    return section("Where the time went", bar(parts), tag("p.legend", entries), _columns(operation), note=note)
+
+
+def _columns(operation: Operation) -> Html | None:
+    """The columns whose decoding or encoding took a noticeable share."""
+    costs: Counter[tuple[str, str]] = Counter()
+    for task in operation.tasks:
+        if task.costs:
+            costs.update({("decoding", column): seconds for column, seconds in task.costs.decode.items()})
+            costs.update({("encoding", column): seconds for column, seconds in task.costs.encode.items()})
+    workers = timing.width(operation)
+    entries = [
+        tag("span", f"{verb} ", tag("code", column), f": {words.duration(seconds / workers)}")
+        for (verb, column), seconds in costs.most_common(_MOST_COLUMNS)
+        if seconds / workers > operation.seconds / 50
+    ]
+    return tag("p.legend", tag("span", "Of that,"), entries) if entries else None

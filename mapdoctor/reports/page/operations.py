@@ -1,0 +1,176 @@
+"""The list of operations. Each row opens into its charts, and is open from the start where something was found."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.record.run import Operation, Run
+from mapdoctor.reports.page.breakdown import bar, breakdown
+from mapdoctor.reports.page.markup import Html, guarded, join, legend, section, shortened, tag
+from mapdoctor.reports.page.processes import processes
+from mapdoctor.reports.page.row_sizes import row_sizes
+from mapdoctor.reports.page.source import source
+from mapdoctor.reports.page.stacks import stacks
+from mapdoctor.reports.page.throughput import throughput
+from mapdoctor.reports.page.timeline import timeline
+from mapdoctor.reports.verdict import Verdict
+
+_GROUPED_FROM = 13  # operations; then the calls from one line share a row
+_MOST_ROWS = 60
+_MOST_OPEN = 3
+_MOST_DETAILED = 24
+_DETAIL_BYTES = 2_500_000  # no more rows get charts once they have taken this much
+
+
+@dataclass(eq=False)
+class _Row:
+    members: list[tuple[Run, Operation]]  # the one to draw comes first
+    findings: list[Finding]  # of the one to draw
+    urgency: tuple[int, bool, float]  # the least is the most worth showing
+
+    @property
+    def loud(self) -> bool:
+        return any(finding.severity != "note" for finding in self.findings)
+
+
+def operations(verdict: Verdict) -> Html | None:
+    rows = _rows(verdict)
+    if not rows:
+        return None
+    ranked = sorted(rows, key=lambda row: row.urgency)
+    drawn: dict[_Row, Html] = {}
+    spent = 0
+    for place, row in enumerate(ranked[:_MOST_ROWS]):
+        cells = _cells(row, several_nodes=len(verdict.runs) > 1)
+        if place < _MOST_DETAILED and spent < _DETAIL_BYTES and (detail := _detail(row)):
+            is_open = place < _MOST_OPEN and (row.loud or not row.members[0][1].succeeded)
+            drawn[row] = tag("details", tag("summary.row", cells), tag("div.detail", detail), open=is_open)
+            spent += len(detail)
+        else:
+            drawn[row] = tag("div.row", cells)
+    rest = [operation for row in ranked[_MOST_ROWS:] for _, operation in row.members]
+    seconds = words.duration(sum(operation.seconds for operation in rest))
+    return tag(
+        "div.operations",
+        guarded(processes, verdict),
+        (drawn[row] for row in rows if row in drawn),
+        tag("p.muted", f"report.json has {words.count(len(rest), 'more operation')}: {seconds}.") if rest else None,
+        None if verdict.loud else _key(verdict),
+    )
+
+
+def _rows(verdict: Verdict) -> list[_Row]:
+    pairs = verdict.operations
+    found: dict[Operation, list[Finding]] = defaultdict(list)
+    first_named: dict[Operation, int] = {}
+    for place, finding in enumerate(verdict.findings):
+        for operation in finding.operations:
+            found[operation].append(finding)
+        if finding.operations:
+            first_named.setdefault(finding.operations[0], place)
+
+    def urgency(pair: tuple[Run, Operation]) -> tuple[int, bool, float]:
+        return first_named.get(pair[1], len(verdict.findings)), pair[1].succeeded, -pair[1].seconds
+
+    groups: dict[object, list[tuple[Run, Operation]]] = defaultdict(list)
+    for run, operation in pairs:
+        groups[(operation.site, operation.name) if len(pairs) >= _GROUPED_FROM else operation].append((run, operation))
+    ordered = [sorted(members, key=urgency) for members in groups.values()]
+    return [_Row(members, found[members[0][1]], urgency(members[0])) for members in ordered]
+
+
+def _is_timed(run: Run) -> bool:
+    """Without the probe in the job, as under `attach`, nothing tells the phases apart."""
+    return run.header.door != "attach"
+
+
+def _parts(members: list[tuple[Run, Operation]]) -> Counter[str]:
+    parts: Counter[str] = Counter()
+    for run, operation in members:
+        parts.update(timing.breakdown(operation) if _is_timed(run) else {})
+    return parts
+
+
+def _key(verdict: Verdict) -> Html | None:
+    """The colours of the rows' bars, for a page on which no chart is open to explain them."""
+    parts = _parts(verdict.operations)
+    seen = [(name, meaning) for name, meaning in timing.PARTS.items() if parts[name] > sum(parts.values()) / 200]
+    return legend(seen) if seen else None
+
+
+def _cells(row: _Row, several_nodes: bool) -> Html:
+    first = row.members[0][1]
+    members = [operation for _, operation in row.members]
+    ranks = sorted({each.process.rank for each in members if each.process.rank is not None})
+    hosts = sorted({run.header.host for run, _ in row.members}) if several_nodes else []
+    done, total = sum(map(timing.rows_done, members)), sum(each.started.rows or 0 for each in members)
+    facts = [
+        first.site.place if first.site else "",
+        words.count(len(members), "call") if len(members) > 1 else "",
+        f'split "{first.started.split}"' if first.started.split and len(members) == 1 else "",
+        f"rank {ranks[0]}" if len(ranks) == 1 else f"{len(ranks)} ranks" if ranks else "",
+        hosts[0] if len(hosts) == 1 else f"{len(hosts)} nodes" if hosts else "",
+        f"{done:,} of {total:,} rows"
+        if 0 < done < total
+        else words.count(total or done, "row")
+        if total or done
+        else "",
+        words.count(timing.width(first), "worker") if first.pooled and first.tasks else "",
+    ]
+    return join(
+        tag("span", tag("b", shortened(first.name, 80)), " ", tag("small", " · ".join(filter(None, facts)))),
+        _state(row),
+        tag("span.time", words.duration(sum(each.seconds for each in members))),
+        bar(_parts(row.members)),
+    )
+
+
+def _state(row: _Row) -> Html:
+    operation = row.members[0][1]
+    if row.loud:
+        worst = row.findings[0]
+        return tag("span.state.error" if worst.severity == "error" else "span.state.warning", worst.kind)
+    if operation.ended and operation.ended.failure:
+        return tag("span.state.error", f"raised {shortened(operation.ended.failure.type, 40)}")
+    return tag("span.state.unsure", "" if operation.ended else "not finished")
+
+
+def _detail(row: _Row) -> Html:
+    run, operation = row.members[0]
+    hung = any(finding.severity == "error" or finding.hang or finding.fork_at_fault for finding in row.findings)
+    blamed = [finding.where for finding in row.findings if finding.where and finding.severity != "note"]
+    parts = join(
+        guarded(timeline, run, operation, hung),
+        guarded(throughput, operation),
+        guarded(row_sizes, operation),
+        guarded(breakdown, operation) if _is_timed(run) else None,
+        guarded(source, run, operation, blamed),
+        guarded(stacks, run, operation, any(finding.fork_at_fault for finding in row.findings)),
+        _rebalancing(operation),
+    )
+    if len(row.members) == 1 or not parts:
+        return parts
+    which = "the worst" if row.findings or not operation.succeeded else "the longest"
+    rank = "" if operation.process.rank is None else f", on rank {operation.process.rank}"
+    text = f"Shown is {which} of these calls: operation {operation.number}{rank}, {words.duration(operation.seconds)}."
+    return join(tag("p.muted", text), parts)
+
+
+def _rebalancing(operation: Operation) -> Html | None:
+    def rows(action: str) -> str:
+        return words.count(sum(max(1, each.stop - each.start) for each in operation.actions(action)), "row")
+
+    number = Counter(each.action for each in operation.rebalanced)
+    deeds = {
+        "resumed": f"took {rows('resumed')} from a checkpoint",
+        "moved": f"moved {rows('moved')} to idle workers, in {words.count(number['moved'], 'move')}",
+        "giant": f"ran {rows('giant')} early, for their size",
+        "replaced": f"replaced {words.count(number['replaced'], 'worker')}",
+        "forkserver": "ran the remaining work from the fork server",
+        "dropped": f"dropped {words.count(number['dropped'], 'bad row')}",
+    }
+    done = [text for action, text in deeds.items() if number[action]]
+    done += [f"kept the shards whole: {each.detail}" for each in operation.actions("unsplit")[:1]]
+    done += [f"left it to datasets: {each.detail}" for each in operation.actions("stock")[:1]]
+    return section("Rebalancing", tag("p.muted", f"mapdoctor {'; '.join(done)}.")) if done else None

@@ -1,0 +1,93 @@
+"""What the charts share: scales, axes and the frame.
+
+A chart is as wide as the page. Its shapes are drawn in an inner SVG that stretches, and its text and marks are
+placed by percentages, so that they do not.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from mapdoctor.reports.page.markup import Content, Html, tag
+
+WIDTH = 1000
+_CLOCK_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
+_MOST_TICKS = 8
+
+
+@dataclass(frozen=True)
+class Scale:
+    """From a range of times or rows to the chart's width."""
+
+    start: float
+    length: float
+
+    def x(self, value: float) -> float:
+        share = (value - self.start) / self.length if self.length > 0 else 0.0
+        return round(WIDTH * min(1.0, max(0.0, share)), 1)
+
+    def percent(self, value: float) -> str:
+        return percent(self.x(value))
+
+
+def percent(x: float) -> str:
+    return f"{round(100 * x / WIDTH, 2):g}%"
+
+
+def round_up(value: float) -> float:
+    """The next of 1, 2, 5, 10, 20 and so on."""
+    power = 10.0 ** math.floor(math.log10(max(value, 1e-9)))
+    return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= value)
+
+
+def box(left: float, right: float, top: float, height: float) -> str:
+    """A rectangle, as a piece of a path."""
+    width = round(right - left, 1)
+    return f"M{left:g} {round(top, 1):g}h{width:g}v{round(height, 1):g}h{-width:g}z"
+
+
+def path(name: str, commands: str) -> Html:
+    return tag(f"path.{name}", d=Html(commands))
+
+
+def hint(left: float, right: float, top: float, height: float, text: str) -> Html:
+    """An area that explains itself under the pointer."""
+    return tag("rect.hint", tag("title", text), x=percent(left), y=top, width=percent(right - left), height=height)
+
+
+def left_label(y: float, text: str) -> Html:
+    return tag("text", text, x=-8, y=y + 4, text_anchor="end")
+
+
+def right_label(y: float, text: str) -> Html:
+    return tag("text", text, x="100%", dx=8, y=y + 4)
+
+
+def rule(y: float) -> Html:
+    return tag("line", x1=0, x2="100%", y1=y, y2=y)
+
+
+def time_axis(scale: Scale, height: float) -> Iterator[Html]:
+    least = scale.length / _MOST_TICKS
+    step = next((each for each in _CLOCK_STEPS if each >= least > 1), None)
+    step_or_days = step or (round_up(max(least, 0.001)) if least <= 1 else 86400 * round_up(least / 86400))
+    unit, name = (3600, "h") if step_or_days >= 3600 else (60, "min") if step_or_days >= 60 else (1, "s")
+    return _axis(scale, height, step_or_days, lambda seconds: f"{seconds / unit:g} {name}" if seconds else "0")
+
+
+def row_axis(scale: Scale, height: float) -> Iterator[Html]:
+    step = round_up(max(1.0, scale.length / _MOST_TICKS))
+    return _axis(scale, height, step, lambda row: f"{row:,.0f}" if row else "row 0")
+
+
+def _axis(scale: Scale, height: float, step: float, label: Callable[[float], str]) -> Iterator[Html]:
+    yield rule(height)
+    for index in range(int(scale.length / step) + 1):
+        x = scale.percent(scale.start + index * step)
+        yield tag("line", x1=x, x2=x, y1=height, y2=height + 4)
+        yield tag("text", label(index * step), x=x, y=height + 17, text_anchor="middle")
+
+
+def chart(description: str, height: float, shapes: Content, marks: Content, *, behind: Content = None) -> Html:
+    stretched = tag("svg", shapes, viewBox=f"0 0 {WIDTH} {height:g}", preserveAspectRatio="none", height=height)
+    return tag("svg.plot", behind, stretched, marks, height=height, role="img", aria_label=description)

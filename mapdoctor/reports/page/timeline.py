@@ -1,0 +1,205 @@
+"""A lane for each worker: its phases, its stalls, the work that moved to it, and its end."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.reports.page import plot
+from mapdoctor.reports.page.markup import Html, legend, section, tag
+from mapdoctor.wire.events import Progress
+
+_MOST_LANES = 256
+_MOST_SLICES = 12_000  # in all lanes together, which bounds the size of the page
+_MOST_HINTS = 600
+_GRADES = 8  # steps in which a slice's height is shared among the phases
+_MEANINGS = timing.PARTS | {
+    "working": "working",
+    "idle": "idle",
+    "quiet": "no row finished",
+    "stuck": "stuck",
+    "moved": "took over rows",
+    "lost": "died or failed",
+    "restart": "restarted",
+}
+
+
+class Stall(NamedTuple):
+    start: float
+    stop: float
+    rows: str
+    ongoing: bool = False
+
+
+def timeline(run: Run, operation: Operation, hung: bool) -> Html | None:
+    lanes = timing.lanes(operation)
+    if not lanes or operation.seconds <= 0:
+        return None
+    drawing = _Drawing(operation, min(len(lanes), _MOST_LANES), hung, phased=run.header.door != "attach")
+    for index, (worker, tasks) in enumerate(itertools.islice(lanes.items(), _MOST_LANES)):
+        drawing.add_lane(index, worker, tasks)
+    note = f"the first {_MOST_LANES} of {len(lanes):,} workers" if len(lanes) > _MOST_LANES else None
+    key = legend((name, meaning) for name, meaning in _MEANINGS.items() if name in drawing.used)
+    return section("Timeline", drawing.finish(), key, note=note)
+
+
+class _Drawing:
+    def __init__(self, operation: Operation, lanes: int, hung: bool, phased: bool) -> None:
+        self.operation, self.hung, self.phased = operation, hung, phased
+        self.scale = plot.Scale(operation.started.t, operation.seconds)
+        self.pitch = 28 if lanes <= 8 else 18 if lanes <= 32 else 8 if lanes <= 64 else 5
+        self.thickness = self.pitch - max(1, self.pitch // 5)
+        self.labelled = self.pitch >= 18
+        self.height = lanes * self.pitch
+        self.narrowest = plot.WIDTH / min(200, _MOST_SLICES / lanes)
+        self.hashing = timing.breakdown(operation)["hashing"] if phased else 0.0
+        # Anything shorter is the ordinary gap between two calls, or too thin to see.
+        self.least_stall = max(1.0, 4 * (timing.typical_call(operation) or 0.0), operation.seconds / 200)
+        self.moves = {move.start: move for move in operation.actions("moved", "giant")}
+        self.boxes: dict[str, list[str]] = defaultdict(list)
+        self.hints: list[Html] = []
+        self.marks: list[Html] = []
+        self.used: set[str] = set()
+
+    def finish(self) -> Html:
+        order = ["idle", *(name for name in _MEANINGS if name != "idle")]
+        shapes = tag("g.lanes", (plot.path(name, "".join(self.boxes[name])) for name in order if name in self.boxes))
+        marks = [*plot.time_axis(self.scale, self.height), *self.hints[:_MOST_HINTS], *self.marks]
+        return plot.chart("Each worker's phases over time", self.height, shapes, marks)
+
+    def add_lane(self, index: int, worker: int, tasks: list[Task]) -> None:
+        operation, top = self.operation, index * self.pitch
+        middle, hashed = top + self.thickness / 2, operation.started.t + self.hashing
+        self._fill("hashing", operation.started.t, hashed, top)
+        self._fill("startup" if self.phased else "idle", hashed, tasks[0].started.t, top)
+        finish = max(task.until for task in operation.tasks) if operation.succeeded else operation.until
+        for task, following in itertools.zip_longest(tasks, tasks[1:]):
+            self._fill("idle", task.until, following.started.t if following else finish, top)
+            self._add_task(task, top)
+        self._fill("shutdown", finish, operation.until, top)
+        if self.labelled or index % 8 == 0:
+            self.marks.append(plot.left_label(middle, f"worker {worker}" if operation.pooled else "main"))
+        if self.labelled and self.phased:
+            rows = words.count(sum(task.progress.done for task in tasks), "row")
+            self.marks.append(plot.right_label(middle, f"{rows}, {words.duration(sum(t.seconds for t in tasks))}"))
+
+    def _fill(self, name: str, start: float, stop: float, top: float) -> None:
+        left, right = self.scale.x(start), self.scale.x(stop)
+        if right - left >= 1:
+            self.boxes[name].append(plot.box(left, right, top, self.thickness))
+            self.used.add(name)
+
+    def _add_task(self, task: Task, top: float) -> None:
+        for left, right, grades in self._slices(task):
+            y = top
+            for name, grade in grades:
+                self.boxes[name].append(plot.box(left, right, y, self.thickness * grade / _GRADES))
+                self.used.add(name)
+                y += self.thickness * grade / _GRADES
+        self._explain(task.started.t, task.until, top, self._described(task))
+        for stall in _stalls(task, self.least_stall):
+            self._add_stall(stall, top)
+        self._add_origin(task, top + self.thickness / 2)
+        if ending := _bad_ending(self.operation, task):
+            x = self.scale.percent(task.until)
+            self.marks.append(tag("line.lost", tag("title", ending), x1=x, x2=x, y1=top, y2=top + self.thickness))
+            self.used.add("lost")
+
+    def _slices(self, task: Task) -> Iterator[tuple[float, float, list[tuple[str, int]]]]:
+        """Stretches of the task in which its time was shared alike among the phases."""
+        points = [(task.started.t, Progress())]
+        for beat in task.beats:
+            if self.scale.x(beat.t) - self.scale.x(points[-1][0]) >= self.narrowest and beat.t < task.until:
+                points.append((beat.t, beat.progress))
+        points.append((task.until, task.progress))
+        pieces = [(before[0], after[0], self._grades(before, after)) for before, after in itertools.pairwise(points)]
+        for grades, group in itertools.groupby(pieces, key=lambda piece: piece[2]):
+            alike = list(group)
+            left, right = self.scale.x(alike[0][0]), self.scale.x(alike[-1][1])
+            if right > left:
+                yield left, right, grades
+
+    def _grades(self, before: tuple[float, Progress], after: tuple[float, Progress]) -> list[tuple[str, int]]:
+        seconds = after[0] - before[0]
+        if not self.phased or seconds <= 0:
+            return [("function" if self.phased else "working", _GRADES)]
+        function = min(1.0, max(0.0, (after[1].function - before[1].function) / seconds))
+        writing = min(1.0 - function, max(0.0, (after[1].write - before[1].write) / seconds))
+        first, second = round(function * _GRADES), round((function + writing) * _GRADES)
+        rest = "idle" if self.operation.started.kind == "stream" else "reading"
+        grades = [("function", first), ("writing", second - first), (rest, _GRADES - second)]
+        return [(name, grade) for name, grade in grades if grade]
+
+    def _add_stall(self, stall: Stall, top: float) -> None:
+        stuck = stall.ongoing and self.hung
+        self._fill("stuck" if stuck else "quiet", stall.start, stall.stop, top)
+        text = f"{words.duration(stall.stop - stall.start)} {stall.rows}".strip()
+        self._explain(stall.start, stall.stop, top, text)
+        if self.labelled and self.scale.x(stall.stop) - self.scale.x(stall.start) > 14 * len(text):
+            x = self.scale.percent(stall.start)
+            self.marks.append(tag("text.inside", text, x=x, dx=8, y=top + self.thickness / 2 + 4))
+
+    def _add_origin(self, task: Task, y: float) -> None:
+        """Mark a task that took over another worker's rows, or that follows one that was lost."""
+        row = task.started.start
+        sources = [
+            other
+            for other in self.operation.tasks
+            if self.operation.rebalanced
+            and other.started.t < task.started.t
+            and other.started.start <= row < other.started.start + (other.started.rows or 0)
+        ]
+        source = max(sources, key=lambda other: other.started.t, default=None)
+        if source and not source.succeeded and not source.running and source.until <= task.started.t:
+            name, text = "restart", f"restarted at row {row:,}, after worker {source.worker} was lost"
+        elif move := self.moves.get(row):
+            whose = f" from worker {source.worker}" if source and source.worker != task.worker else ""
+            name, text = "moved", f"took over rows {move.start:,} to {move.stop - 1:,}{whose}"
+        else:
+            return
+        x, radius = self.scale.percent(task.started.t), 4.5 if self.labelled else 2.5
+        self.marks.append(tag(f"circle.{name}", tag("title", text), cx=x, cy=y, r=radius))
+        self.used.add(name)
+
+    def _explain(self, start: float, stop: float, top: float, text: str) -> None:
+        left, right = self.scale.x(start), self.scale.x(stop)
+        if right - left >= 3:
+            self.hints.append(plot.hint(left, right, top, self.thickness, text))
+
+    def _described(self, task: Task) -> str:
+        start, stop = timing.span(self.operation, task)
+        rows = f", rows {start:,} to {stop - 1:,}" if task.started.rows and stop > start else ""
+        done = f": {task.progress.done:,} done in {words.duration(task.seconds)}" if self.phased else ""
+        return f"{words.workers(self.operation, [task])} (pid {task.started.pid}){rows}{done}"
+
+
+def _stalls(task: Task, least: float) -> list[Stall]:
+    """Spells without progress. Beats are thinned, so slow calls fill in the ones that they miss."""
+    found = [
+        Stall(call.t - call.seconds, call.t, _rows(call.row, call.rows))
+        for call in task.slow_calls
+        if call.seconds >= least
+    ]
+    for beat in reversed(task.beats):
+        if beat.quiet >= least and beat.phase != "yielded":
+            ongoing = beat is task.last and not task.succeeded
+            rows = _rows(beat.row, task.started.step) if task.started.rows else ""
+            if not any(known.start <= beat.t - beat.quiet / 2 <= known.stop for known in found):
+                found.append(Stall(max(task.started.t, beat.t - beat.quiet), beat.t, rows, ongoing))
+    return found
+
+
+def _rows(first: int, number: int) -> str:
+    return f"on row {first}" if number == 1 else f"on the batch at row {first}"
+
+
+def _bad_ending(operation: Operation, task: Task) -> str | None:
+    if task.ended:
+        return f"raised {task.ended.failure.type}" if task.ended.failure else None
+    replaced = [each for each in operation.actions("replaced") if each.pid == task.started.pid]
+    if replaced:
+        return f"replaced: {replaced[0].detail}" if replaced[0].detail else "replaced"
+    exited = task.process.exited
+    return f"it {words.status(exited.status)}" if exited and exited.status and not exited.requested else None
