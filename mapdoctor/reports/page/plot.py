@@ -40,6 +40,12 @@ def round_up(value: float) -> float:
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= value)
 
 
+def ceiling(value: float) -> float:
+    """A top for an axis that is close above the value, and whose half is round too."""
+    power = 10.0 ** math.floor(math.log10(max(value, 1e-9)))
+    return next(power * factor for factor in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10) if power * factor >= value)
+
+
 def box(left: float, right: float, top: float, height: float) -> str:
     """A rectangle, as a piece of a path."""
     width = round(right - left, 1)

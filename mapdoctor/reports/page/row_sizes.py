@@ -56,7 +56,7 @@ def _bars(sizes: Sizes) -> Iterator[tuple[int, float]]:
 
 
 def _linear(largest: float) -> tuple[Callable[[float], float], list[float]]:
-    top = plot.round_up(max(2.0, largest))
+    top = plot.ceiling(max(2.0, largest))
     return lambda size: _HEIGHT - (_HEIGHT - _HEADROOM) * max(0.0, size) / top, [top / 2, top]
 
 

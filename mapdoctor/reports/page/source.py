@@ -4,7 +4,7 @@ import os
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from mapdoctor.diagnoses.analysis import stacks, words
+from mapdoctor.diagnoses.analysis import stacks, timing, words
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.reports.page.markup import Html, section, shortened, tag
 from mapdoctor.wire.frames import Frame
@@ -29,7 +29,8 @@ def source(run: Run, operation: Operation, blamed: Sequence[Frame]) -> Html | No
         else:
             known = run.source(frame)
             listings.setdefault(frame[:2], (frame, [known.text if known else "(the source was not found)"]))
-    seconds = sum(task.seconds for task in operation.tasks)
+    workers = timing.width(operation)
+    seconds = sum(task.seconds for task in operation.tasks) / workers
     shown = [
         tag(
             "div.listing",
@@ -38,7 +39,7 @@ def source(run: Run, operation: Operation, blamed: Sequence[Frame]) -> Html | No
         )
         for (file, start), (frame, lines) in list(listings.items())[:_MOST_FUNCTIONS]
     ]
-    note = f"shares of {words.duration(seconds)} of work, estimated from stack samples"
+    note = "estimated from stack samples" + (f", as the mean of {workers} workers" if workers > 1 else "")
     return section("Time per line", shown, note=note)
 
 

@@ -37,7 +37,13 @@ def _of_workers(operation: Operation) -> Iterator[Labelled]:
         for state, stack in () if task.succeeded else _last_stacks(task):
             groups[state, tuple(own_frames(stack))].append(task)
     for (state, stack), tasks in sorted(groups.items(), key=lambda item: (item[0][0].startswith(","), -len(item[1]))):
-        yield words.workers(operation, tasks) + state, stack
+        yield _who(operation, tasks) + state, stack
+
+
+def _who(operation: Operation, tasks: list[Task]) -> str:
+    number = len({task.worker for task in tasks})
+    everyone = 2 < number == len({task.worker for task in operation.tasks})
+    return f"all {number} workers" if everyone else words.workers(operation, tasks)
 
 
 def _last_stacks(task: Task) -> Iterator[Labelled]:
@@ -92,7 +98,7 @@ def _sampled(operation: Operation) -> Iterator[Labelled]:
     for stack in sorted(seconds, key=lambda stack: -seconds[stack])[:_MOST_SAMPLED]:
         if seconds[stack] > total / 20:
             share = words.share(seconds[stack], total)
-            yield f"{words.workers(operation, tasks[stack])}: {share} of the samples", own_frames(stack)
+            yield f"{_who(operation, tasks[stack])}: {share} of the samples", own_frames(stack)
 
 
 def stack_groups(runs: Sequence[Run], labelled: Sequence[Labelled]) -> Html:

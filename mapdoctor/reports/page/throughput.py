@@ -20,7 +20,7 @@ def throughput(operation: Operation) -> Html | None:
     if steps < _LEAST_STEPS or operation.seconds <= 0 or not timing.rows_done(operation):
         return None
     rows = _rates(operation, steps, lambda task, done: done)
-    top = plot.round_up(max(rows))
+    top = plot.ceiling(max(rows))
     shapes = [plot.path("rows", f"M0 {_HEIGHT}V{_steps(rows, top)}V{_HEIGHT}")]
     labels = [plot.left_label(_HEIGHT * (1 - part), _short(top * part)) for part in (0, 0.5, 1)]
     key = [("rows", "rows a second")]
@@ -29,7 +29,7 @@ def throughput(operation: Operation) -> Html | None:
         sizes = _rates(
             operation, steps, lambda task, done: timing.bytes_between(operation, starts[task], starts[task] + done) or 0
         )
-        top = plot.round_up(max(*sizes, 2))
+        top = plot.ceiling(max(*sizes, 2))
         shapes.append(plot.path("bytes", f"M0 {_steps(sizes, top)}"))
         labels += [plot.right_label(_HEIGHT * (1 - part), f"{words.size(top * part)}/s") for part in (0.5, 1)]
         key.append(("bytes", "input bytes a second"))

@@ -58,6 +58,7 @@ class _Drawing:
         # Anything shorter is the ordinary gap between two calls, or too thin to see.
         self.least_stall = max(1.0, 4 * (timing.typical_call(operation) or 0.0), operation.seconds / 200)
         self.moves = {move.start: move for move in operation.actions("moved", "giant")}
+        self.last_task = max(operation.tasks, key=lambda task: task.until)
         self.boxes: dict[str, list[str]] = defaultdict(list)
         self.hints: list[Html] = []
         self.marks: list[Html] = []
@@ -81,9 +82,11 @@ class _Drawing:
         self._fill("shutdown", finish, operation.until, top)
         if self.labelled or index % 8 == 0:
             self.marks.append(plot.left_label(middle, f"worker {worker}" if operation.pooled else "main"))
-        if self.labelled and self.phased:
-            rows = words.count(sum(task.progress.done for task in tasks), "row")
-            self.marks.append(plot.right_label(middle, f"{rows}, {words.duration(sum(t.seconds for t in tasks))}"))
+        if self.phased and (self.labelled or tasks[-1] is self.last_task):
+            done = sum(task.progress.done for task in tasks)
+            rows = words.count(done, "row") if done < 1e6 else f"{done / 1e6:,.1f}M rows"
+            total = f"{rows}, {words.duration(sum(task.seconds for task in tasks))}"
+            self.marks.append(plot.right_label(middle, total if self.labelled else f"last: worker {worker}"))
 
     def _fill(self, name: str, start: float, stop: float, top: float) -> None:
         left, right = self.scale.x(start), self.scale.x(stop)
