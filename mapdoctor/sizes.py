@@ -1,4 +1,7 @@
-"""Bytes per row, from Arrow's offset buffers. The data itself is never read or decoded."""
+"""Bytes per row, from Arrow's offset buffers. The data itself is never read or decoded.
+
+A number weighs its width, even when it is null. Any other null weighs nothing, and a container weighs what it holds.
+"""
 
 import contextlib
 import os
@@ -18,7 +21,8 @@ def row_sizes(dataset: Any) -> np.ndarray:
     if indices is None:
         return table_sizes(table)
     if len(indices) * 1000 < table.num_rows:
-        return np.array([table_sizes(table.slice(index, 1))[0] for index in indices.tolist()], np.int64)
+        # Arrow's own `slice` walks the chunks from the first one, each time.
+        return np.array([table_sizes(dataset.data.fast_slice(index, 1))[0] for index in indices.tolist()], np.int64)
     first = int(indices.min()) if len(indices) else 0
     return table_sizes(table.slice(first, int(indices.max(initial=0)) - first + 1))[indices - first]
 
@@ -31,7 +35,8 @@ def mapping_of(dataset: Any) -> np.ndarray | None:
 
 def largest_column(table: pa.Table, row: int) -> str:
     cells = table.slice(row, 1)
-    return str(max(table.column_names, key=lambda name: int(table_sizes(cells.select([name]))[0])))
+    weights = [int(table_sizes(cells.select([index]))[0]) for index in range(cells.num_columns)]
+    return str(table.column_names[weights.index(max(weights))]) if weights else ""
 
 
 def table_sizes(table: pa.Table) -> np.ndarray:
@@ -68,15 +73,21 @@ def _offsets(array: pa.Array, large: bool) -> np.ndarray:
 
 
 def _array_sizes(array: pa.Array, stat_files: bool) -> np.ndarray:
-    kind, types = array.type, pa.types
-    if (width := _fixed_width(kind)) is not None or not len(array):
+    if (width := _fixed_width(array.type)) is not None or not len(array):
         return np.full(len(array), width or 0, np.int64)
+    if isinstance(array, pa.ExtensionArray):
+        return _array_sizes(array.storage, stat_files)
+    sizes = _slot_sizes(array, stat_files)
+    # Arrow lets a null point at any data, such as a dictionary's first value.
+    return np.where(array.is_null().to_numpy(zero_copy_only=False), 0, sizes) if array.null_count else sizes
+
+
+def _slot_sizes(array: pa.Array, stat_files: bool) -> np.ndarray:
+    kind, types = array.type, pa.types
     large = types.is_large_string(kind) or types.is_large_binary(kind)
     if large or types.is_string(kind) or types.is_binary(kind):
         offsets = _offsets(array, large)
         return offsets[1:] - offsets[:-1]
-    if isinstance(array, pa.ExtensionArray):
-        return _array_sizes(array.storage, stat_files)
     if types.is_list(kind) or types.is_large_list(kind) or types.is_map(kind):
         return _list_sizes(array.values, _offsets(array, types.is_large_list(kind)), stat_files)
     if types.is_fixed_size_list(kind):
@@ -85,11 +96,13 @@ def _array_sizes(array: pa.Array, stat_files: bool) -> np.ndarray:
         sizes = np.zeros(len(array), np.int64)
         for index in range(kind.num_fields):
             sizes += _array_sizes(array.field(index), stat_files)
-        if stat_files and {field.name for field in kind} == {"bytes", "path"}:
+        if stat_files and sorted(field.name for field in kind) == ["bytes", "path"]:
             _add_file_sizes(array, sizes)
         return sizes
     if types.is_dictionary(kind) and len(array.dictionary):
         return _array_sizes(array.dictionary, stat_files)[array.indices.fill_null(0).to_numpy()]
+    if str(kind).startswith(("list_view<", "large_list_view<")):
+        return _list_view_sizes(array, stat_files)
     if str(kind) in ("string_view", "binary_view"):  # 16 bytes a view, the first four its length
         return np.frombuffer(array.buffers()[1], "i4", len(array) * 4, array.offset * 16)[::4]
     return np.full(len(array), array.nbytes // len(array), np.int64)
@@ -101,6 +114,12 @@ def _list_sizes(values: pa.Array, offsets: np.ndarray, stat_files: bool) -> np.n
     first, last = int(offsets[0]), int(offsets[-1])
     inner = _array_sizes(values.slice(first, last - first), stat_files)
     return np.diff(np.concatenate([[0], np.cumsum(inner, dtype=np.int64)])[offsets - first])
+
+
+def _list_view_sizes(array: pa.Array, stat_files: bool) -> np.ndarray:
+    ends = np.concatenate([[0], np.cumsum(_array_sizes(array.values, stat_files), dtype=np.int64)])
+    starts = array.offsets.to_numpy()
+    return ends.take(starts + array.sizes.to_numpy(), mode="clip") - ends.take(starts, mode="clip")
 
 
 def _add_file_sizes(media: pa.StructArray, sizes: np.ndarray) -> None:

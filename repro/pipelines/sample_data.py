@@ -10,6 +10,10 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import datasets
+
+datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or load_dataset reports even local files to a web counter
+
 
 def parse_options(description, rows, **more):
     """The work folder, --rows, and an integer option for each default in `more`."""
