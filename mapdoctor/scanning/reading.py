@@ -3,8 +3,10 @@
 import bisect
 import contextlib
 import glob
+import json
 import tempfile
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import datasets
@@ -18,7 +20,6 @@ from mapdoctor.scanning.result import Scan, Scans
 from mapdoctor.wire.errors import MapdoctorError
 
 _BATCH_ROWS = 1000
-_LARGEST_CHUNK = 1 << 30
 
 
 def scan_paths(arguments: list[str], num_proc: int | None, show_data: bool) -> Scans:
@@ -129,17 +130,15 @@ def _measure_json(path: Path, measured: _Measured) -> None:
     except pa.ArrowInvalid as error:
         if "CAPACITY" not in str(error):
             raise
-        # Recent Arrow rejects a line longer than its block, which the loader makes a 32nd of its chunk.
-        with sources.opened(path) as lines:
-            chunksize = min(33 * max(map(len, lines)), _LARGEST_CHUNK)
-        known = measured.rows - first_row
-        for table in _tables(path, "json", chunksize=chunksize):
-            measured.add(table.slice(min(known, len(table))))
-            known = max(0, known - len(table))
-        measured.notes.append(f"a line of {path} is too long for load_dataset, unless you pass chunksize={chunksize}")
+        # pyarrow 27 rejects any line of over 1 MB, and those are the rows that a scan is for.
+        with sources.opened(path) as file:
+            rows = map(json.loads, islice((line for line in file if line.strip()), measured.rows - first_row, None))
+            while batch := list(islice(rows, _BATCH_ROWS)):
+                measured.add(pa.Table.from_struct_array(pa.array(batch)))
+        measured.notes.append(f"load_dataset will fail on {path}: a line is too long for pyarrow {pa.__version__}")
 
 
-def _tables(path: Path, loader: str, **options: int) -> Iterator[pa.Table]:
+def _tables(path: Path, loader: str) -> Iterator[pa.Table]:
     if loader == "arrow" and not sources.compression_of(path):
         try:
             mapped = datasets.Dataset.from_file(str(path))  # only its offsets are then read
@@ -153,7 +152,7 @@ def _tables(path: Path, loader: str, **options: int) -> Iterator[pa.Table]:
         link = Path(folder, f"data.{loader}{sources.usual_suffix(path)}")
         link.symlink_to(path.resolve())
         stream = datasets.load_dataset(
-            loader, data_files=glob.escape(str(link)), split="train", streaming=True, cache_dir=folder, **options
+            loader, data_files=glob.escape(str(link)), split="train", streaming=True, cache_dir=folder
         )
         for table in stream.with_format("arrow").iter(_BATCH_ROWS):
             table.validate(full=loader == "json")  # some versions pass on text that is not UTF-8
