@@ -1,0 +1,18 @@
+"""Sizes these scripts' work in seconds of CPU, so that each shows its fault on a fast machine and on a busy one."""
+
+import time
+
+
+def cpu_seconds(work):
+    """What one call of `work` costs here: the least of several, since a first or disturbed one costs more."""
+    costs = []
+    while len(costs) < 3 or sum(costs) < 0.3:
+        started = time.thread_time()
+        work()
+        costs.append(time.thread_time() - started)
+    return min(costs)
+
+
+def scale_for(seconds, work, power=1):
+    """How much larger the input of `work` must be to cost `seconds`, if its cost goes by that power of the size."""
+    return (seconds / cpu_seconds(work)) ** (1 / power)
