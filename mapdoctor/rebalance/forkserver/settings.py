@@ -1,0 +1,218 @@
+"""Settings of libraries that the job changed as it ran. A new process would silently have their defaults."""
+
+import ast
+import contextlib
+import dis
+import functools
+import logging
+import re
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from mapdoctor.probe.imports import when_imported
+from mapdoctor.rebalance.forkserver.sources import dotted, is_stored, sources_of
+from mapdoctor.rebalance.reach import user_modules
+
+Accessors = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
+
+
+def _pair(getter: str, setter: str) -> Accessors:
+    return lambda module: getattr(module, getter)(), lambda module, value: getattr(module, setter)(value)
+
+
+def _set_thread_pools(module: Any, limits: dict[str, int]) -> None:
+    module.threadpool_limits(limits)
+
+
+def _plain_filters(module: Any) -> list[Any]:
+    return [each for each in module.filters if each[2].__module__ == "builtins"]
+
+
+def _set_filters(module: Any, filters: list[Any]) -> None:
+    others = [each for each in module.filters if each[2].__module__ != "builtins"]
+    warnings.resetwarnings()
+    module.filters += [*others, *filters]
+
+
+# Those that live in C or in another thread's view, where no look at the source finds their values.
+_KNOWN: list[tuple[str, Accessors]] = [
+    ("sys", (lambda module: module.argv, lambda module, value: setattr(module, "argv", value))),
+    ("sys", _pair("getrecursionlimit", "setrecursionlimit")),
+    ("socket", _pair("getdefaulttimeout", "setdefaulttimeout")),
+    ("csv", _pair("field_size_limit", "field_size_limit")),
+    ("decimal", _pair("getcontext", "setcontext")),
+    (
+        "locale",
+        (lambda module: module.setlocale(module.LC_ALL), lambda module, to: module.setlocale(module.LC_ALL, to)),
+    ),
+    ("warnings", (_plain_filters, _set_filters)),
+    ("numpy", (lambda module: module.geterr(), lambda module, value: module.seterr(**value))),
+    ("numpy", (lambda module: module.get_printoptions(), lambda module, value: module.set_printoptions(**value))),
+    ("pyarrow", _pair("cpu_count", "set_cpu_count")),
+    ("torch", _pair("get_num_threads", "set_num_threads")),
+    ("torch", _pair("is_grad_enabled", "set_grad_enabled")),
+    ("torch", _pair("get_float32_matmul_precision", "set_float32_matmul_precision")),
+    ("torch", (lambda m: str(m.get_default_dtype())[6:], lambda m, name: m.set_default_dtype(getattr(m, name)))),
+    (
+        "torch",
+        (
+            lambda module: bytearray(module.get_rng_state().numpy()),
+            lambda module, state: module.set_rng_state(module.frombuffer(state, dtype=module.uint8)),
+        ),
+    ),
+    ("numpy.random", (lambda module: module.get_state(legacy=False), lambda module, state: module.set_state(state))),
+    ("cv2", _pair("getNumThreads", "setNumThreads")),
+    (
+        "threadpoolctl",
+        (lambda m: {each["prefix"]: each["num_threads"] for each in m.threadpool_info()}, _set_thread_pools),
+    ),
+]
+_SETTER = re.compile(r"_?(set|enable|disable|use|configure|register|allow)(_|$|[A-Z])")
+_MUTATORS = {"update", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear", "setdefault"}
+_NOT_CARRIED = (("os", "environ"), ("sys",), ("logging",), ("warnings",), ("mapdoctor",), ("multiprocess",))
+_ATOMS = (str, bytes, int, float, bool, type(None))
+
+
+def known() -> dict[int, Any]:
+    found = {}
+    for index, (module, (get, _)) in enumerate(_KNOWN):
+        with contextlib.suppress(KeyError, AttributeError):  # not imported, or the user's own module of that name
+            found[index] = get(sys.modules[module])
+    return found
+
+
+def apply_known(values: dict[int, Any]) -> None:
+    for index, value in values.items():
+        module, (_, put) = _KNOWN[index]
+        when_imported(module, functools.partial(_put, put, module, value))
+
+
+def _put(put: Callable[[Any, Any], Any], module: str, value: Any) -> None:
+    put(sys.modules[module], value)
+
+
+class Change(NamedTuple):
+    """An attribute of a library that the user's source assigns, alters in place, or has a setter assign."""
+
+    module: str
+    path: tuple[str, ...]
+    in_place: bool
+
+    @property
+    def label(self) -> str:
+        return f"the setting `{'.'.join((self.module, *self.path))}`"
+
+    def value(self) -> Any:
+        owner = functools.reduce(getattr, self.path[:-1], sys.modules[self.module])
+        raw = vars(owner).get(self.path[-1]) if isinstance(owner, type) else None  # a staticmethod stays one
+        value = raw or getattr(owner, self.path[-1])
+        return next(kind(value) for kind in (dict, list, set) if isinstance(value, kind)) if self.in_place else value
+
+    def apply(self, value: Any) -> None:
+        owner = functools.reduce(getattr, self.path[:-1], sys.modules[self.module])
+        if not self.in_place:
+            setattr(owner, self.path[-1], value)
+        elif isinstance(target := getattr(owner, self.path[-1]), list):
+            target[:] = value
+        else:
+            target.clear()
+            target.update(value)
+
+
+def changes() -> dict[Change, Any]:
+    users, found = user_modules(), {}
+    for module in users.values():
+        trees = [source.tree for source in sources_of(vars(module))]
+        aliases = {name: path for tree in trees for name, path in _facts(tree)[0]}
+        for path, how in (fact for tree in trees for fact in _facts(tree)[1] if fact[0][0] in aliases):
+            path = aliases[path[0]] + path[1:]
+            cut = next((n for n in range(len(path) - 1, 0, -1) if ".".join(path[:n]) in sys.modules), 0)
+            if cut and ".".join(path[:cut]) not in users and not any(path[: len(x)] == x for x in _NOT_CARRIED):
+                change = Change(".".join(path[:cut]), path[cut:], how == "altered")
+                with contextlib.suppress(Exception):  # the statement has not run, or its target is of another kind
+                    found.update({each: each.value() for each in (_set_by(change) if how == "called" else [change])})
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _facts(tree: ast.Module) -> tuple[list[tuple[str, tuple[str, ...]]], list[tuple[tuple[str, ...], str]]]:
+    """The imported names with their full paths, and the paths that are assigned, altered or called as setters."""
+    aliases, touched = [], []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for each in node.names:
+                path = tuple(each.name.split("."))
+                aliases.append((each.asname, path) if each.asname else (path[0], path[:1]))
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            aliases += [(each.asname or each.name, (*node.module.split("."), each.name)) for each in node.names]
+        elif isinstance(node, ast.Attribute) and is_stored(node):
+            touched.append((dotted(node), "assigned"))
+        elif isinstance(node, ast.Subscript) and is_stored(node):
+            while isinstance(node, ast.Subscript):
+                node = node.value
+            touched.append((dotted(node), "altered"))
+        elif isinstance(node, ast.Call) and (path := dotted(node.func)):
+            if path[-1] in _MUTATORS:
+                touched.append((path[:-1], "altered"))
+            elif _SETTER.match(path[-1]):
+                touched.append((path, "called"))
+    return aliases, [each for each in touched if each[0]]
+
+
+def _set_by(call: Change) -> Iterator[Change]:
+    setter = call.value()
+    if isinstance(setter, types.FunctionType):
+        module = setter.__globals__["__name__"]
+        for instruction in dis.get_instructions(setter):
+            value = setter.__globals__.get(instruction.argval) if instruction.opname.endswith("_GLOBAL") else object
+            if instruction.opname == "STORE_GLOBAL" or (type(value) in (dict, list, set) and _is_plain(value)):
+                yield Change(module, (instruction.argval,), instruction.opname != "STORE_GLOBAL")
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (dict, list, set, tuple):
+        return all(map(_is_plain, value.items() if type(value) is dict else value))
+    return type(value) in _ATOMS
+
+
+def logging_setup(note: Callable[[str], None]) -> dict[str, Any]:
+    loggers = {"": logging.root} | logging.root.manager.loggerDict
+    setup = {}
+    for name, logger in loggers.items():
+        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers or logger.disabled):
+            handlers = [found for each in logger.handlers if (found := _handler(each, note))]
+            setup[name] = (logger.level, logger.propagate, logger.disabled, handlers)
+    return {"loggers": setup, "disabled": logging.root.manager.disable}
+
+
+def _handler(handler: logging.Handler, note: Callable[[str], None]) -> Any:
+    stream = getattr(handler, "stream", None)
+    target = next((name for name in ("stdout", "stderr") if stream is getattr(sys, name)), None)
+    target = getattr(handler, "baseFilename", target)
+    if target is None:
+        if not isinstance(handler, logging.NullHandler):
+            note(f"the logging handler {type(handler).__name__} was left behind")
+        return None
+    formatter = handler.formatter
+    return target, handler.level, formatter if type(formatter) is logging.Formatter else None
+
+
+def apply_logging(setup: dict[str, Any]) -> None:
+    logging.disable(setup["disabled"])
+    for name, (level, propagate, disabled, handlers) in setup["loggers"].items():
+        logger = logging.getLogger(name)
+        logger.setLevel(level)
+        logger.propagate, logger.disabled = propagate, disabled
+        if handlers:
+            logger.handlers.clear()
+        for target, handler_level, formatter in handlers:
+            is_stream = target in ("stdout", "stderr")
+            handler = (
+                logging.StreamHandler(getattr(sys, target)) if is_stream else logging.FileHandler(target, delay=True)
+            )
+            handler.setLevel(handler_level)
+            handler.setFormatter(formatter)
+            logger.addHandler(handler)
