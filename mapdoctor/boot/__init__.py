@@ -21,15 +21,22 @@ def environment_for(exchange: str) -> dict[str, str]:
 
 def start_from_environment() -> None:
     exchange = os.environ.get(EXCHANGE_VARIABLE, "")
-    if os.path.isdir(exchange):
-        for name in _TRIGGERS:
-            when_imported(name, lambda: _start_once(exchange))
+    if not exchange:
+        return
+    try:  # tells the supervisor that hooks will follow
+        os.close(os.open(os.path.join(exchange, f"started-{os.getpid()}"), os.O_WRONLY | os.O_CREAT, 0o600))
+    except OSError:
+        return
+    for name in _TRIGGERS:
+        when_imported(name, start_now)
 
 
-def _start_once(exchange: str) -> None:
+def start_now() -> None:
+    """Join the run that this process belongs to, if any."""
     from mapdoctor.probe import session, state
 
-    if state.active is None and (started := session.start(exchange)) and started.options.rebalance:
+    exchange = os.environ.get(EXCHANGE_VARIABLE)
+    if exchange and state.active is None and (started := session.start(exchange)) and started.options.rebalance:
         add_rebalancing()
 
 

@@ -37,7 +37,6 @@ def describe(
     sample = [row.to_pylist() if row.nbytes < 100_000 else row.nbytes for row in rows]
     event = events.Fingerprinted(
         operation.id,
-        site=_digest(operation.callers[-1]),
         fingerprint=result._fingerprint,
         input=operation.dataset._fingerprint,
         code=_digest(code, settings),
@@ -52,6 +51,8 @@ def describe(
                 event.values[name] = _digest(hash_value(value))
             except Exception:
                 event.unhashable += [name] if operation.hash_failed else []
+            if isinstance(value, int | float | str | None):
+                event.settings.append(name)
             if "." in name and name.rpartition(".")[2] not in words:
                 event.unread.append(name)
     if operation.hash_failed and not event.unhashable:

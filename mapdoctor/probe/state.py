@@ -32,6 +32,7 @@ class Probe:
         self.rebalancing = False
         self.cells_sent: set[str] = set()
         self.hang: HangError | None = None  # raised and not yet delivered to the user's code
+        self.interrupted = False
         self.closers: list[Callable[[], Any]] = []
         self._complained = False
 

@@ -26,7 +26,7 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mapdoctor")
 
 
-def claim(out: str | None) -> Path:
+def claim(out: str | None, latest: bool = True) -> Path:
     """Make a run's folder. It takes over `out` from a finished run, and goes beside one that is still running."""
     try:
         folder = _claim_chosen(Path(out)) if out else _new_folder()
@@ -34,8 +34,8 @@ def claim(out: str | None) -> Path:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise MapdoctorError(f"cannot write to the run folder {out}: {reason}", "choose another folder") from None
     with contextlib.suppress(OSError):
-        _private_folder(cache_home())
-        replace_file(cache_home() / "latest", os.fsencode(folder))
+        if latest:
+            replace_file(_private_folder(cache_home()) / "latest", os.fsencode(folder))
     return folder
 
 
@@ -189,4 +189,5 @@ def with_nodes(folder: Path) -> list[Path]:
     """The folder, and those of the other nodes that wrote into it."""
     folder = folder.parent if folder.is_file() else folder
     records = sorted(folder.glob(f"node-*/{RECORD}"))
-    return [folder, *(record.parent for record in records if record.stat().st_size)]
+    nodes = [record.parent for record in records if record.stat().st_size]
+    return nodes if nodes and not (folder / RECORD).exists() else [folder, *nodes]

@@ -66,6 +66,14 @@ class Lull(Event):
 
 
 @dataclass(slots=True)
+class Paused(Event):
+    """Part of an operation stood still on purpose: suspended, or in a debugger."""
+
+    op: str
+    seconds: float
+
+
+@dataclass(slots=True)
 class SlowCall(Event):
     task: str
     row: int
@@ -93,16 +101,16 @@ class ThreadLook:
     stack: list[Frame] = field(default_factory=list)  # empty for a native thread
     running: bool = False
     wait: Wait | None = None
+    still: bool = False  # a second pass found it in the same wait, not having run
     native: list[str] = field(default_factory=list)  # native functions, innermost first
 
 
 @dataclass(slots=True)
 class Look(Event):
-    """A close look at a process that has stopped moving."""
+    """A close look at a process that has stopped moving. One without threads says that it moves again."""
 
     pid: int
     threads: list[ThreadLook]
-    frozen: bool = False  # two passes found the same threads in the same untimed private waits, none having run
     wakers: list[str] = field(default_factory=list)  # signals that it catches and that could end a wait
     cpu: float = 0.0
     connections: list[str] = field(default_factory=list)

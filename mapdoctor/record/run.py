@@ -12,6 +12,7 @@ Samples = dict[Stack, float]  # seconds
 MOST_BEATS = 200
 MOST_SLOW_CALLS = 24
 _MOST_LOOKS = 6
+_MOST_BARRIER_LOOKS = 100
 
 
 @dataclass(eq=False)
@@ -26,6 +27,7 @@ class Process:
     exited: events.Exited | None = None
     gone: seen.ProcessGone | None = None
     looks: list[seen.Look] = field(default_factory=list)
+    barrier_looks: list[seen.Look] = field(default_factory=list)  # those that found it waiting for other ranks
 
     @property
     def alive(self) -> bool:
@@ -88,6 +90,7 @@ class Operation:
     looks: list[seen.Look] = field(default_factory=list)  # at the parent
     rebalanced: list[events.Rebalanced] = field(default_factory=list)
     origins: dict[int, seen.Origin] = field(default_factory=dict)
+    paused: float = 0.0
     until: float = 0.0  # when it ended, or was last seen
 
     @property
@@ -108,6 +111,11 @@ class Operation:
     @property
     def seconds(self) -> float:
         return max(0.0, self.until - self.started.t)
+
+    @property
+    def inferred(self) -> bool:
+        """Known from stacks alone, so its totals are estimates."""
+        return not (self.process.checked_in and self.process.checked_in.hooked)
 
     @property
     def pooled(self) -> bool:
@@ -133,6 +141,7 @@ class Run:
     now: float = 0.0
     processes: dict[int, Process] = field(default_factory=dict)
     operations: dict[str, Operation] = field(default_factory=dict)
+    open_operations: dict[str, Operation] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)
     limitations: dict[str, events.Limitation] = field(default_factory=dict)
     lines: dict[tuple[str, int], seen.SourceLine] = field(default_factory=dict)
@@ -174,7 +183,7 @@ class Run:
         self.now = max(self.now, event.t)
         if isinstance(event, events.OperationStarted):
             operation = Operation(event, self.process(event.pid), len(self.operations) + 1, until=event.t)
-            self.operations[event.op] = operation
+            self.operations[event.op] = self.open_operations[event.op] = operation
         elif isinstance(event, events.Spawned):
             self._apply_to_process(self._reborn(event.pid), event)
         elif hasattr(event, "op"):
@@ -239,8 +248,10 @@ class Run:
 
     def _apply_look(self, process: Process, look: seen.Look) -> None:
         histories = [process.looks]
-        for operation in self.operations.values():
-            if not operation.ended:
+        if any(frame.file.endswith("/distributed_c10d.py") for thread in look.threads for frame in thread.stack[-3:]):
+            process.barrier_looks = [*process.barrier_looks, look][-_MOST_BARRIER_LOOKS:]
+        for operation in self.open_operations.values():
+            if look.threads:
                 histories += [operation.looks] if operation.process is process else []
                 histories += [task.looks for task in operation.tasks if task.process is process and not task.ended]
         for looks in histories:
@@ -254,6 +265,7 @@ class Run:
                 operation.stages[event.name] = event
             case events.OperationEnded():
                 operation.ended = event
+                self.open_operations.pop(event.op, None)
             case events.Sizes() if len(event.edges) == len(event.cumulative) > 1:
                 operation.sizes = event
             case events.Captured():
@@ -264,6 +276,8 @@ class Run:
                 operation.rebalanced.append(event)
             case seen.Lull():
                 operation.lull = event
+            case seen.Paused():
+                operation.paused += event.seconds
             case seen.Origin():
                 operation.origins[event.row] = event
             case events.TaskStarted():

@@ -149,7 +149,6 @@ class Fingerprinted(Event):
     """Digests of what went into a long operation's fingerprint, and of what came out. Never the values."""
 
     op: str
-    site: str
     fingerprint: str
     input: str
     code: str
@@ -157,6 +156,7 @@ class Fingerprinted(Event):
     seconds: float
     values: dict[str, str] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)  # values that the function's own code never names
+    settings: list[str] = field(default_factory=list)  # values that are plain numbers or strings
     unhashable: list[str] = field(default_factory=list)
 
 
@@ -264,6 +264,7 @@ class BlockEnded(Event):
 
     block: str
     out: str | None = None
+    page: bool = False
 
 
 KINDS: dict[str, type] = {

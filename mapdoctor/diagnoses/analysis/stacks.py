@@ -7,6 +7,9 @@ from mapdoctor.record.observations import Look, ThreadLook
 from mapdoctor.record.run import Operation, Samples, Task
 from mapdoctor.wire.frames import Frame, is_probe_file, user_frame
 
+POOL_THREADS = ("_handle_workers", "_handle_tasks", "_handle_results")
+_SHARD_LOOPS = ("_map_single", "_prepare_split_single", "_save_to_disk_single", "_iter", "_iter_arrow")
+
 
 def has_frame(stack: Sequence[Frame], file: str, *functions: str) -> bool:
     return any(file in frame.file and (not functions or frame.function in functions) for frame in stack)
@@ -23,6 +26,13 @@ def own_frames(stack: Sequence[Frame]) -> list[Frame]:
     return [frame for frame in stack[born[-1] + 1 if born else 0 :] if not is_probe_file(frame.file)]
 
 
+def task_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """The frames from a task's shard loop inwards. None, if the thread is not in one."""
+    own = own_frames(stack)
+    loops = [index for index, frame in enumerate(own) if frame.function in _SHARD_LOOPS and "/datasets/" in frame.file]
+    return own[loops[-1] :] if loops else []
+
+
 def thread_of(look: Look, tid: int | None = None) -> ThreadLook | None:
     """The thread with this id, or else the main one."""
     by_id = {thread.tid: thread for thread in look.threads}
@@ -34,7 +44,7 @@ def thread_of(look: Look, tid: int | None = None) -> ThreadLook | None:
 
 def task_stack(task: Task, look: Look) -> list[Frame]:
     thread = thread_of(look, task.started.thread)
-    return own_frames(thread.stack) if thread else []
+    return (task_frames(thread.stack) or own_frames(thread.stack)) if thread else []
 
 
 def blamed_line(operation: Operation, stack: Sequence[Frame]) -> Frame | None:
@@ -62,9 +72,8 @@ def hot_lines(operation: Operation, samples: Samples | None = None) -> list[tupl
     seconds_by_line: dict[tuple[str, int], float] = defaultdict(float)
     frames: dict[tuple[str, int], Frame] = {}
     for stack, seconds in samples.items():
-        own = [frame for frame in own_frames(stack) if frame not in operation.started.callers or operation.pooled]
-        if frame := user_frame(own):
-            named = [each for each in own if each[:2] == frame[:2]]  # rather the function than its comprehension
+        if frame := user_frame(stack):
+            named = [each for each in stack if each[:2] == frame[:2]]  # rather the function than its comprehension
             frames[frame[:2]] = named[0]
             seconds_by_line[frame[:2]] += seconds
     ranked = sorted(seconds_by_line.items(), key=lambda item: -item[1])

@@ -1,9 +1,12 @@
 """Numbers, workers and rows in words."""
 
+import os
 import signal
 from collections.abc import Iterable
 
+from mapdoctor.diagnoses.analysis import timing
 from mapdoctor.record.run import Operation, Task
+from mapdoctor.wire.events import Failure
 
 
 def duration(seconds: float) -> str:
@@ -90,3 +93,45 @@ def origin(operation: Operation, row: int) -> list[str]:
         places.append(f"row {found.position} of the table in memory, before it was shuffled, filtered or selected")
     lines = [f"row {row} is {', '.join(places)}"] if places else []
     return lines + ([f"row {row} holds {found.preview}"] if found and found.preview else [])
+
+
+def usual_call(operation: Operation) -> list[str]:
+    typical = timing.typical_call(operation)
+    return [f"other calls take {duration(typical)}"] if typical else []
+
+
+def builder_position(operation: Operation, task: Task) -> str:
+    files = listed((os.path.basename(file) for file, _ in task.started.inputs), 3)
+    return f"{workers(operation, [task])} had generated {count(task.progress.done, 'row')}" + (
+        f" from {files}" if files else ""
+    )
+
+
+def rebalance_flag(operation: Operation) -> str:
+    return "watch(rebalance=True)" if operation.started.blocks else "--rebalance"
+
+
+def can_rebalance(operation: Operation) -> bool:
+    started = operation.started
+    return started.kind in ("map", "filter") and operation.pooled and not started.options.rebalance
+
+
+def with_rebalance(operation: Operation, remedy: str, kind: str) -> str:
+    """Add what `rebalance` can do about a hang or a death, where it can."""
+    is_pooled_build = operation.started.kind == "build" and operation.pooled and not operation.started.options.rebalance
+    if kind.startswith("fork-") and (can_rebalance(operation) or is_pooled_build):
+        return f"rerun with {rebalance_flag(operation)}, or {remedy}"
+    if kind in ("stuck-row", "blocked-io", "worker-died") and can_rebalance(operation):
+        flags = {"rebalance": True, **({} if kind == "worker-died" else {"row_timeout": 60}), "on_bad_row": "skip"}
+        if operation.started.blocks:
+            spelled = "watch(" + ", ".join(f"{name}={value!r}" for name, value in flags.items()) + ")"
+        else:
+            spelled = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items()).replace(
+                " True", ""
+            )
+        return f"{remedy}; to get past such rows, rerun with {spelled}"
+    return remedy
+
+
+def message(failure: Failure) -> list[str]:
+    return [f"its message: {failure.message}"] if failure.message else []

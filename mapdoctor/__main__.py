@@ -1,0 +1,7 @@
+"""`python -m mapdoctor`."""
+
+import sys
+
+from mapdoctor.cli import main
+
+sys.exit(main())

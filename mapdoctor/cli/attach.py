@@ -1,0 +1,77 @@
+"""`mapdoctor attach`: watches a job that has no probe for a few seconds, by reading it and nothing else."""
+
+import argparse
+import dataclasses
+import os
+import shlex
+import sys
+import time
+
+import psutil
+
+from mapdoctor.cli import flags
+from mapdoctor.observe import permissions, tree, unhooked
+from mapdoctor.observe.pyspy import PySpy
+from mapdoctor.record import folder as run_folder
+from mapdoctor.supervisor import process
+from mapdoctor.supervisor.loop import Supervisor
+from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.exchange import Settings
+
+_LOOKING_SECONDS = 5.0
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add(parser, ("out", "stall_after"))
+    parser.add_argument("pid", type=int, metavar="PID", help="the job's main process, or any of its workers")
+
+
+def main(args: argparse.Namespace) -> int:
+    deadline = time.monotonic() + _LOOKING_SECONDS
+    options = dataclasses.replace(flags.read(args), rebalance=False, on_hang="wait")
+    command = shlex.join(["mapdoctor", "attach", *args.argv])
+    spy = PySpy(command)
+    try:
+        root = _main_process(_python_process(args.pid, command), spy)
+        scripts = [word for word in root.cmdline()[1:] if word.endswith(".py")]
+    except psutil.Error:
+        raise MapdoctorError(f"process {args.pid} ended while mapdoctor was looking at it") from None
+    folder = run_folder.claim(options.out)
+    settings = Settings("attach", root.pid, str(folder), options, scripts[0] if scripts else f"process {root.pid}")
+    exchange = process.open_exchange(settings)
+    try:
+        Supervisor(settings, exchange, spy, sys.stdout).supervise(time.sleep, lambda: time.monotonic() > deadline)
+    finally:
+        process.remove_exchange(exchange)
+    return 0
+
+
+def _python_process(pid: int, command: str) -> psutil.Process:
+    try:
+        target = psutil.Process(pid)
+        if target.status() == psutil.STATUS_ZOMBIE:
+            raise MapdoctorError(f"process {pid} has ended, and only waits for its parent to collect it")
+        if tree.is_python(target) and pid != os.getpid():
+            return target
+        inside = [child.pid for child in target.children(recursive=True) if tree.is_python(child)]
+        inside = [each for each in inside if each != os.getpid()]
+        remedy = f"its Python process is {inside[0]}: mapdoctor attach {inside[0]}" if inside else ""
+        raise MapdoctorError(f"process {pid} is {target.name()}, not a Python job", remedy)
+    except (psutil.NoSuchProcess, ValueError, OverflowError):
+        raise MapdoctorError(f"there is no process {pid}", "find the job's with: pgrep -af python") from None
+    except psutil.AccessDenied:
+        raise MapdoctorError(f"no permission to read process {pid}", permissions.remedy(pid, command)) from None
+
+
+def _main_process(target: psutil.Process, spy: PySpy) -> psutil.Process:
+    """Climb from a worker to the process that started its pool, and from a rank to its launcher."""
+    threads = spy.dump(target.pid) or spy.dump(target.pid)
+    if spy.problem or not threads:
+        why = "no permission to read" if spy.denied else "py-spy cannot read"
+        detail = "" if spy.denied or not spy.problem else f": {spy.problem.what.partition(',')[0]}"
+        raise MapdoctorError(f"{why} process {target.pid}{detail}", spy.problem.remedy if spy.problem else "")
+    while (parent := target.parent()) and tree.is_python(parent):
+        if not (unhooked.is_child_of_pool(threads) or tree.rank_of(target) != tree.rank_of(parent)):
+            break
+        target, threads = parent, spy.dump(parent.pid)
+    return target

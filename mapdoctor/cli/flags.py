@@ -1,0 +1,39 @@
+"""The options as flags."""
+
+import argparse
+
+from mapdoctor.wire import options
+
+_FLAGS = {
+    "out": ("DIR", "where the record and the reports go (default: a new folder in your cache folder)"),
+    "stall_after": (
+        "SECONDS",
+        "no progress for this long is a hang (default: reported after 30 s, a hang after 10 min)",
+    ),
+    "on_hang": ("wait|abort", "abort writes the report, ends the job and exits 124 (default: wait)"),
+    "show_data": (None, "put previews of rows, and exceptions' messages, in the reports"),
+    "rebalance": (None, "move work between workers, replace dead and deadlocked ones, and checkpoint"),
+    "start_method": ("auto|forkserver|fork", "auto forks, and moves to a fork server if fork is at fault (default)"),
+    "retries": ("N", "tries after the first, for a row whose worker died (default: 2)"),
+    "row_timeout": ("SECONDS", "a call that takes longer makes its row a bad row"),
+    "on_bad_row": ("raise|skip", "for a row that times out or keeps killing its worker (default: raise)"),
+    "assume_stateless": (None, "split shards even where the function keeps state, such as a memo"),
+}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add(parser: argparse.ArgumentParser, names: tuple[str, ...] = options.NAMES) -> None:
+    for name in names:
+        value, text = _FLAGS[name]
+        if value:
+            parser.add_argument(_flag(name), metavar=value, help=text)
+        else:
+            parser.add_argument(_flag(name), action="store_const", const=True, help=text)
+    parser.epilog = "Each option is also a variable, such as MAPDOCTOR_STALL_AFTER. A flag wins."
+
+
+def read(args: argparse.Namespace) -> options.Options:
+    return options.resolve(vars(args), spell=_flag)

@@ -1,0 +1,155 @@
+"""Starts the job and its supervisor, passes signals on exactly once, and ends as the job did.
+
+It does nothing else, so that it outlives any fault in the supervisor.
+"""
+
+import contextlib
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+import time
+
+from mapdoctor import boot
+from mapdoctor.record import folder as run_folder
+from mapdoctor.supervisor import process
+from mapdoctor.wire import events, kernel
+from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.exchange import HUNG, Abort, Exchange, Settings
+from mapdoctor.wire.options import Options
+
+_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+_PASSED_ON = _ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM, signal.SIGURG, signal.SIGWINCH}
+_SNAPSHOT_SECONDS = 2.0
+_SAME_SIGNAL_SECONDS = 0.25
+_WITNESS = """
+import os, signal
+while True:
+    os.write(1, bytes([signal.sigwait({numbers})]))
+"""
+
+
+class _Witness:
+    """A process beside the job that only tells which signals reach it.
+
+    Ctrl-C, `killpg` and Slurm signal the launcher and the job alike, while `docker stop` signals the launcher alone.
+    The launcher cannot tell these apart, but a signal that reached the witness has reached the job too.
+    """
+
+    def __init__(self, job_arguments: list[str]) -> None:
+        program = _WITNESS.format(numbers=sorted(map(int, _PASSED_ON)))
+        self._process = subprocess.Popen(
+            [sys.executable, "-ISc", program, *job_arguments],  # so that a pattern for `pkill -f` finds both or neither
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            preexec_fn=kernel.die_with_parent,
+        )
+        self.pid = self._process.pid
+        self._seen: dict[int, float] = {}
+
+    def saw(self, number: int, arrived: float) -> bool:
+        assert self._process.stdout
+        pipe, deadline = self._process.stdout.fileno(), arrived + _SAME_SIGNAL_SECONDS
+        while self._seen.get(number, 0) < arrived - _SAME_SIGNAL_SECONDS:
+            if select.select([pipe], [], [], max(0.02, deadline - time.monotonic()))[0]:
+                if not (numbers := os.read(pipe, 64)):
+                    return False
+                self._seen |= dict.fromkeys(numbers, time.monotonic())
+            elif not self._has_yet_to_run():
+                return False
+        return True
+
+    def _has_yet_to_run(self) -> bool:
+        """On a busy machine it may hold a signal that it has had no turn to tell of."""
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b") ")[2].startswith((b"R", b"D"))
+        return False
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+def launch(command: list[str], program: str, options: Options) -> int:
+    _fill_closed_streams()
+    folder = run_folder.claim(options.out)
+    settings = Settings("run", os.getpid(), str(folder), options, program, process.identity_of(command))
+    exchange = process.open_exchange(settings)
+    kernel.adopt_orphans()
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that has no handler
+    job_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(process.remove_exchange, exchange)
+        supervisor = cleanup.enter_context(contextlib.closing(process.SupervisorProcess()))
+        witness = cleanup.enter_context(contextlib.closing(_Witness(command[1:])))
+        settings.helpers = [supervisor.pid, witness.pid]
+        exchange.post(settings)
+        supervisor.supervise(exchange)
+
+        def prepare_job() -> None:
+            kernel.die_with_parent()  # `kill -9` of the command that the user started ends the job, as without us
+            kernel.allow_tracing_by(supervisor.pid)
+            signal.pthread_sigmask(signal.SIG_SETMASK, job_mask)
+
+        try:
+            environment = os.environ | boot.environment_for(exchange.folder)
+            job = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare_job)
+        except OSError as error:
+            raise MapdoctorError(f"cannot start {command[0]!r}: {error.strerror}") from None
+        exchange.emit(events.JobStarted(job.pid))
+        status = job.returncode = _wait(job.pid, exchange, supervisor, witness)
+        status = HUNG if exchange.fetch(Abort) else status
+        exchange.emit(events.JobEnded(status))
+        if not supervisor.wait_for(exchange, "end"):
+            process.say(f"the supervisor did not finish; for what it recorded: mapdoctor report {folder}")
+    if status < 0:
+        _die_by(-status)
+    return status if status >= 0 else 128 - status
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise our own pipes would take their numbers. The fillers close on exec, so the job finds them closed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
+def _wait(job: int, exchange: Exchange, supervisor: process.SupervisorProcess, witness: _Witness) -> int:
+    status = None
+    while status is None or signal.sigpending() & _ENDING:
+        number = signal.sigwait({*_PASSED_ON, signal.SIGCHLD})
+        if number == signal.SIGCHLD:
+            status = _reap().get(job, status)
+            continue
+        arrived = time.monotonic()
+        if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:
+            exchange.emit(events.Signalled(number.name))
+            supervisor.wait_for(exchange, "snapshot", _SNAPSHOT_SECONDS)
+        if status is None:
+            # A job with a group of its own, such as `timeout`, does not get what is sent to ours.
+            if not witness.saw(number, arrived) or os.getpgid(job) != os.getpgrp():
+                os.kill(job, number)
+            if number in signal.sigpending() and witness.saw(number, time.monotonic()):
+                signal.sigwait({number})  # `timeout` signals its child, and then the whole group
+    return status
+
+
+def _reap() -> dict[int, int]:
+    """Collect every child that has ended, orphans of the job included."""
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    return ended
+
+
+def _die_by(number: int) -> None:
+    """End by the job's signal, so that the caller sees what it would have seen. PID 1 cannot, and returns."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError, ValueError):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+    os.kill(os.getpid(), number)

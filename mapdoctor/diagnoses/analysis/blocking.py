@@ -1,0 +1,78 @@
+"""What a process that waits on the outside world is waiting for."""
+
+import os
+from collections.abc import Sequence
+
+from mapdoctor.diagnoses.analysis import stacks, words
+from mapdoctor.diagnoses.analysis.locks import Cause
+from mapdoctor.record.observations import Look, ThreadLook
+from mapdoctor.record.run import Run
+from mapdoctor.wire.frames import user_frame
+
+_NETWORK_FILES = ("/socket.py", "/ssl.py", "/http/client.py", "/urllib3/", "/httpcore/")
+
+
+def is_computing(looks: Sequence[Look], thread: ThreadLook) -> bool:
+    """CPU share is no test, since a spinning worker gets little of a busy machine. Being ready to run is."""
+    states = [each.running for look in looks for each in look.threads if each.tid == thread.tid]
+    if thread.wait or any(states):
+        return 2 * sum(states) > len(states)
+    return len(looks) > 1 and looks[-1].cpu - looks[0].cpu > 0.05 * (looks[-1].t - looks[0].t)
+
+
+def explain(run: Run, look: Look, thread: ThreadLook, asynchronous: bool = False) -> Cause | None:
+    wait, stack = thread.wait, stacks.own_frames(thread.stack)
+    call, target = (wait.call, wait.target) if wait else ("", "")
+
+    def cause(what: str, evidence: list[str], remedy: str) -> Cause:
+        return Cause("blocked-io", what, evidence, remedy)
+
+    if look.file_locks and (call == "flock" or stacks.has_frame(stack, "/filelock/")):
+        file, holder = look.file_locks[0]
+        evidence = [
+            f"{name} is held by {by}" if by else f"no process of this machine holds {name}: another node may"
+            for name, by in look.file_locks
+        ]
+        remedy = f"wait for {holder or 'the job that holds it'}, or end it; or give this job its own cache folder"
+        return cause(f"the file lock {os.path.basename(file)}", evidence, remedy)
+    if stacks.has_frame(stack, "/filelock/"):
+        return cause("a file lock", ["it tries again and again"], "end the job that holds the lock, or wait for it")
+    if stacks.has_frame(stack, "/subprocess.py") or call == "child":
+        full = any("full pipe" in child for child in look.children)
+        remedy = "read the child's output with communicate() or subprocess.run()" if full else "give the call a timeout"
+        return cause("a child process", [f"its child {child}" for child in look.children], remedy)
+    in_network_code = any(stacks.has_frame(stack[-4:], file) for file in _NETWORK_FILES)
+    if target.startswith("socket") or (in_network_code and call != "sleep") or (asynchronous and look.connections):
+        peer = target.removeprefix("socket to ") if " to " in target else words.listed(look.connections, 3)
+        what = "a connection" if call == "connect" else "an answer" if call != "write" else "a socket to take more data"
+        untimed = bool(wait and not wait.timed)
+        evidence = [f"the socket{f' to {peer}' if peer else ''} is silent" + ", and the wait has no timeout" * untimed]
+        remedy = "give the request a timeout, and handle the row when it fails"
+        return cause(what + (f" {'to' if call == 'connect' else 'from'} {peer}" if peer else ""), evidence, remedy)
+    if call in ("read", "write", "open") or (call == "poll" and target):
+        what = "a pipe" if target.startswith("pipe:") else target or "a file to open"
+        evidence = [f"the system call {call} has not returned"]
+        return cause(what, evidence, "check what is at the other end (a process, a FIFO or a network mount)")
+    if call == "sleep" or (not wait and "sleep(" in run.statement(stack[-1] if stack else None)):
+        lines = [run.source(frame) for frame in stack]
+        loops = [head for line in lines if line for head in line.within if head.startswith(("while ", "for "))]
+        if (
+            loops
+            or stacks.has_frame(stack, "retry")
+            or any(stacks.has_frame(stack, n) for n in ("/tenacity/", "/backoff/"))
+        ):
+            evidence = [f"it sleeps inside `{loops[-1].strip()}`" if loops else "it sleeps between tries"]
+            return cause(
+                "a retry loop to succeed", evidence, "limit the tries, and raise or skip the row after the last"
+            )
+        return cause("a long sleep to end", ["it is asleep in time.sleep or the like"], "shorten the sleep")
+    if asynchronous and call == "poll":
+        evidence = ["the event loop is idle, and this is the oldest call that has not returned"]
+        return cause("something that it awaits", evidence, "wrap the await in asyncio.wait_for, with a timeout")
+    return None
+
+
+def helper_threads(look: Look, thread: ThreadLook) -> list[ThreadLook]:
+    """The threads that do the work, where the task's own only waits for them."""
+    waits_for_threads = any(stacks.has_frame(thread.stack[-4:], file) for file in ("/threading.py", "/queue.py"))
+    return [each for each in look.threads if waits_for_threads and each is not thread and user_frame(each.stack)]

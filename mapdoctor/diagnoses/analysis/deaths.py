@@ -1,0 +1,69 @@
+"""What is known of how a process died."""
+
+import signal
+from dataclasses import dataclass
+
+from mapdoctor.diagnoses.analysis import stacks, words
+from mapdoctor.record.run import Process, Run
+from mapdoctor.wire.frames import Frame
+
+_CRASHES = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, -signal.SIGILL, -signal.SIGFPE}
+
+
+@dataclass
+class Death:
+    status: int | None
+    at: float
+    crash_stack: list[Frame]
+    oom_kill: bool | None
+
+    @property
+    def how(self) -> str:
+        return "disappeared" if self.status is None else words.status(self.status)
+
+    @property
+    def crashed(self) -> bool:
+        return self.status in _CRASHES or bool(self.crash_stack)
+
+    @property
+    def killed(self) -> bool:
+        return self.status == -signal.SIGKILL or (self.status is None and bool(self.oom_kill))
+
+    def evidence(self) -> list[str]:
+        if self.killed and self.oom_kill:
+            return ["the kernel's OOM killer has struck during this job"]
+        if self.killed:
+            counted = "" if self.oom_kill is None else "the kernel counted no OOM kill, so "
+            return [f"{counted}SIGKILL may have come from a scheduler, a memory watchdog or a person"]
+        return ["native code crashed, which Python cannot catch"] if self.crashed else []
+
+    def remedy(self) -> str:
+        if self.killed:
+            return "use less memory on such input (smaller batches, a lower num_proc), or give the job more"
+        if self.crashed:
+            return "check what this line passes to native code, such as a missing value or a damaged file"
+        if self.status is not None and self.status >= 0:
+            return "raise an exception instead of exiting, so that the pool can pass it on"
+        return "find out who sends this signal, or catch it"
+
+
+def death_of(run: Run, process: Process) -> Death | None:
+    """None while it lives, and where it was ended on purpose or went down with the job."""
+    exited, gone = process.exited, process.gone
+    if exited is None and gone is None:
+        return None
+    at = min(each.t for each in (exited, gone) if each)
+    status = exited.status if exited else None
+    if process.pid == run.job and run.ended:
+        status = run.ended.status
+    if (exited and exited.requested) or (run.signalled and run.signalled.t < at + 1):
+        return None
+    crash_stack = stacks.own_frames(gone.crash_stack) if gone else []
+    death = Death(status, at, crash_stack, gone.oom_kill if gone else None)
+    return death if status is not None or death.crashed or death.killed else None
+
+
+def reruns_script(run: Run, method: str, callers: list[Frame]) -> bool:
+    """Whether workers that start by importing the script reach this call again."""
+    top = run.source(callers[0]) if callers and callers[0].function == "<module>" else None
+    return method != "fork" and top is not None and not any("__name__" in head for head in top.within)

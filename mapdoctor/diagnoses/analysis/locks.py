@@ -1,0 +1,253 @@
+"""Whether a wait can ever end, and who should have ended it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mapdoctor.diagnoses.analysis import stacks, words
+from mapdoctor.record.observations import Look, ThreadLook
+from mapdoctor.record.run import Process, Run
+from mapdoctor.wire.events import ThreadAtFork
+from mapdoctor.wire.frames import Frame, is_user_file, user_frame
+
+_TIMERS = {"SIGALRM", "SIGVTALRM", "SIGPROF"}
+_TAKES = re.compile(r"^(?:async )?with\s+\(?\s*([\w.]+)(?:\(\)|\[\w+\])?\s*[:,]|([\w.]+)(?:\(\)|\[\w+\])?\.acquire\(")
+_WAITS = re.compile(r"([\w.]+)\.(?:get|put|wait|wait_for|result|join)\(")
+_POOL_LIBRARIES = ((r"lib[gi]?omp", "OpenMP"), (r"libtbb", "TBB"), (r"rayon", "rayon"), (r"tokio", "tokio"))
+_EXECUTOR, _EVENT_LOOP = ("/futures/thread.py", "_worker"), ("/asyncio/base_events.py", "run_forever")
+
+
+@dataclass
+class Cause:
+    kind: str
+    waits_for: str  # completes "the workers wait for ..."
+    evidence: list[str]
+    remedy: str
+    certain: bool = True  # the evidence names the cause, and does not merely fit it
+    stacks: dict[str, list[Frame]] | None = None
+
+
+def only_monitors(thread: ThreadLook) -> bool:
+    """These wake on a timer, but never release anything that the job waits for."""
+    return stacks.has_frame(thread.stack, "/tqdm/_monitor.py") or "jemalloc" in thread.name
+
+
+def is_deadlocked(look: Look, in_operation: bool = True) -> bool:
+    """Every thread sleeps, with no timeout, in a wait that only another of them could end."""
+    threads = [thread for thread in look.threads if thread.tid is not None and not only_monitors(thread)]
+    sealed = all(
+        thread.still and thread.wait and thread.wait.call == "futex" and thread.wait.private and not thread.wait.timed
+        for thread in threads
+    )
+    # Outside an operation, a program may well sleep until a signal's handler wakes it.
+    return bool(threads) and sealed and not (_TIMERS & set(look.wakers) if in_operation else look.wakers)
+
+
+def waits_on_lock(run: Run, thread: ThreadLook) -> bool:
+    if thread.wait or thread.running:
+        return bool(thread.wait and thread.wait.call == "futex")
+    innermost = thread.stack[-1:]  # with no /proc, only the source can tell
+    in_threading = stacks.has_frame(innermost, "/threading.py", "wait", "join", "_wait_for_tstate_lock", "__enter__")
+    return in_threading or bool(innermost and re.search("lock|mutex|guard|sem", _taken_name(run, innermost[0]).lower()))
+
+
+def _taken_name(run: Run, frame: Frame) -> str:
+    found = _TAKES.search(run.statement(frame))
+    return (found[1] or found[2]) if found else ""
+
+
+def _last_part(name: str) -> str:
+    return re.sub(r"\(\)|\[\w+\]", "", name).rpartition(".")[2]
+
+
+def _holding_frame(run: Run, stack: Sequence[Frame], lock: str, file: str) -> Frame | None:
+    """The frame that has taken a lock of this name. `self.lock` in another file is another lock."""
+    for frame in reversed(stack):
+        line = run.source(frame)
+        for held in line.holds if line else []:
+            if _last_part(held) == _last_part(lock) and (frame.file == file or not lock.startswith("self.")):
+                return frame
+    return None
+
+
+def _at(frame: Frame | None) -> str:
+    return f"{frame.function} ({frame.place})" if frame else "native code"
+
+
+def _others_at_fork(process: Process) -> list[ThreadAtFork]:
+    """The parent's other threads, less those of the pool itself."""
+    return [
+        thread
+        for thread in (process.forked.threads if process.forked else [])
+        if not thread.forking and not stacks.has_frame(thread.stack, "/pool.py", *stacks.POOL_THREADS)
+    ]
+
+
+def _when(process: Process) -> str:
+    inferred = process.forked and process.forked.inferred
+    return "in the parent, and did not come along at the fork" if inferred else "when the workers were forked"
+
+
+def explain(run: Run, process: Process, look: Look, thread: ThreadLook) -> Cause:
+    """Why a thread waits. Fork is blamed only on evidence that points at a thread of the parent."""
+    stack = stacks.own_frames(thread.stack)
+    taking = next((frame for frame in stack[:-4:-1] if _taken_name(run, frame)), None)
+    if stacks.has_frame(stack[-1:], "/threading.py", "wait", "join", "_wait_for_tstate_lock"):
+        taking = None
+    elif stacks.has_frame(stack[-2:], "/threading.py", "__enter__") or stacks.has_frame(stack[-1:], "/logging/"):
+        taking = next((frame for frame in stack[-2:-5:-1] if _taken_name(run, frame)), taking)
+    elif taking and taking != stack[-1]:
+        taking = None
+    lock = _taken_name(run, taking) if taking else ""
+    return (
+        _held_within(run, look, thread, stack, taking, lock)
+        or _held_at_fork(run, process, thread, stack, taking, lock)
+        or _lost_threads(run, process, look, thread, stack)
+        or _unexplained(process, look, thread, lock)
+    )
+
+
+def _held_within(
+    run: Run, look: Look, thread: ThreadLook, stack: list[Frame], taking: Frame | None, lock: str
+) -> Cause | None:
+    owner = thread.wait.owner if thread.wait else None
+    name = lock or "the mutex"
+    holder = _holding_frame(run, stack, lock, taking.file) if taking else None
+    if holder or (owner and owner == thread.tid):
+        evidence = f"the same thread took {name} in {_at(holder)}, and takes it again before releasing it"
+        remedy = f"make {name} a threading.RLock, or release it before the call that takes it again"
+        return Cause("deadlock", "a lock that the waiting thread itself holds", [evidence], remedy)
+    for other in look.threads:
+        holder = _holding_frame(run, other.stack, lock, taking.file) if taking and other is not thread else None
+        if holder or (owner and owner == other.tid):
+            waits = _at(user_frame(other.stack))
+            evidence = f'thread "{other.name or other.tid}" of the same process holds {name}, and waits in {waits}'
+            remedy = "take locks in one order in every thread, and do not wait while holding one"
+            return Cause("deadlock", "a lock that another waiting thread holds", [evidence], remedy)
+    caller = _holding_frame(run, thread.stack, lock, taking.file) if taking else None
+    if caller:  # one of the parent's frames, beneath the worker's own
+        evidence = f"the code that started the workers holds {name} itself, in {_at(caller)}, and waits for them"
+        return Cause("deadlock", "a lock that the caller holds", [evidence], f"release {name} before the call")
+    return None
+
+
+def _held_at_fork(
+    run: Run, process: Process, thread: ThreadLook, stack: list[Frame], taking: Frame | None, lock: str
+) -> Cause | None:
+    wait, others = thread.wait, _others_at_fork(process)
+    owner, address = (wait.owner, wait.address) if wait else (None, 0)
+
+    def cause(holder: ThreadAtFork, frame: Frame | None, how: str, certain: bool = True) -> Cause:
+        evidence = [f'thread "{holder.name}" was inside {_at(frame or user_frame(holder.stack))} {_when(process)}', how]
+        remedy = f'let "{holder.name}" finish before the workers start, or start it later'
+        return Cause("fork-inherited-lock", "a lock that nobody can release", evidence, remedy, certain)
+
+    copied = "fork copied the lock as taken, but not the thread that would release it"
+    for other in others:
+        if owner and other.native_id == owner:
+            return cause(other, None, f"the mutex names that thread ({owner}) as its owner; {copied}")
+    for other in others:
+        if taking and (frame := _holding_frame(run, other.stack, lock, taking.file)):
+            return cause(other, frame, f"it held {lock}; {copied}")
+    for other in others:
+        exact = [name for name, at in other.locked.items() if at and at == address]
+        waits_too = taking and any(_taken_name(run, frame) == lock for frame in other.stack[-1:])
+        if (exact or (lock and other.locked.get(_last_part(lock)) == 0)) and not waits_too:
+            return cause(other, None, f"it uses {lock or exact[0]}, which was taken; {copied}")
+    if owner and process.forked and owner not in [each.native_id for each in process.forked.threads if each.forking]:
+        evidence = f"the mutex is owned by thread {owner}, which is no thread of this process; {copied}"
+        remedy = "let the library's background work finish before the workers start"
+        return Cause("fork-inherited-lock", "a lock that nobody can release", [evidence], remedy)
+    for other in others:
+        if stacks.has_frame(stack[-3:], "importlib._bootstrap") and stacks.has_frame(
+            other.stack, "importlib._bootstrap"
+        ):
+            return cause(other, None, f"it was importing a module, and held that module's lock; {copied}")
+        # A lock inside native code, such as a buffered file's, shows only as two threads in the same call.
+        if not taking and stack and other.stack[-1:] == stack[-1:] and "/threading.py" not in stack[-1].file:
+            return cause(other, stack[-1], f"it was in the very call in which the workers wait; {copied}", False)
+    return None
+
+
+def _lost_threads(run: Run, process: Process, look: Look, thread: ThreadLook, stack: list[Frame]) -> Cause | None:
+    if not process.forked:
+        return None
+    others = _others_at_fork(process)
+    lost = "fork copies no threads, so the work is handed to nobody"
+
+    def cause(pool: str, evidence: str, remedy: str, certain: bool = True) -> Cause:
+        return Cause("fork-lost-threads", f"{pool} that stayed behind in the parent", [evidence, lost], remedy, certain)
+
+    library = thread.wait.library if thread.wait else ""
+    for pattern, name in _POOL_LIBRARIES:
+        if re.search(pattern, " ".join([library, *thread.native])):
+            limit = "torch.set_num_threads(1) or OMP_NUM_THREADS=1" if name == "OpenMP" else "one thread"
+            remedy = f"keep the parent from using {name} before the workers start, or limit it to {limit}"
+            return cause(
+                f"{name} threads", f"the wait is inside {library}, whose {name} pool the parent started", remedy
+            )
+
+    def only_in_parent(file: str, function: str) -> list[ThreadAtFork]:
+        here = any(stacks.has_frame(each.stack, file, function) for each in look.threads if each is not thread)
+        return [] if here else [each for each in others if stacks.has_frame(each.stack, file, function)]
+
+    def named(threads: list[ThreadAtFork]) -> str:
+        return f"thread{'s' * (len(threads) > 1)} " + words.listed((f'"{each.name}"' for each in threads), 3)
+
+    inside = "create it inside the function, so that each worker has its own"
+    if stacks.has_frame(stack, "/futures/_base.py") or stacks.has_frame(stack, "/fsspec/asyn.py", "sync"):
+        for_loop = re.search("threadsafe|loop", " ".join(map(run.statement, stack[-6:])).lower()) or stacks.has_frame(
+            stack, "/fsspec/"
+        )
+        executors, loops = only_in_parent(*_EXECUTOR), only_in_parent(*_EVENT_LOOP)
+        if executors and not (for_loop and loops):
+            return cause("an executor's threads", f"the executor's {named(executors)} ran only in the parent", inside)
+        if loops:
+            return cause("an event loop", f"the loop's {named(loops)} ran only in the parent", inside)
+    if stacks.has_frame(stack[-4:], "/pool.py", "wait", "next") and (pool := only_in_parent("/pool.py", "worker")):
+        return cause("a thread pool", f"the pool's {named(pool)} ran only in the parent", inside)
+    if stacks.has_frame(stack[-1:], "/threading.py") or _WAITS.search(run.statement(stack[-1] if stack else None)):
+        for other in others:
+            if shared := _shared_name(run, stack, other):
+                evidence = (
+                    f'thread "{other.name}" serves {shared} from {_at(user_frame(other.stack))}, only in the parent'
+                )
+                return cause("a thread", evidence, "start that thread inside the function, once in each worker")
+    if library and len([each for each in look.threads if each.stack]) <= 1 and not (thread.wait and thread.wait.owner):
+        evidence = f"the wait is inside {library}, and no thread of the worker is at work in it"
+        return cause("native threads", evidence, "do not use that library before the workers start", False)
+    return None
+
+
+def _shared_name(run: Run, stack: list[Frame], other: ThreadAtFork) -> str:
+    """A queue or an event on which one side waits, and which the other side's code uses."""
+
+    def awaited(frames: Sequence[Frame]) -> set[str]:
+        own = [frame for frame in frames if not frame.file.endswith(("/threading.py", "/queue.py"))]
+        return {_last_part(name) for frame in own[-1:] for name in _WAITS.findall(run.statement(frame))}
+
+    def code(frames: Sequence[Frame]) -> str:
+        functions = [run.function_at(frame) for frame in frames if is_user_file(frame.file)]
+        return "\n".join(line for function in functions if function for line in function.lines)
+
+    for names, text in ((awaited(stack), code(other.stack)), (awaited(other.stack), code(stack))):
+        for name in sorted(names):
+            if re.search(rf"\b{name}\.(put|put_nowait|set|get|notify|notify_all|task_done|set_result)\(", text):
+                return name
+    return ""
+
+
+def _unexplained(process: Process, look: Look, thread: ThreadLook, lock: str) -> Cause:
+    evidence = [f"no thread of this process holds {lock}: it was left taken, or was copied while taken"] if lock else []
+    if process.forked and not process.forked.inferred:
+        evidence.append("no thread of the parent was seen with it at the fork, so another start method is no cure")
+    shown = {
+        f'thread "{each.name or each.tid}"': stacks.own_frames(each.stack)
+        for each in [thread, *(other for other in look.threads if other is not thread and user_frame(other.stack))][:3]
+        if each.stack
+    }
+    remedy = "find the thread that should end this wait, and give the wait a timeout"
+    if lock:
+        remedy = f"take {lock} only in `with` blocks, so that every path releases it, and create it in the worker"
+    what = "a lock that nobody will release" if lock else "something that no thread can deliver"
+    return Cause("deadlock", what, evidence, remedy, False, shown)

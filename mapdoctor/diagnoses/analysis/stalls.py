@@ -1,0 +1,93 @@
+"""When quiet becomes a stall, and a stall a hang."""
+
+from dataclasses import dataclass
+
+from mapdoctor.diagnoses.analysis import timing
+from mapdoctor.record.observations import Look
+from mapdoctor.record.run import Operation, Process, Run, Task
+
+REPORTED_AFTER = 30.0
+HANG_AFTER = 600.0
+INTERRUPTIONS = ("KeyboardInterrupt", "HangError", "CancelledError")
+_GLANCE = 3.0  # where there is no more time to wait: on Ctrl-C, and under attach
+_USUAL_CALLS = 10
+
+
+def was_cut_short(run: Run, operation: Operation) -> bool:
+    """Whether someone stopped it, or mapdoctor had only a few seconds with it."""
+    failure = operation.ended.failure if operation.ended else None
+    if failure:
+        return failure.type in ("KeyboardInterrupt", "SystemExit") or run.signalled is not None
+    return not operation.ended and (run.header.door == "attach" or run.signalled is not None or run.ended is not None)
+
+
+def report_after(run: Run, operation: Operation) -> float:
+    usual = _USUAL_CALLS * (timing.typical_call(operation) or 0.0)
+    chosen = operation.started.options.stall_after
+    if was_cut_short(run, operation):
+        return min(chosen or REPORTED_AFTER + usual, max(_GLANCE, usual))
+    finished = [call.seconds for task in operation.tasks for call in task.slow_calls if call.row != task.started.start]
+    return chosen or max(REPORTED_AFTER, usual, 2 * max(finished, default=0.0) if len(finished) > 2 else 0.0)
+
+
+@dataclass
+class Grade:
+    severity: str
+    hang: bool
+
+
+def grade(run: Run, operation: Operation, quiet: float, warming_up: bool = False) -> Grade | None:
+    """`warming_up` says that no call has finished yet, so that a model load would look the same."""
+    if quiet < min(_GLANCE, operation.started.options.stall_after or _GLANCE):
+        return None
+    threshold, chosen = report_after(run, operation), operation.started.options.stall_after
+    if quiet < threshold:
+        return None
+    if quiet >= (chosen or max(HANG_AFTER, threshold)):
+        return Grade("error", True)
+    if warming_up:
+        return Grade("note", False)
+    return Grade("error" if quiet >= REPORTED_AFTER or run.header.door == "attach" else "warning", False)
+
+
+def quiet_of(task: Task) -> float:
+    """For how long a task that did not finish has made no progress, or had made none at its end."""
+    last = task.last
+    if last is None or task.succeeded or last.phase in ("yielded", "stopped", "debugger"):
+        return 0.0
+    return last.quiet if task.ended is None or task.ended.progress.calls == last.progress.calls else 0.0
+
+
+def looks_in_stall(task: Task) -> list[Look]:
+    last = task.last
+    return [look for look in task.looks if last and quiet_of(task) and look.t >= last.t - last.quiet]
+
+
+def looks_in_lull(operation: Operation, looks: list[Look]) -> list[Look]:
+    lull = operation.lull
+    return [look for look in looks if lull and lull.quiet and look.threads and look.t >= lull.t - lull.quiet]
+
+
+def call_of(operation: Operation, task: Task, row: int | None = None) -> tuple[list[int], tuple[int, int] | None]:
+    """The `rows` and `batch` of a task's running call. A builder's rows have no index yet."""
+    started = operation.started
+    row = task.last.row if row is None and task.last else row
+    if row is None or started.kind in ("build", "save"):
+        return [], None
+    if started.batch_size in (None, 1):
+        return [row], None
+    stop = row + (task.started.step or started.batch_size or 1)
+    if task.started.rows is not None:
+        stop = min(stop, task.started.start + task.started.rows)
+    return ([row] if stop - row == 1 else []), (row, stop)
+
+
+def is_rank(run: Run, process: Process) -> bool:
+    """A process that a launcher started, and not one of its children, which inherit the rank."""
+    parent = run.processes.get(process.parent or 0)
+    return process.rank is not None and (parent is None or parent.rank != process.rank or not parent.python)
+
+
+def is_plain_worker(process: Process) -> bool:
+    """A worker of a pool that is no `datasets` operation's."""
+    return process.spawned is not None and process.spawned.role == "worker" and process.spawned.op is None

@@ -1,0 +1,91 @@
+"""A long map that ran again although nothing that matters had changed."""
+
+from collections.abc import Iterator, Sequence
+
+from mapdoctor.diagnoses.analysis import words
+from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.events import Fingerprinted
+
+EXPLANATIONS = {
+    "cache-miss": Explanation(
+        TOO_SLOW,
+        "a captured value changes the fingerprint",
+        "The cache is keyed on a hash of the function and all that it captures. A timestamp, a counter or a list made "
+        "from a set changes that hash, and a value that cannot be pickled makes it random.",
+        "For maps of over a second on datasets with cache files, digests of the code, the captured values and a sample "
+        "of the output are kept, never the values. The same code on the same data, in this run or the same command's "
+        "previous one, got another fingerprint and yet gave the same output. Edited code or data is no finding.",
+        "Keep such values out of what the function captures, or leave them out in `__getstate__`. Or pass "
+        "`new_fingerprint` or `cache_file_name` yourself.",
+    ),
+}
+
+
+def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
+    for run in runs:
+        earlier = {_subject(each): (each, "the previous run") for each in run.previous}
+        for operation in run.operations.values():
+            if now := operation.fingerprinted:
+                before, when = earlier.get(_subject(now), (None, ""))
+                earlier[_subject(now)] = (now, "an earlier call")
+                if now.unhashable:
+                    yield _unhashable(operation, now)
+                elif before and before.fingerprint != now.fingerprint and before.output == now.output:
+                    yield from _changed(operation, now, before, when)
+
+
+def _subject(fingerprinted: Fingerprinted) -> tuple[str, str]:
+    return fingerprinted.input, fingerprinted.code
+
+
+def _finding(operation: Operation, confidence: str, headline: str, evidence: str, fix: str) -> Finding:
+    cost = f"the map took {words.duration(operation.seconds)}, all of which the cache would save"
+    return Finding(
+        "cache-miss",
+        "warning",
+        confidence,
+        headline,
+        operation.site,
+        [evidence, cost],
+        fix,
+        seconds_lost=operation.seconds,
+        operations=[operation],
+    )
+
+
+def _unhashable(operation: Operation, now: Fingerprinted) -> Finding:
+    names = words.listed(now.unhashable)
+    return _finding(
+        operation,
+        "proved",
+        f"{operation.name} can never be served from the cache, because {names} cannot be hashed",
+        "pickling it fails, so datasets makes up a random fingerprint every time",
+        f"create {names} inside the function, or leave it out in __getstate__, or pass new_fingerprint",
+    )
+
+
+def _changed(operation: Operation, now: Fingerprinted, before: Fingerprinted, when: str) -> Iterator[Finding]:
+    changed = [name for name, digest in now.values.items() if before.values.get(name, digest) != digest]
+    # A number that the code reads is a setting, even if the sample of the output does not show its effect.
+    if any(name in now.settings and name not in now.unread for name in changed):
+        return
+    evidence = f"its code and its input are those of {when}, and so is a sample of its output"
+    if changed:
+        names = words.listed(changed)
+        unread = all(name in now.unread for name in changed)
+        fix = f"keep {names} out of what the function captures, or leave it out in __getstate__"
+        fix += "" if unread else "; if it is made from a set, sort it"
+        headline = f"{operation.name} missed the cache, because {names} changed"
+        yield _finding(
+            operation,
+            "proved" if unread else "likely",
+            headline,
+            evidence + ", and never reads that value" * unread,
+            fix,
+        )
+    else:
+        suspects = words.listed(name for name in now.values if name not in now.settings) or "a captured object"
+        headline = f"{operation.name} missed the cache, because using {suspects} changes its state"
+        fix = "call the function once before the first map, so that it is hashed in its final state, or pass new_fingerprint"
+        yield _finding(operation, "likely", headline, evidence, fix)

@@ -1,0 +1,92 @@
+"""Too many threads for the cores, or too few workers."""
+
+import statistics
+from collections.abc import Iterator
+
+from mapdoctor.diagnoses.analysis import gates, stacks, timing, words
+from mapdoctor.diagnoses.finding import NOTES, TOO_SLOW, Explanation, Finding
+from mapdoctor.record.run import Operation, Run
+
+EXPLANATIONS = {
+    "oversubscription": Explanation(
+        TOO_SLOW,
+        "far more busy threads than cores",
+        "BLAS, OpenMP and torch each start a thread for every core, in every worker. The threads then spin while "
+        "they wait for each other's turn on a core.",
+        "Workers have several threads ready to run at once, together about twice the cores that the job may use or "
+        "more, and the kernel shows them waiting for a core.",
+        "Allow each worker one thread: `OMP_NUM_THREADS=1`, `torch.set_num_threads(1)` or `threadpool_limits(1)`.",
+    ),
+    "num-proc": Explanation(
+        NOTES,
+        "another `num_proc` would suit the cores better",
+        "A long map leaves cores idle, or has far more computing workers than cores.",
+        "By the CPU that the workers use, against the cores that the job may use: its affinity and its container's "
+        "quota.",
+        "Set `num_proc` to about the number of usable cores.",
+    ),
+}
+
+_LONG_MAP_SECONDS = 10
+
+
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+    tasks = [task for task in operation.tasks if len(task.beats) >= 4]
+    if not tasks or not gates.is_timed(operation) or operation.started.kind == "stream":
+        return
+    cores, workers = run.header.cores, timing.width(operation)
+    threads = statistics.fmean(statistics.median(beat.running for beat in task.beats) for task in tasks)
+    seconds = sum(task.seconds for task in operation.tasks)
+    waited = sum(task.progress.waited for task in operation.tasks) / workers
+    if threads >= 1.75 and threads * workers >= 1.75 * cores and gates.matters(operation, waited, 0.25, 1.0):
+        each = max(1, int(cores // workers))
+        yield Finding(
+            "oversubscription",
+            "warning",
+            "proved",
+            f"{operation.name} keeps about {threads * workers:.0f} threads busy on {words.count(cores, 'core')}",
+            stacks.hottest_line(operation),
+            [
+                f"each of its {words.count(workers, 'worker')} has about {threads:.0f} threads ready to run",
+                f"a worker waits for a core {words.share(waited * workers, seconds)} of the time, while other threads spin",
+            ],
+            f"allow each worker {words.count(each, 'thread')}: OMP_NUM_THREADS={each}, torch.set_num_threads({each}) or threadpool_limits({each})",
+            seconds_lost=waited,
+            explains=("num-proc", "straggler", "throughput-decay", "slow-row"),
+        )
+    elif operation.seconds >= _LONG_MAP_SECONDS and operation.started.kind in ("map", "filter") and seconds:
+        yield from _advice(operation, cores, workers, seconds, threads)
+
+
+def _advice(operation: Operation, cores: float, workers: int, seconds: float, threads: float) -> Iterator[Finding]:
+    cpu = sum(task.progress.cpu for task in operation.tasks)
+    computing = cpu / max(1e-9, sum(map(timing.work, operation.tasks)))
+    used, usable = cpu * workers / seconds, max(1, int(cores))
+    evidence = [
+        f"the job may use {words.count(cores, 'core')}, by its affinity and quota, and this map used {used:.1f}"
+    ]
+    whole = operation.seconds + (timing.remaining(operation) or 0.0)
+    if (
+        computing > 0.5
+        and threads < 1.5
+        and 2 * workers <= usable
+        and used < 0.6 * cores
+        and operation.process.rank is None
+    ):
+        lost = whole * (1 - workers / usable)
+        headline = f"{operation.name} computes in {words.count(workers, 'process', 'processes')}, and leaves {words.count(usable - workers, 'core')} idle"
+        evidence.append(f"using them could save up to {words.duration(lost)}")
+        yield Finding(
+            "num-proc",
+            "note",
+            "likely",
+            headline,
+            operation.site,
+            evidence,
+            f"pass num_proc={usable}",
+            seconds_lost=lost,
+        )
+    elif computing > 0.8 and workers > 3 * cores:
+        headline = f"{operation.name} has {workers} computing workers for {words.count(cores, 'core')}"
+        evidence.append("the extra workers add memory and start-up time, but no speed")
+        yield Finding("num-proc", "note", "likely", headline, operation.site, evidence, f"pass num_proc={usable}")

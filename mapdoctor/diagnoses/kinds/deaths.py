@@ -1,0 +1,185 @@
+"""Workers that died or raised."""
+
+from collections.abc import Iterator
+
+from mapdoctor.diagnoses.analysis import deaths, outliers, stacks, stalls, words
+from mapdoctor.diagnoses.finding import CANNOT_FINISH, Explanation, Finding
+from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.wire.frames import user_frame
+
+EXPLANATIONS = {
+    "worker-died": Explanation(
+        CANNOT_FINISH,
+        "a worker was killed, crashed or exited",
+        'Stock `datasets` says only that a subprocess "abruptly died". The standard library\'s `Pool` says nothing, '
+        "and waits for the lost task for ever.",
+        "The pool's parent learns the signal or status, and the heartbeat keeps the row. After a crash, faulthandler "
+        "gives the last stack; after SIGKILL there is one only if the worker was sampled in that call. The kernel's "
+        "count of OOM kills and the memory trend tell whether memory ran out.",
+        "For memory: smaller batches, a lower `num_proc` or a higher limit. For a crash: check what the line passes "
+        "to native code. `--rebalance` retries the row, and `--on-bad-row skip` drops one that keeps killing workers.",
+    ),
+    "worker-raised": Explanation(
+        CANNOT_FINISH,
+        "an exception that stock hides until the other shards end",
+        "When a worker raises, the progress bar goes on, and the exception appears only after every other shard has "
+        "finished. It is a note where no pool hid it, or where your code caught it and the job succeeded.",
+        "The probe sees the exception in the worker, with its row. Its message is recorded only with `--show-data`.",
+        "Stop the job and mend the function. With `--rebalance` the exception arrives at once.",
+    ),
+    "missing-main-guard": Explanation(
+        CANNOT_FINISH,
+        "spawned workers run the script again",
+        "Under `spawn` and `forkserver`, each worker imports the main script. Without a main guard it reaches the "
+        "same call, and dies trying to start workers of its own. Recent `save_to_disk` always spawns.",
+        "New processes exit with an error before any task, and the call is not under `if __name__ == ...`.",
+        'Put the script\'s work under `if __name__ == "__main__":`.',
+    ),
+}
+
+_SYMPTOMS = ("straggler", "slow-row", "oversized-example", "memory-growth", "stalled", "num-proc", "slow-startup")
+
+
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+    if operation.succeeded and not operation.rebalanced:
+        return
+    dead = [
+        (task, death) for task in operation.tasks if _cut_off(task) and (death := deaths.death_of(run, task.process))
+    ]
+    if dead:
+        yield _died(run, operation, sorted(dead, key=lambda each: each[1].at))
+    elif not operation.tasks:
+        yield from _died_starting(run, operation)
+    raised = [task for task in operation.tasks if task.ended and task.ended.failure and not _cut_off(task)]
+    if raised := [task for task in raised if _failure_type(task) not in stalls.INTERRUPTIONS]:
+        yield from _raised(run, operation, sorted(raised, key=lambda task: task.until))
+
+
+def _failure_type(task: Task) -> str:
+    return task.ended.failure.type if task.ended and task.ended.failure else ""
+
+
+def _cut_off(task: Task) -> bool:
+    return task.ended is None or _failure_type(task) == "SystemExit"
+
+
+def _died(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]]) -> Finding:
+    task, death = dead[0]
+    last, failure = task.last, task.ended.failure if task.ended else None
+    in_call = bool(failure) or (last is not None and last.phase in ("function", "decode"))
+    calls = [stalls.call_of(operation, each, each.ended.row if each.ended else None) for each, _ in dead]
+    rows, batch = calls[0] if in_call else ([], None)
+    rows = list(dict.fromkeys(row for each, _ in calls for row in each)) if rows else []
+    samples = task.samples_by_row.get(last.row, {}) if last and in_call else {}
+    stack = (
+        death.crash_stack
+        or (failure.stack if failure else [])
+        or list(max(samples, key=samples.__getitem__, default=()))
+    )
+    evidence = death.evidence() + _memory_trend(run, task)
+    if peaks := outliers.oversized_in(operation, task) if in_call else []:
+        rows = rows or [peak.row for peak in peaks[:3]]
+        evidence.append(outliers.size_against_median(operation, peaks[0]))
+    if operation.started.kind == "build":
+        evidence.append(words.builder_position(operation, task))
+    if len(dead) > 1:
+        evidence.append(f"{len(dead)} workers died in all")
+    doing = {"write": "while writing", "read": "between rows"}.get(last.phase if last else "read", "")
+    place = f"on {words.call(rows[:1] if not batch else [], batch)}" if rows or batch else doing
+    return Finding(
+        "worker-died",
+        "error",
+        "proved",
+        f"{words.subject(operation, [task])[0]} {death.how} {place}".strip(),
+        stacks.blamed_line(operation, stack),
+        evidence or ["it ended in the middle of its rows"],
+        words.with_rebalance(operation, death.remedy(), "worker-died"),
+        rows,
+        batch,
+        task.seconds,
+        {"its last stack": stacks.task_frames(stack)[1:] or stack} if user_frame(stack) else {},
+        explains=_SYMPTOMS,
+    )
+
+
+def _memory_trend(run: Run, task: Task) -> list[str]:
+    beats = [beat for beat in task.beats if beat.memory]
+    if not beats:
+        return []
+    peak = max(beats, key=lambda beat: beat.memory)
+    low = min((beat for beat in beats if beat.t <= peak.t), key=lambda beat: beat.memory)
+    limit = (
+        f"; the {'container' if run.memory.contained else 'machine'} has {words.size(run.memory.limit)}"
+        if run.memory
+        else ""
+    )
+    if peak.memory - low.memory < max(20e6, 0.1 * low.memory):
+        return [f"its memory was steady at {words.size(peak.memory)} when last seen{limit}"]
+    span = words.duration(peak.t - low.t)
+    return [f"its memory rose from {words.size(low.memory)} to {words.size(peak.memory)} in {span}{limit}"]
+
+
+def _died_starting(run: Run, operation: Operation) -> Iterator[Finding]:
+    children = [each for each in run.processes.values() if each.spawned and each.spawned.op == operation.id]
+    failed = [(each, death) for each in children if (death := deaths.death_of(run, each)) and death.status != 0]
+    if not failed:
+        return
+    process, death = failed[0]
+    method = process.spawned.method if process.spawned else "fork"
+    if death.status == 1 and deaths.reruns_script(run, method, operation.started.callers):
+        script = operation.started.callers[0].place.partition(":")[0]
+        again = any(other.process in children and other.site == operation.site for other in run.operations.values())
+        yield Finding(
+            "missing-main-guard",
+            "error",
+            "proved" if again else "likely",
+            f"the workers of {operation.name} die at start-up, because each runs {script} again from the top",
+            operation.site,
+            [f"they are started by {method}, which imports the script, and this call is under no main guard"],
+            f'put the work of {script} under `if __name__ == "__main__":`',
+            seconds_lost=operation.seconds,
+            hang=len(failed) > 2 * (operation.started.num_proc or 1),  # the pool starts new ones for ever
+            explains=_SYMPTOMS,
+        )
+        return
+    headline = f"a process of {operation.name} {death.how} before its first row"
+    evidence = [*death.evidence(), "it was starting, or loading the function"]
+    fix = death.remedy() if death.killed or death.crashed else "see its traceback on stderr"
+    where = stacks.blamed_line(operation, death.crash_stack)
+    yield Finding("worker-died", "error", "proved", headline, where, evidence, fix, explains=_SYMPTOMS)
+
+
+def _raised(run: Run, operation: Operation, tasks: list[Task]) -> Iterator[Finding]:
+    first = tasks[0]
+    assert first.ended and first.ended.failure
+    failure, hidden = first.ended.failure, operation.until - first.until
+    same = [task for task in tasks if _failure_type(task) == failure.type and task.ended and task.ended.row is not None]
+    calls = [stalls.call_of(operation, task, task.ended.row) for task in same if task.ended]
+    rows, batch = [row for rows, _ in calls for row in rows], calls[0][1] if calls else None
+    if operation.succeeded or not (operation.pooled or rows or batch):
+        return
+    evidence = words.message(failure)
+    if operation.running and any(task.running for task in operation.tasks):
+        evidence.append("the map has failed, but datasets will say so only when every other shard has ended")
+    elif operation.pooled and hidden > 1:
+        evidence.append(f"datasets kept it back for {words.duration(hidden)}, until the other shards had ended")
+    if not calls and operation.started.kind != "build":
+        evidence.append("it came from datasets, while reading the rows or writing what the function returned")
+    if operation.started.kind == "build":
+        evidence.append(words.builder_position(operation, first))
+    caught = run.ended is not None and run.ended.status == 0
+    place = f" on {words.call(rows, batch)}" if rows or batch else ""
+    at_once = f"; with {words.rebalance_flag(operation)} it arrives at once" if words.can_rebalance(operation) else ""
+    yield Finding(
+        "worker-raised",
+        "error" if operation.pooled and not caught else "note",
+        "proved",
+        f"{words.subject(operation, [first])[0]} raised {failure.type}{place}",
+        stacks.blamed_line(operation, failure.stack),
+        evidence or ["the traceback is the job's own"],
+        ("stop the job, and " if operation.running else "") + f"mend the error{place}{at_once}",
+        rows,
+        batch,
+        hidden,
+        explains=("straggler", "num-proc"),
+    )

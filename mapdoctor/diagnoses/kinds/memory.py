@@ -1,0 +1,106 @@
+"""Private memory that keeps rising."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from mapdoctor.diagnoses.analysis import stacks, timing, words
+from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.record.run import Operation, Run, Task
+
+EXPLANATIONS = {
+    "memory-growth": Explanation(
+        TOO_SLOW,
+        "a worker's private memory keeps rising",
+        "The function keeps something from every row, such as a cache with no bound. Or the output itself stays in "
+        "memory, because the dataset has no cache files; that is only a note while there is room for it.",
+        "After its first call, a worker grows by more than 250 MB, and in each quarter of that time. Mapped Arrow "
+        "files do not count. The finding says when memory will run out, by the container's limit if there is one.",
+        "Bound the cache, for example with `functools.lru_cache(maxsize=...)`. For output, pass `cache_file_name`, "
+        "and a smaller `writer_batch_size` if rows are large.",
+    ),
+}
+
+_GROWTH = 250e6
+
+
+@dataclass
+class _Growth:
+    task: Task
+    first: int
+    last: int
+    seconds: float
+    rows: int
+
+    @property
+    def bytes(self) -> int:
+        return self.last - self.first
+
+
+def _growth(task: Task) -> _Growth | None:
+    beats = [beat for beat in task.beats if beat.progress.calls and beat.memory]
+    if len(beats) < 5 or beats[-1].progress.calls - beats[0].progress.calls < 4:
+        return None
+    span = beats[-1].t - beats[0].t
+    # The least of each stretch, so that a batch's passing peak is no growth.
+    stretches = [
+        [beat.memory for beat in beats if part <= 5 * (beat.t - beats[0].t) / span <= part + 1] for part in range(5)
+    ]
+    floors = [min(stretch) for stretch in stretches if stretch]
+    growth = (
+        _Growth(
+            task,
+            floors[0],
+            min(beats[-1].memory, 2 * floors[-1] - floors[-2]),
+            span,
+            beats[-1].progress.done - beats[0].progress.done,
+        )
+        if len(floors) > 3
+        else None
+    )
+    if (
+        growth
+        and growth.bytes > _GROWTH
+        and all(later - earlier > 0.04 * growth.bytes for earlier, later in pairwise(floors))
+    ):
+        return growth
+    return None
+
+
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+    growing = [growth for task in operation.tasks if (growth := _growth(task))]
+    if not growing or operation.started.kind == "stream":
+        return
+    worst = max(growing, key=lambda growth: growth.bytes)
+    task = worst.task
+    per_row = f", or {words.size(worst.bytes / worst.rows)} a row" if worst.rows > 0 else ""
+    evidence = [
+        f"from {words.size(worst.first)} to {words.size(worst.last)} in {words.duration(worst.seconds)}{per_row}; mapped files aside"
+    ]
+    runs_out = False
+    if run.memory:
+        pace = sum(growth.bytes / growth.seconds for growth in growing)
+        seconds, left = run.memory.available / pace, timing.remaining(operation)
+        limit = f"the {'container' if run.memory.contained else 'machine'}'s {words.size(run.memory.limit)}"
+        runs_out = operation.running and (left is None or seconds < left)
+        evidence.append(
+            f"that is {words.share(sum(growth.bytes for growth in growing), run.memory.limit)} of {limit}, over all workers"
+        )
+        ending = ", before the map ends" if runs_out and left else ""
+        evidence.append(
+            f"at this pace, memory {'runs' if operation.running else 'would have run'} out in {'' if operation.running else 'another '}{words.duration(seconds)}{ending}"
+        )
+    written = task.costs.written if task.costs else 0
+    severity, fix = (
+        "warning",
+        "bound what the function keeps between rows, such as a cache or a list: functools.lru_cache(maxsize=...) does that",
+    )
+    if not operation.started.on_disk and written > worst.bytes / 3:
+        evidence.append(f"its output, {words.size(written)}, stays in memory, because the dataset has no cache files")
+        severity, fix = "warning" if runs_out else "note", "pass cache_file_name=..., or load the dataset from disk"
+    elif not written and task.running and operation.started.batch_size is None and task.progress.done < 1000:
+        evidence.append("nothing is written yet: datasets holds back 1,000 results at a time")
+        fix += "; if the results are large, lower writer_batch_size"
+    subject, ending = words.subject(operation, [growth.task for growth in growing])
+    headline = f"{subject} keep{ending} growing, by {words.size(worst.bytes)}" + " each" * (not ending)
+    yield Finding("memory-growth", severity, "proved", headline, stacks.fallback_line(operation), evidence, fix)

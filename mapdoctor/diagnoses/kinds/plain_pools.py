@@ -1,0 +1,163 @@
+"""Processes outside any operation: other pools, and the job's main process. Only what needs no row is diagnosed."""
+
+from collections.abc import Iterator, Sequence
+
+from mapdoctor.diagnoses.analysis import deaths, locks, stacks, stalls, words
+from mapdoctor.diagnoses.finding import Explanation, Finding
+from mapdoctor.record.observations import Look
+from mapdoctor.record.run import Process, Run
+from mapdoctor.wire.frames import Frame, user_frame
+
+EXPLANATIONS: dict[str, Explanation] = {}  # its kinds are those of the operations
+
+
+def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
+    for run in runs:
+        in_operation = {operation.process for operation in run.operations.values() if not operation.succeeded}
+        pools: dict[Process, list[Process]] = {}
+        for process in list(run.processes.values()):
+            if stalls.is_plain_worker(process):
+                pools.setdefault(run.process(process.parent or 0), []).append(process)
+            elif (look := _last_look(process)) and not _has_operation_at(run, process, look, in_operation):
+                yield from _deadlocked_alone(run, process, look)
+        for parent, workers in pools.items():
+            yield from _deadlocked_workers(run, workers)
+            yield from _dead_workers(run, parent, workers) or _lost_task(parent, workers)
+
+
+def _last_look(process: Process) -> Look | None:
+    return process.looks[-1] if process.looks and process.looks[-1].threads else None
+
+
+def _has_operation_at(run: Run, process: Process, look: Look, unfinished: set[Process]) -> bool:
+    if process.spawned and process.spawned.op:
+        return True
+    return (
+        (process in unfinished
+        and any(
+            look in each.looks
+            or any(look in task.looks for task in each.tasks if task.last and task.last.phase != "yielded")
+            for each in run.operations.values()
+            if each.process is process and each.started.kind != "stream"
+        ))
+        or any(look in stalls.looks_in_stall(task) for task in run.tasks.values() if task.process is process)
+    )
+
+
+def _site(worker: Process) -> Frame | None:
+    return worker.spawned.callers[-1] if worker.spawned and worker.spawned.callers else None
+
+
+def _pool_name(worker: Process) -> str:
+    return f"the pool started at {site.place}" if (site := _site(worker)) else "a process pool"
+
+
+def _proof(run: Run, process: Process, look: Look, subject: str, pids: list[int]) -> Iterator[Finding]:
+    if thread := stacks.thread_of(look):
+        cause = locks.explain(run, process, look, thread)
+        is_fork = cause.kind.startswith("fork-")
+        yield Finding(
+            cause.kind,
+            "error",
+            "proved" if cause.certain or not is_fork else "likely",
+            f"{subject} for {cause.waits_for}",
+            user_frame(stacks.own_frames(thread.stack)) or _site(process),
+            ["proved: every thread waits with no timeout, and no other process can wake them", *cause.evidence],
+            ('start the workers with get_context("forkserver"), or ' if is_fork else "") + cause.remedy,
+            stacks=cause.stacks or {},
+            hang=process.alive,
+            pids=pids,
+        )
+
+
+def _waits_for_child(look: Look | None) -> bool:
+    main = stacks.thread_of(look) if look else None
+    return bool(main and any(stacks.has_frame(main.stack[-6:], file) for file in ("/multiprocess", "/subprocess.py")))
+
+
+def _deadlocked_alone(run: Run, process: Process, look: Look) -> Iterator[Finding]:
+    """A helper that sleeps for ever harms nobody, unless its parent is waiting for it."""
+    parent = run.processes.get(process.parent or 0)
+    is_main = parent is None or not parent.python or not parent.alive or stalls.is_rank(run, process)
+    is_main = is_main and not process.spawned and not process.forked
+    if locks.is_deadlocked(look, in_operation=False) and (is_main or (parent and _waits_for_child(_last_look(parent)))):
+        rank = f"rank {process.rank}" if stalls.is_rank(run, process) else "the job's main process"
+        yield from _proof(run, process, look, f"{rank if is_main else f'process {process.pid}'} waits", [process.pid])
+
+
+def _deadlocked_workers(run: Run, workers: list[Process]) -> Iterator[Finding]:
+    stuck = [(each, look) for each in workers if (look := _last_look(each)) and locks.is_deadlocked(look)]
+    if stuck:
+        subject = f"{words.count(len(stuck), 'worker')} of {_pool_name(stuck[0][0])} wait{'s' * (len(stuck) == 1)}"
+        yield from _proof(run, *stuck[0], subject, [each.pid for each, _ in stuck])
+
+
+def _awaits_idle_pool(parent: Process, workers: list[Process]) -> Look | None:
+    """The parent's look, if it waits for a result while every worker waits for a task."""
+    look = _last_look(parent)
+    main = stacks.thread_of(look) if look else None
+    if not (look and main and main.wait and not main.wait.timed and stacks.has_frame(main.stack[-4:], "/pool.py")):
+        return None
+    seen = [(each, _last_look(each)) for each in workers if not each.gone or each.gone.t > look.t]
+    threads = [stacks.thread_of(found) if found else None for _, found in seen]
+    idle = all(
+        thread and stacks.has_frame(stacks.own_frames(thread.stack)[:3], "/queues.py", "get") for thread in threads
+    )
+    return look if threads and idle else None
+
+
+def _dead_workers(run: Run, parent: Process, workers: list[Process]) -> list[Finding]:
+    look = _awaits_idle_pool(parent, workers)
+    # A worker that leaves with status 0 has served its `maxtasksperchild`.
+    dead = [(each, death) for each in workers if (death := deaths.death_of(run, each)) and death.status != 0]
+    if not dead:
+        return []
+    worker, death = dead[0]
+    spawned = worker.spawned
+    if death.status == 1 and spawned and deaths.reruns_script(run, spawned.method, spawned.callers):
+        headline = f"the workers of {_pool_name(worker)} die at start-up, because each runs the script again"
+        evidence = [f"they are started by {spawned.method}, and this call is under no main guard"]
+        fix = 'put the script\'s work under `if __name__ == "__main__":`'
+        hang = parent.alive and len(dead) > 2 * max(2, len(workers) - len(dead))
+        return [Finding("missing-main-guard", "error", "likely", headline, _site(worker), evidence, fix, hang=hang)]
+    evidence = death.evidence() + ["the pool does not notice, and waits for that worker's task for ever"] * bool(look)
+    return [
+        Finding(
+            "worker-died",
+            "warning" if run.ended and run.ended.status == 0 else "error",
+            "proved",
+            f"a worker of {_pool_name(worker)} {death.how}",
+            user_frame(death.crash_stack) or _site(worker),
+            evidence or ["its task is lost"],
+            death.remedy(),
+            hang=bool(look) and parent.alive,
+        )
+    ]
+
+
+def _lost_task(parent: Process, workers: list[Process]) -> list[Finding]:
+    look = _awaits_idle_pool(parent, workers)
+    if look is None:
+        return []
+    receiving = any(stacks.has_frame(each.stack, "/pool.py", "_handle_results") for each in look.threads)
+    senders = [each for each in look.threads if stacks.has_frame(each.stack, "/pool.py", "_handle_tasks")]
+    # The task thread may be waiting for the user's own iterable, and the result thread may be in a callback.
+    busy = [each for each in look.threads if each.tid != look.pid and (each.running or user_frame(each.stack))]
+    if receiving and (busy or not all(each.stack[-1].function == "_handle_tasks" for each in senders)):
+        return []
+    main = stacks.thread_of(look)
+    why = "a worker left in the middle of its task" if receiving else "the pool's thread that receives results has died"
+    fix = "do not exit from a task" if receiving else "let the task's result or exception be unpickled: see stderr"
+    return [
+        Finding(
+            "lost-task",
+            "error",
+            "likely" if receiving else "proved",
+            f"{_pool_name(workers[0])} waits for a result that will never come",
+            user_frame(main.stack if main else []) or _site(workers[0]),
+            [f"all workers are idle, and {why}"],
+            fix,
+            hang=parent.alive,
+            pids=[parent.pid],
+        )
+    ]

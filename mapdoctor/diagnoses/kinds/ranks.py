@@ -1,0 +1,89 @@
+"""Ranks that wait at a barrier while another maps."""
+
+from collections.abc import Iterator, Sequence
+
+from mapdoctor.diagnoses.analysis import stacks, stalls, timing, words
+from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.record.observations import Look
+from mapdoctor.record.run import Operation, Process, Run
+from mapdoctor.wire.frames import user_frame
+
+EXPLANATIONS = {
+    "rank-waiting": Explanation(
+        TOO_SLOW,
+        "ranks idle at a barrier behind another's map",
+        "With `main_process_first`, one rank maps while the others wait. If the map outlasts the process group's "
+        "timeout, they give up, and the launcher kills the job. It is a note while the wait is short.",
+        "Stacks show other ranks inside a collective call of `torch.distributed` while an operation runs. The "
+        "operation's time, with what remains of it, is compared with the group's timeout.",
+        "Run the preprocessing once, without the launcher, so that training finds it in the cache. Or raise the "
+        "timeout in `init_process_group`, `InitProcessGroupKwargs` or `--ddp_timeout`.",
+    ),
+}
+
+_NOTED_AFTER, _WARNED_AFTER = 3.0, 60.0
+
+
+def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
+    waits = [
+        (process, look, run.header.clock + look.t - run.header.t)
+        for run in runs
+        for process in run.processes.values()
+        if process.rank is not None and stalls.is_rank(run, process)
+        for look in process.barrier_looks
+    ]
+    for run in runs if waits else []:
+        for operation in run.operations.values():
+            begin = run.header.clock + operation.started.t - run.header.t
+            during = {
+                process: look
+                for process, look, clock in waits
+                if process is not operation.process and begin <= clock <= begin + operation.seconds + 1
+            }
+            if during and operation.started.kind != "stream":
+                yield from _finding(operation, during)
+
+
+def _finding(operation: Operation, waiting: dict[Process, Look]) -> Iterator[Finding]:
+    timeout, left = operation.started.barrier_timeout, timing.remaining(operation)
+    whole = operation.seconds + (left or 0.0)
+    too_late = bool(timeout and not operation.succeeded and whole > 0.95 * timeout)
+    if operation.seconds < _NOTED_AFTER and not too_late:
+        return
+    ranks = sorted(process.rank or 0 for process in waiting)
+    who = f"rank {ranks[0]} waits" if len(ranks) == 1 else f"ranks {words.listed(ranks)} wait"
+    headline = f"{who} at a barrier for rank {operation.process.rank}'s {operation.name}"
+    thread = stacks.thread_of(next(iter(waiting.values())))
+    line = user_frame(thread.stack) if thread else None
+    evidence = [f"they have waited {words.duration(operation.seconds)}" + (f", at {line.place}" if line else "")]
+    if left:
+        evidence.append(f"the map needs about {words.duration(left)} more")
+    if timeout:
+        evidence.append(f"the process group's timeout is {words.duration(timeout)}")
+    if too_late:
+        headline += (
+            ", which will outlast the process group's timeout"
+            if operation.running
+            else ", until the process group timed out"
+        )
+    fix = "run the preprocessing once without the launcher, so that it is cached"
+    fix += (
+        f", or raise the timeout above {words.duration(whole * 1.5)} in init_process_group or --ddp_timeout"
+        if too_late
+        else ""
+    )
+    severity = (
+        "error" if too_late and not operation.running else "warning" if too_late or whole > _WARNED_AFTER else "note"
+    )
+    confidence = "likely" if too_late and operation.running else "proved"
+    yield Finding(
+        "rank-waiting",
+        severity,
+        confidence,
+        headline,
+        operation.site,
+        evidence,
+        fix,
+        seconds_lost=operation.seconds,
+        operations=[operation],
+    )

@@ -1,0 +1,108 @@
+"""Time spent before the first row: in one map, or in many small ones."""
+
+from collections.abc import Iterator, Sequence
+
+from mapdoctor.diagnoses.analysis import gates, timing, words
+from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.record.run import Operation, Run
+
+EXPLANATIONS = {
+    "slow-startup": Explanation(
+        TOO_SLOW,
+        "hashing, pickling or starting pools takes the time",
+        "Before the first row, `datasets` hashes all that the function captures, and then pickles it once for every "
+        "worker. Many small maps with `num_proc` spend their time starting and stopping pools instead.",
+        "Hashing and start-up take half of the operation, and the captured objects are weighed. For small maps, the "
+        "calls from one line are added up.",
+        "Load the large object inside the function, once in each worker, or capture only the part that is needed. "
+        "For small maps, leave out `num_proc`, or concatenate the datasets and map once.",
+    ),
+}
+
+_LARGE = 2e6
+_UNEXPLAINED_SECONDS = 15  # a tokenizer alone takes a few
+_MANY = 5
+
+
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+    if operation.started.kind not in ("map", "filter") or (operation.lull and operation.lull.quiet):
+        return
+    parts = timing.breakdown(operation)
+    lost = parts["hashing"] + parts["startup"]
+    largest = [each for each in (operation.captured.largest if operation.captured else []) if each[2] >= _LARGE]
+    # A tokenizer has to travel, so it is no finding while it takes its usual few seconds.
+    avoidable = [each for each in largest if "Tokenizer" not in each[1] and "Processor" not in each[1]]
+    is_forked = all(worker.spawned and worker.spawned.method == "fork" for worker in operation.workers)
+    if not gates.matters(
+        operation, lost if is_forked else parts["hashing"] * 2, 0.5, 2.0 if avoidable else _UNEXPLAINED_SECONDS
+    ):
+        return
+    if operation.running and operation.tasks and lost < (timing.remaining(operation) or 0):
+        return
+    if not operation.tasks and not operation.running and not operation.succeeded:
+        return
+    evidence = [
+        f"hashing took {words.duration(parts['hashing'])}, and pickling and starting {words.duration(parts['startup'])}"
+    ]
+    if not operation.stages and operation.running:
+        evidence = ["datasets is still hashing all that the function captures"]
+    evidence += [f"{name} ({kind}) is about {words.size(size)}" for name, kind, size in largest]
+    fix = "capture less: load large objects inside the function, once in each worker"
+    because = ""
+    if largest and largest[0][1] == "Dataset" and largest[0][0] == "the dataset itself":
+        because, fix = (
+            ", copying the dataset to its workers",
+            "save_to_disk and load_from_disk first, so that workers map the files instead",
+        )
+    elif largest:
+        because = f", hashing and pickling {largest[0][0]}"
+        fix = f"do not capture {largest[0][0]}: load it inside the function, once in each worker, or pass only the part that is needed"
+    headline = f"{operation.name} spends {words.duration(lost)}, or {words.share(lost, operation.seconds)}, before its first row{because}"
+    yield Finding(
+        "slow-startup",
+        "warning",
+        "proved" if largest else "likely",
+        headline,
+        operation.site,
+        evidence,
+        fix,
+        seconds_lost=lost,
+    )
+
+
+def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
+    for run in runs:
+        by_line: dict[object, list[Operation]] = {}
+        for operation in run.operations.values():
+            if (
+                operation.succeeded
+                and operation.workers
+                and operation.started.kind in ("map", "filter")
+                and not operation.paused
+            ):
+                by_line.setdefault((operation.site, operation.process), []).append(operation)
+        for operations in by_line.values():
+            if len(operations) >= _MANY:
+                yield from _many_pools(run, operations)
+
+
+def _many_pools(run: Run, operations: list[Operation]) -> Iterator[Finding]:
+    total = sum(operation.seconds for operation in operations)
+    hashing = sum(stage.seconds for operation in operations if (stage := operation.stages.get("dispatched")))
+    in_one_process = hashing + sum(timing.work(task) for operation in operations for task in operation.tasks)
+    lost, first = total - in_one_process, operations[0]
+    if lost >= 2 and lost >= 0.5 * total and lost >= 0.1 * run.seconds:
+        rows = sum(operation.started.rows or 0 for operation in operations) // len(operations)
+        yield Finding(
+            "slow-startup",
+            "warning",
+            "proved",
+            f"{len(operations)} small calls of {first.name} spend {words.share(lost, total)} of their time starting and stopping pools",
+            first.site,
+            [
+                f"they took {words.duration(total)} with {words.count(rows, 'row')} each, and one process would need about {words.duration(in_one_process)}"
+            ],
+            "leave out num_proc here, or concatenate the datasets and map once",
+            seconds_lost=lost,
+            operations=operations,
+        )

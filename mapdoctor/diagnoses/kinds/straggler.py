@@ -1,0 +1,139 @@
+"""One worker with far more work than the others."""
+
+import os
+from collections.abc import Iterator
+
+from mapdoctor.diagnoses.analysis import gates, outliers, stacks, stalls, timing, words
+from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.record.run import Operation, Run, Task
+
+EXPLANATIONS = {
+    "straggler": Explanation(
+        TOO_SLOW,
+        "one worker has far more work, over many rows",
+        "`datasets` gives each worker the same number of rows, or of files, whatever they cost. Where long documents "
+        "or dear rows lie together, one worker goes on alone, and the progress bar slows to a crawl near its end.",
+        "Even shards would have saved a quarter of the time. Time spent waiting for a core is left out, and so is "
+        "what the cores could not have done sooner. While the map runs, time remaining goes by bytes, not rows.",
+        "Rerun with `--rebalance`, or shuffle before the map if order does not matter. For a builder, split the "
+        "large files.",
+    ),
+}
+
+_SHOWN_SHARDS = 5
+
+
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+    lanes = timing.lanes(operation)
+    idle = max(0, len(operation.workers) - len(lanes)) if operation.inferred else 0  # done before mapdoctor came
+    failed = any(
+        task.ended and task.ended.failure and task.ended.failure.type not in stalls.INTERRUPTIONS
+        for task in operation.tasks
+    )
+    if len(lanes) + idle < 2 or failed or operation.actions("moved", "giant", "replaced", "forkserver"):
+        return
+    cut_short = not operation.succeeded
+    if cut_short and not (idle or any(task.succeeded for task in operation.tasks) or operation.seconds > 30):
+        return
+    left = {worker: timing.task_remaining(operation, tasks[-1]) for worker, tasks in lanes.items()}
+    totals = {
+        worker: sum(map(timing.work, tasks))
+        + (left[worker] or 0.0) * timing.work(tasks[-1]) / max(1e-9, tasks[-1].seconds)
+        for worker, tasks in lanes.items()
+    }
+    slowest = max(totals, key=totals.__getitem__)
+    tasks, task = lanes[slowest], lanes[slowest][-1]
+    if idle and not left[slowest]:
+        return
+    longest = sum(each.seconds for each in tasks) + (left[slowest] or 0.0)
+    cpu = sum(each.progress.cpu / max(1e-9, timing.work(each)) * totals[worker] for worker, (each, *_) in lanes.items())
+    even = max(sum(totals.values()) / (len(lanes) + idle), min(cpu, sum(totals.values()) * 2) / run.header.cores)
+    saved = (
+        max(totals[slowest], min(longest, totals[slowest] + even)) - even
+        if totals[slowest] > 1.3 * sum(totals.values()) / (len(lanes) + idle)
+        else 0.0
+    )
+    in_few_calls = sum(each.seconds for each in outliers.find(operation)[:20] if each.task in tasks)
+    excess = sum(map(timing.work, tasks)) - (0.0 if idle else min(totals.values()))
+    whole = operation.seconds + (left[slowest] or 0.0)
+    needed = 3.0 if operation.running else 1.0
+    if operation.paused > 0.1 * operation.seconds or saved < max(needed, 0.2 * whole) or in_few_calls > 0.6 * excess:
+        return
+    yield _finding(operation, lanes, task, left[slowest], saved, whole, idle)
+
+
+def _finding(
+    operation: Operation,
+    lanes: dict[int, list[Task]],
+    task: Task,
+    left: float | None,
+    saved: float,
+    whole: float,
+    idle: int,
+) -> Finding:
+    others = [tasks for worker, tasks in lanes.items() if worker != task.worker]
+    by_time = sorted(others, key=lambda tasks: sum(each.seconds for each in tasks))
+    finished = idle + sum(tasks[-1].succeeded for tasks in others)
+    subject = f"worker {task.worker} of {operation.name}"
+    if left:
+        headline = f"{subject} needs about {words.duration(left)} more"
+        headline += (
+            f", while {words.count(finished, 'other')} {'has' if finished == 1 else 'have'} finished"
+            if finished
+            else ", far more than the others"
+        )
+    else:
+        usual = words.duration(sum(each.seconds for each in by_time[len(by_time) // 2]))
+        took = words.duration(sum(each.seconds for each in lanes[task.worker]))
+        headline = f"{subject} ran for {took}, and {'the other' if len(others) == 1 else 'a typical one'} for {usual}"
+    shown = [lanes[task.worker], *by_time[::-1][: _SHOWN_SHARDS - 2], *by_time[:1]]
+    evidence = [_shard(operation, tasks) for tasks in {tasks[0].worker: tasks for tasks in shown}.values()]
+    evidence += _why(operation, task, [tasks[-1] for tasks in others])
+    if left and operation.started.rows and (done := timing.rows_done(operation)) and not operation.inferred:
+        by_rows = operation.seconds * (operation.started.rows - done) / done
+        if abs(by_rows - left) > 0.3 * left:
+            evidence.append(
+                f"by its remaining bytes, {words.duration(left)} are left; counting rows, as the progress bar does, gives {words.duration(by_rows)}"
+            )
+    tense = "save" if left else "have saved"
+    evidence += [
+        f"even shards would {tense} {words.duration(saved)}, or {words.share(saved, whole)}",
+        gates.NO_DEADLOCK,
+    ]
+    fix = "shuffle the dataset before the map, if its order does not matter"
+    if operation.started.kind == "build":
+        fix = "split the large files, or order the list so that each worker's run of files has about the same size"
+    elif operation.started.kind == "save":
+        fix = "pass a num_shards well above num_proc, so that idle workers take the next shard"
+    elif words.can_rebalance(operation):
+        fix = f"rerun with {words.rebalance_flag(operation)}, or {fix}"
+    where = stacks.hottest_line(operation, task.samples or None)
+    return Finding(
+        "straggler", "warning", "proved", headline, where, evidence, fix, seconds_lost=saved, explains=("num-proc",)
+    )
+
+
+def _shard(operation: Operation, tasks: list[Task]) -> str:
+    task = tasks[-1]
+    start, stop = timing.span(operation, task)
+    if operation.started.kind == "build" or len(tasks) > 1:
+        parts = [words.count(sum(each.progress.done for each in tasks), "row")]
+    else:
+        parts = [f"rows {start} to {stop - 1}" + (f" ({task.progress.done:,} done)" if not task.succeeded else "")]
+    if operation.sizes:
+        parts.append(words.size(sum(size[1] for each in tasks if (size := timing.task_bytes(operation, each)))))
+    elif task.started.inputs:
+        names = [os.path.basename(file) for file, _ in sorted(task.started.inputs, key=lambda each: -each[1])]
+        parts.append(f"{words.size(timing.input_bytes(task))} in {words.listed(names, 3)}")
+    seconds = words.duration(sum(each.seconds for each in tasks))
+    return f"worker {task.worker}: {', '.join(parts)}, {seconds}" + " so far" * task.running
+
+
+def _why(operation: Operation, task: Task, others: list[Task]) -> list[str]:
+    sizes = [size[1] for each in [task, *others] if (size := timing.task_bytes(operation, each))]
+    if len(sizes) < 2 or not sum(sizes[1:]):
+        return []
+    ratio = sizes[0] / (sum(sizes[1:]) / len(sizes[1:]))
+    if ratio > 1.5:
+        return [f"shards are cut by rows, and this one has {words.times(ratio)} the bytes of the others"]
+    return ["its rows are no larger than the others', but each costs more"]

@@ -1,0 +1,177 @@
+"""Operations that stand still while no task runs: before the first, or after the last."""
+
+from collections.abc import Iterator
+
+from mapdoctor.diagnoses.analysis import blocking, locks, stacks, stalls, words
+from mapdoctor.diagnoses.finding import CANNOT_FINISH, Explanation, Finding
+from mapdoctor.record.observations import Look
+from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.frames import is_user_file, user_frame
+
+EXPLANATIONS = {
+    "import-deadlock": Explanation(
+        CANNOT_FINISH,
+        "map was called during an import",
+        "A module calls `map` with `num_proc` at its top level. To send the function to the workers, the pool's own "
+        "thread imports that module, and waits for the import that is waiting for the map.",
+        "No worker gets a task, and the pool's task thread waits for a module's import lock.",
+        "Move the call into a function that runs after the import, or define the mapped function in another module.",
+    ),
+    "lost-task": Explanation(
+        CANNOT_FINISH,
+        "the pool waits for a result that will never come",
+        "Most often a worker raised an exception that cannot be rebuilt from its `args`. Unpickling it kills the "
+        "pool's result thread, and the parent waits for ever.",
+        "All workers are idle while the parent waits, and the result thread is gone.",
+        "Mend the error itself. Give the exception class a constructor that accepts its own `args`, or a `__reduce__`.",
+    ),
+    "shutdown-hang": Explanation(
+        CANNOT_FINISH,
+        "all rows are done, but a worker does not exit",
+        "A worker has a thread that is no daemon, or it inherited a SIGTERM handler that keeps it alive.",
+        "The parent waits in the pool's `join` or `terminate` while a worker lives on.",
+        "Start the thread with `daemon=True`, or reset the handler in workers. `--rebalance` does not wait for them.",
+    ),
+}
+
+
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+    lull = operation.lull
+    if lull is None or not lull.quiet or operation.succeeded:
+        return
+    looks = stalls.looks_in_lull(operation, operation.looks)
+    grade = stalls.grade(run, operation, lull.quiet)
+    finding = None
+    if looks:
+        # These two cannot end by themselves, so they are told at once.
+        finding = _import_deadlock(operation, looks[-1]) or _lost_task(operation, looks[-1])
+        finding = finding or _deadlock(run, operation, looks[-1])
+    if finding is None and grade:
+        finding = _shutdown_hang(operation, looks) or _blocked(run, operation, looks, lull.quiet)
+        finding.severity = grade.severity
+    if finding:
+        finding.hang = finding.hang or bool(grade and grade.hang)
+        finding.seconds_lost, finding.pids = lull.quiet, [operation.process.pid]
+        finding.explains = ("worker-raised", "slow-startup", "straggler", "num-proc")
+        yield finding
+
+
+def _import_deadlock(operation: Operation, look: Look) -> Finding | None:
+    main = stacks.thread_of(look, operation.started.thread)
+    waiting = any(
+        stacks.has_frame(thread.stack, "/pool.py", "_handle_tasks")
+        and stacks.has_frame(thread.stack[-1:], "importlib._bootstrap", "acquire")
+        for thread in look.threads
+    )
+    if not (waiting and main and stacks.has_frame(main.stack, "importlib._bootstrap")):
+        return None
+    modules = [frame for frame in main.stack if frame.function == "<module>" and is_user_file(frame.file)]
+    evidence = ["to pickle the function, the pool's thread imports its module, and waits for that import to end"]
+    if len(modules) > 1:
+        evidence.append(f"{modules[-2].place} began the import, which cannot end before the map does")
+    return Finding(
+        "import-deadlock",
+        "error",
+        "proved",
+        f"{operation.name} was called during an import, so its function can never be sent to the workers",
+        operation.site,
+        evidence,
+        "move the call into a function that runs after the import, or define the mapped function in another module",
+        hang=True,
+    )
+
+
+def _lost_task(operation: Operation, look: Look) -> Finding | None:
+    has = {
+        name: any(stacks.has_frame(each.stack, "/pool.py", name) for each in look.threads)
+        for name in stacks.POOL_THREADS
+    }
+    if has["_handle_results"] or not has["_handle_tasks"] or "collected" in operation.stages:
+        return None
+    evidence = ["all workers are idle, and the pool's thread that receives results has died"]
+    for task in operation.tasks:
+        if task.ended and (failure := task.ended.failure):
+            rows, batch = stalls.call_of(operation, task, task.ended.row) if task.ended.row is not None else ([], None)
+            where = stacks.blamed_line(operation, failure.stack)
+            headline = f"{operation.name} waits for ever, because the {failure.type} raised on {words.call(rows, batch)} never arrived"
+            evidence += [f"the parent could not rebuild the {failure.type} from its pickle", *words.message(failure)]
+            fix = f"mend that error, and let {failure.type}(*error.args) work, or give the class a __reduce__"
+            return Finding("lost-task", "error", "proved", headline, where, evidence, fix, rows, batch, hang=True)
+    headline = f"{operation.name} waits for a result that the parent could not unpickle"
+    fix = "look for a traceback from the pool's thread on stderr, and rerun without num_proc to see the error itself"
+    return Finding("lost-task", "error", "likely", headline, operation.site, evidence, fix)
+
+
+def _deadlock(run: Run, operation: Operation, look: Look) -> Finding | None:
+    thread = stacks.thread_of(look, operation.started.thread)
+    if thread is None or not locks.is_deadlocked(look):
+        return None
+    cause = locks.explain(run, operation.process, look, thread)
+    headline = f"{operation.name} waits for {cause.waits_for}"
+    evidence = ["proved: every thread of the process waits with no timeout", *cause.evidence]
+    where = user_frame(stacks.own_frames(thread.stack)) or operation.site
+    shown = cause.stacks or {}
+    return Finding(cause.kind, "error", "proved", headline, where, evidence, cause.remedy, stacks=shown, hang=True)
+
+
+def _shutdown_hang(operation: Operation, looks: list[Look]) -> Finding | None:
+    main = stacks.thread_of(looks[-1], operation.started.thread) if looks else None
+    joining = main and stacks.has_frame(main.stack, "/pool.py", "join", "_terminate_pool")
+    if not joining and ("collected" not in operation.stages or (main and main.stack)):
+        return None
+    last_looks = [found[-1] for worker in operation.workers if (found := stalls.looks_in_lull(operation, worker.looks))]
+    done = "has processed every row" if all(task.succeeded for task in operation.tasks) else "is over"
+    headline = (
+        f"{operation.name} {done}, but waits for {words.count(len(last_looks) or 1, 'worker')} that will not exit"
+    )
+    finding = Finding("shutdown-hang", "error", "likely", headline, operation.site, [], "")
+    for look in last_looks:
+        own = stacks.thread_of(look)
+        exiting = own and stacks.has_frame(own.stack, "/threading.py", "_shutdown")
+        others = [each for each in look.threads if each is not own and each.stack and not locks.only_monitors(each)]
+        if exiting and others:
+            thread = max(others, key=lambda each: bool(user_frame(each.stack)))
+            line = user_frame(thread.stack)
+            name = (
+                f'thread "{thread.name}"' if thread.name else f"the thread in {line.function}" if line else "a thread"
+            )
+            finding.where = line or operation.site
+            finding.evidence = [f"{name} is no daemon, and a process waits for such threads before it exits"]
+            finding.fix = f"start {name} with daemon=True, or tell it to stop"
+            finding.confidence = "proved" if locks.is_deadlocked(look) else "likely"
+            return finding
+        if own and own.stack and not finding.stacks:
+            finding.stacks = {"stack of a worker": stacks.own_frames(own.stack)}
+    if main and stacks.has_frame(main.stack, "/pool.py", "_terminate_pool"):
+        finding.evidence = [
+            "the pool sent SIGTERM, which the workers catch or ignore: fork copies the parent's handler"
+        ]
+        finding.fix = (
+            "install the SIGTERM handler after the map, or reset it with os.register_at_fork(after_in_child=...)"
+        )
+    else:
+        finding.evidence = ["the pool told its workers to exit, and waits for them"]
+        finding.fix = "see what the worker does on its way out: an exit handler, a finalizer or a thread"
+    return finding
+
+
+def _blocked(run: Run, operation: Operation, looks: list[Look], quiet: float) -> Finding:
+    when = "after its last row" if operation.tasks else "before its first row"
+    waits_for_pool = "dispatched" in operation.stages and "collected" not in operation.stages
+    for look in reversed(looks):
+        thread = stacks.thread_of(look, operation.started.thread)
+        if thread and not waits_for_pool and (cause := blocking.explain(run, look, thread)):
+            headline = f"{operation.name} has waited {words.duration(quiet)} for {cause.waits_for}, {when}"
+            where = user_frame(stacks.own_frames(thread.stack)) or operation.site
+            return Finding(cause.kind, "error", "likely", headline, where, cause.evidence, cause.remedy)
+    shown = {}
+    for process in [operation.process, *operation.workers[:1]]:
+        for look in stalls.looks_in_lull(operation, looks if process is operation.process else process.looks)[-1:]:
+            if (thread := stacks.thread_of(look)) and thread.stack:
+                shown["stack of the parent" if process is operation.process else "stack of a worker"] = (
+                    stacks.own_frames(thread.stack)
+                )
+    headline = f"{operation.name} has made no progress for {words.duration(quiet)}, {when}"
+    evidence = ["no task is running, and its processes neither compute nor move data"]
+    fix = "start from these stacks; if this wait is expected, raise --stall-after"
+    return Finding("stalled", "error", "likely", headline, operation.site, evidence, fix, stacks=shown)

@@ -1,0 +1,1 @@
+"""Live processes into observations."""

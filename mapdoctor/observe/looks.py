@@ -1,0 +1,138 @@
+"""A close look at one process: its threads' waits, joined with their Python stacks."""
+
+import ast
+import contextlib
+import re
+import signal
+import time
+
+import psutil
+
+from mapdoctor.observe import fallback, procfs
+from mapdoctor.observe.pyspy import PySpy, PythonThread
+from mapdoctor.record.observations import Look, ThreadLook
+from mapdoctor.record.run import Process
+from mapdoctor.wire import kernel
+from mapdoctor.wire.exchange import Exchange
+
+_WAKERS = ("SIGALRM", "SIGVTALRM", "SIGPROF", "SIGCHLD", "SIGIO", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGTERM")
+_THREAD_STACK_BYTES = 1 << 24
+_MOST_THREADS = 300
+
+
+def take_look(process: Process, spy: PySpy, exchange: Exchange) -> Look | None:
+    pid = process.pid
+    before = procfs.thread_states(pid)
+    python_threads = spy.dump(pid)
+    if spy.problem:
+        time.sleep(0.02)  # py-spy would have taken that long
+    states = procfs.thread_states(pid)  # before any signal, which would wake a thread
+    code = procfs.code_ranges(pid) if any(state.in_futex for state in states) else []
+    same_threads = [state.tid for state in before] == [state.tid for state in states]
+    threads = {
+        state.tid: ThreadLook(
+            state.tid,
+            state.name if "jemalloc" in state.name else "",
+            running=state.running,
+            wait=procfs.describe_wait(pid, state, code),
+            still=same_threads and state in before,
+        )
+        for state in states
+    }
+    look = Look(pid, list(threads.values()))
+    if not python_threads and process.checked_in:
+        python_threads = fallback.ask_for_stacks(exchange, pid, process.checked_in.stack_fd)
+    look.threads += _join(threads, states, python_threads, pid)
+    if not look.threads:
+        return None
+
+    caught = kernel.caught_signals(pid)
+    look.wakers = [name for name in _WAKERS if getattr(signal, name) in caught]
+    with contextlib.suppress(psutil.Error):
+        _add_surroundings(look, psutil.Process(pid))
+    look.file_locks = _wanted_file_locks(look, spy)
+    _add_native_frames(look, spy)
+    if len(look.threads) > _MOST_THREADS:  # those that tell most first
+        look.threads.sort(key=lambda thread: (not thread.stack, bool(thread.wait and not thread.wait.timed)))
+        del look.threads[_MOST_THREADS:]
+    return look
+
+
+def _join(
+    threads: dict[int, ThreadLook], states: list[procfs.ThreadState], found: list[PythonThread], pid: int
+) -> list[ThreadLook]:
+    """Give each thread its Python stack. Returns the Python threads that match none."""
+    unmatched = []
+    for python in found:
+        # A pthread's handle lies at the top of its stack, so its stack pointer is just below.
+        near = [state for state in states if state.call and 0 < python.ident - state.call[7] < _THREAD_STACK_BYTES]
+        tid = python.tid if python.tid in threads else None
+        if tid is None and near:
+            tid = max(near, key=lambda state: state.call[7]).tid
+        if tid is None and python.stack and python.stack[0].function != "_bootstrap":
+            tid = pid
+        thread = threads.get(tid or 0)
+        if thread is None or thread.stack:
+            unmatched.append(thread := ThreadLook(tid if not threads else None))
+        thread.name, thread.stack = python.name, python.stack
+    return unmatched
+
+
+def _add_surroundings(look: Look, process: psutil.Process) -> None:
+    look.cpu = sum(process.cpu_times()[:2])
+    calls = {thread.wait.call for thread in look.threads if thread.wait and thread.stack}
+    if not calls or calls & {"read", "write", "poll", "connect"}:
+        connections = process.net_connections if hasattr(process, "net_connections") else process.connections
+        peers = {
+            procfs.descriptor_target(look.pid, each.fd): f"{each.raddr[0]}:{each.raddr[1]}"
+            for each in connections("inet")
+            if each.raddr
+        }
+        look.connections = sorted(set(peers.values()))[:8]
+        for thread in look.threads:
+            if thread.wait and thread.wait.target and thread.wait.target in peers:
+                thread.wait.target = f"socket to {peers[thread.wait.target]}"
+    if any("subprocess.py" in frame.file for thread in look.threads for frame in thread.stack) or "child" in calls:
+        look.children = [_doing(child) for child in process.children()[:4]]
+
+
+def _doing(child: psutil.Process) -> str:
+    state = procfs.thread_state(child.pid, child.pid)
+    wait = procfs.describe_wait(child.pid, state, []) if state else None
+    doing = "is running" if state and state.running else "is asleep"
+    if wait and wait.target.startswith("pipe:") and wait.call in ("read", "write"):
+        doing = "waits to write to a full pipe" if wait.call == "write" else "waits for input on a pipe"
+    return f"{child.name()} (pid {child.pid}) {doing}"
+
+
+def _wanted_file_locks(look: Look, spy: PySpy) -> list[tuple[str, str]]:
+    wanted = [thread.wait.target for thread in look.threads if thread.wait and thread.wait.call == "flock"]
+    polls = any("/filelock/" in frame.file for thread in look.threads for frame in thread.stack)
+    if not wanted and not polls:
+        return []
+    # filelock closes the file between its tries, so only its variables name it.
+    for thread in spy.dump(look.pid, variables=True) if polls else []:
+        for frame, variables in zip(thread.stack, thread.variables):
+            with contextlib.suppress(ValueError, SyntaxError, KeyError):
+                wanted += [str(ast.literal_eval(variables["lock_filename"]))] if "/filelock/" in frame.file else []
+    holders = dict(procfs.file_lock_holders())
+    wanted = wanted or [file for file in holders if file.endswith(".lock") and holders[file] != look.pid][:3]
+    return [(file, _holder(holders.get(file))) for file in dict.fromkeys(wanted)]
+
+
+def _holder(pid: int | None) -> str:
+    with contextlib.suppress(psutil.Error):
+        return f"{psutil.Process(pid).name()} (pid {pid})" if pid else ""
+    return ""
+
+
+def _add_native_frames(look: Look, spy: PySpy) -> None:
+    """Naming native functions pauses the process, so it is done only where it is stuck in some library's wait."""
+    waits = [thread.wait for thread in look.threads]
+    if not all(wait and wait.call == "futex" and not wait.timed for wait in waits):
+        return
+    for thread in look.threads:
+        if thread.stack and thread.wait and thread.wait.library and not re.match(r"lib[gi]?omp", thread.wait.library):
+            dumped = spy.dump(look.pid, native=True)
+            thread.native = next((each.native for each in dumped if each.stack[-1:] == thread.stack[-1:]), [])
+            return

@@ -1,0 +1,100 @@
+"""report.json. Programs depend on it, so fields may be added but never changed or removed."""
+
+from typing import Any
+
+from mapdoctor.diagnoses.analysis import stacks, timing
+from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.reports.verdict import Verdict
+from mapdoctor.wire.frames import Frame
+
+SCHEMA = 1
+
+
+def render(verdict: Verdict) -> dict[str, Any]:
+    numbers = {operation: number for number, (_, operation) in enumerate(verdict.operations)}
+    first = verdict.runs[0]
+    statuses = [run.ended.status for run in verdict.runs if run.ended and run.ended.status is not None]
+    return {
+        "schema": SCHEMA,
+        "outcome": verdict.outcome,
+        "exit_status": max(statuses, key=abs, default=None) if first.header.door == "run" else None,
+        "environment": {
+            "mapdoctor": first.header.mapdoctor,
+            "program": first.header.program,
+            "platform": first.header.platform,
+            "hosts": [run.header.host for run in verdict.runs],
+            "cores": first.header.cores,
+            "memory": first.memory.limit if first.memory else None,
+            "versions": first.versions,
+        },
+        "findings": [_finding(finding, numbers) for finding in verdict.findings],
+        "limitations": [{"what": each.what, "fix": each.remedy} for each in verdict.limitations],
+        "operations": [_operation(run, operation) for run, operation in verdict.operations],
+    }
+
+
+def _where(frame: Frame | None) -> dict[str, Any] | None:
+    return frame._asdict() if frame else None
+
+
+def _finding(finding: Finding, numbers: dict[Operation, int]) -> dict[str, Any]:
+    return {
+        "kind": finding.kind,
+        "severity": finding.severity,
+        "confidence": finding.confidence,
+        "headline": finding.headline,
+        "where": _where(finding.where),
+        "rows": finding.rows,
+        "batch": list(finding.batch) if finding.batch else None,
+        "evidence": finding.evidence,
+        "fix": finding.fix,
+        "seconds_lost": round(finding.seconds_lost, 2),
+        "operations": [numbers[operation] for operation in finding.operations if operation in numbers],
+        "stacks": {label: [_where(frame) for frame in stack] for label, stack in finding.stacks.items()},
+    }
+
+
+def status_of(operation: Operation) -> str:
+    if operation.succeeded:
+        return "finished" if operation.tasks or operation.workers or not operation.started.on_disk else "cached"
+    return "failed" if operation.ended else "unfinished"
+
+
+def _operation(run: Run, operation: Operation) -> dict[str, Any]:
+    started, left = operation.started, timing.remaining(operation)
+    return {
+        "kind": started.kind,
+        "function": started.function or None,
+        "where": _where(operation.site),
+        "host": run.header.host,
+        "rank": operation.process.rank,
+        "split": started.split,
+        "status": status_of(operation),
+        "num_proc": started.num_proc,
+        "batch_size": started.batch_size,
+        "rows": started.rows,
+        "rows_done": timing.rows_done(operation),
+        "bytes": operation.sizes.cumulative[-1] if operation.sizes else None,
+        "seconds": round(operation.seconds, 3),
+        "seconds_left": round(left, 1) if left and not operation.ended else None,
+        "breakdown": {part: round(seconds, 3) for part, seconds in timing.breakdown(operation).items()},
+        "hot_lines": [
+            {**frame._asdict(), "share": round(share, 3)} for frame, share in stacks.hot_lines(operation)[:5]
+        ],
+        "workers": [_worker(operation, number, tasks) for number, tasks in timing.lanes(operation).items()],
+    }
+
+
+def _worker(operation: Operation, number: int, tasks: list[Task]) -> dict[str, Any]:
+    sizes = [timing.task_bytes(operation, task) for task in tasks]
+    return {
+        "worker": number,
+        "pid": tasks[0].started.pid,
+        "ranges": [list(timing.span(operation, task)) for task in tasks],
+        "rows_done": sum(task.progress.done for task in tasks),
+        "bytes_done": round(sum(each[0] for each in sizes if each)) if operation.sizes else None,
+        "seconds": round(sum(task.seconds for task in tasks), 3),
+        "cpu_seconds": round(sum(task.progress.cpu for task in tasks), 3),
+        "peak_memory": max((beat.memory for task in tasks for beat in task.beats), default=0) or None,
+    }

@@ -1,0 +1,56 @@
+"""The kinds of finding in words: `mapdoctor explain`, and the docs' page, which `python -m` of this module prints."""
+
+import textwrap
+
+from mapdoctor.diagnoses import explanations
+from mapdoctor.diagnoses.finding import CANNOT_FINISH, NOTES, TOO_SLOW, Explanation
+
+_INTRODUCTION = """# Findings
+
+<!-- Made by: python -m mapdoctor.reports.explanations > docs/findings.md -->
+
+`mapdoctor explain KIND` prints the same text. An **error** means that the job cannot finish, a **warning** that much
+time or memory is lost or that a hang was cured, and a **note** is for your information. A cause is **proved** or
+**likely**. Findings about time need both a large share of the operation and a second or two, so small splits stay
+silent.
+"""
+
+
+def _groups() -> dict[str, dict[str, Explanation]]:
+    kinds = sorted(explanations().items())
+    return {
+        group: {kind: each for kind, each in kinds if each.group == group} for group in (CANNOT_FINISH, TOO_SLOW, NOTES)
+    }
+
+
+def _parts(explanation: Explanation) -> list[tuple[str, str]]:
+    return [("", explanation.meaning), ("How it is found", explanation.detection), ("What to do", explanation.fix)]
+
+
+def index() -> str:
+    lines = []
+    for group, kinds in _groups().items():
+        lines += [f"{group}:", *(f"  {kind:<20} {each.summary}" for kind, each in kinds.items()), ""]
+    return "\n".join([*lines, "For the long form: mapdoctor explain KIND"])
+
+
+def long_form(kind: str) -> str:
+    explanation = explanations()[kind]
+    paragraphs = [textwrap.fill(f"{title}: {text}" if title else text, 79) for title, text in _parts(explanation)]
+    return "\n\n".join([f"{kind}: {explanation.summary}", *paragraphs])
+
+
+def docs_page() -> str:
+    lines = [_INTRODUCTION]
+    for group, kinds in _groups().items():
+        lines += [f"## {group}", "", "| Kind | In short |", "|---|---|"]
+        lines += [*(f"| [`{kind}`](#{kind}) | {each.summary} |" for kind, each in kinds.items()), ""]
+        for kind, each in kinds.items():
+            lines += [f"### {kind}", ""]
+            for title, text in _parts(each):
+                lines += [textwrap.fill(f"**{title}.** {text}" if title else text, 120, break_on_hyphens=False), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(docs_page(), end="")

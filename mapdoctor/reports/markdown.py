@@ -1,0 +1,100 @@
+"""report.md, to paste into a bug report."""
+
+import re
+from collections.abc import Iterator
+
+from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.record.run import Operation
+from mapdoctor.reports.document import status_of
+from mapdoctor.reports.terminal import frame_text, printable
+from mapdoctor.reports.verdict import Verdict
+
+_MOST_OPERATIONS = 15
+_MOST_WORKERS = 16
+
+
+def _text(text: str) -> str:
+    """Escaped so that it stays text. An underscore inside a word is harmless, and reads better bare."""
+    return re.sub(r"[\\`*\[\]<>|&#~$@]|(?<!\w)_|_(?![^\W_])|(?<=_)_|:(?=//)", r"\\\g<0>", printable(text))
+
+
+def _block(lines: list[str], language: str = "text") -> list[str]:
+    body = [printable(line) for line in lines]
+    fence = "`" * max([3, *(len(run) + 1 for line in body for run in re.findall("`+", line))])
+    return [fence + language, *body, fence, ""]
+
+
+def _table(head: list[str], rows: list[list[object]]) -> list[str]:
+    cells = [head, ["---"] * len(head), *([_text(str(cell)) for cell in row] for row in rows)]
+    return [*("| " + " | ".join(row) + " |" for row in cells), ""]
+
+
+def render(verdict: Verdict) -> str:
+    run = verdict.runs[0]
+    lines = [f"# mapdoctor: {_text(verdict.summary)}", "", f"Job: {_text(run.header.program)} ({verdict.outcome})", ""]
+    for finding in verdict.findings:
+        lines += _finding(finding)
+    if verdict.limitations:
+        unseen = [f"{each.what}. Fix: {each.remedy}" if each.remedy else each.what for each in verdict.limitations]
+        lines += ["## What mapdoctor could not see", "", *(f"- {_text(each)}" for each in unseen), ""]
+    lines += _operations(verdict)
+    memory = f", {words.size(run.memory.limit)} of memory" if run.memory else ""
+    versions = {"mapdoctor": run.header.mapdoctor, **run.versions}
+    machine = f"{run.header.platform}, {words.count(run.header.cores, 'core')}{memory}"
+    software = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return "\n".join([*lines, "## Environment", "", f"- {_text(machine)}", f"- {_text(software)}", ""])
+
+
+def _finding(finding: Finding) -> Iterator[str]:
+    yield from [
+        f"## {finding.severity}: {finding.kind} ({finding.confidence})",
+        "",
+        f"**{_text(finding.headline)}**",
+        "",
+    ]
+    if finding.where:
+        yield from _block([f"# {frame_text(finding.where)}", *filter(None, [(finding.source or "").strip()])], "python")
+    yield from [*(f"- {_text(evidence)}" for evidence in finding.evidence), ""]
+    for label, stack in finding.stacks.items():
+        yield from _block([f"{label}, innermost first:", *(f"  {frame_text(frame)}" for frame in stack[:-21:-1])])
+    yield from [f"**Fix:** {_text(finding.fix)}", ""]
+
+
+def _operations(verdict: Verdict) -> Iterator[str]:
+    operations = [operation for _, operation in verdict.operations]
+    named = [finding.operations[0] for finding in verdict.loud if finding.operations]
+    longest = sorted(operations, key=lambda each: (each not in named, -each.seconds))[:_MOST_OPERATIONS]
+    if not operations:
+        return
+    yield from ["## Operations", ""]
+    head = ["operation", "called at", "status", "rows", "num_proc", "time", "most of it in"]
+    yield from _table(head, [_row(operation) for operation in operations if operation in longest])
+    if len(operations) > len(longest):
+        yield from [f"{words.count(len(operations) - len(longest), 'shorter one')} can be found in report.json.", ""]
+    for operation in dict.fromkeys(each for each in named if each.pooled and each.tasks):
+        tasks = sorted(operation.tasks, key=lambda task: (task.succeeded, -task.seconds))[:_MOST_WORKERS]
+        rows: list[list[object]] = []
+        for task in sorted(tasks, key=lambda task: task.worker):
+            (start, stop), size = timing.span(operation, task), timing.task_bytes(operation, task)
+            whole = f"{start} to {stop - 1}" if task.started.rows else ""
+            figures = [f"{task.progress.done:,}", words.size(size[1]) if size else "", words.duration(task.seconds)]
+            rows.append([task.worker, whole, *figures, words.duration(task.progress.cpu)])
+        yield from [f"### Workers of {_text(operation.name)}", ""]
+        yield from _table(["worker", "rows", "done", "bytes", "time", "CPU"], rows)
+
+
+def _row(operation: Operation) -> list[object]:
+    parts = sorted(timing.breakdown(operation).items(), key=lambda part: -part[1])[:2]
+    started, done = operation.started, timing.rows_done(operation)
+    return [
+        operation.name + (f", rank {operation.process.rank}" if operation.process.rank is not None else ""),
+        operation.site.place if operation.site else "",
+        status_of(operation),
+        f"{done:,}" if started.rows in (None, done) else f"{done:,} of {started.rows:,}",
+        started.num_proc or "",
+        words.duration(operation.seconds),
+        ", ".join(
+            f"{timing.PARTS[part]} {words.share(seconds, operation.seconds)}" for part, seconds in parts if seconds
+        ),
+    ]

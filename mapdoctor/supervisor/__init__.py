@@ -1,0 +1,1 @@
+"""The loop that watches a job from outside: watchdogs decide when to look, and findings when to speak or act."""

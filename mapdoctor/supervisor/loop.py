@@ -1,0 +1,218 @@
+"""The supervisor's loop: observe, diagnose, speak, act."""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TextIO
+
+from mapdoctor import diagnoses
+from mapdoctor.observe.pyspy import PySpy
+from mapdoctor.record import folder as run_folder
+from mapdoctor.reports import files
+from mapdoctor.reports.terminal import Announcer
+from mapdoctor.reports.verdict import Verdict
+from mapdoctor.supervisor import process
+from mapdoctor.supervisor.observer import Observer
+from mapdoctor.supervisor.recorder import Recorder
+from mapdoctor.supervisor.remedies import Remedies
+from mapdoctor.wire import events
+from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.exchange import Done, Exchange, Settings
+
+TICK = 0.15
+_FROZEN_SECONDS = 2.0
+
+
+class Supervisor:
+    def __init__(
+        self, settings: Settings, exchange: Exchange, spy: PySpy | None = None, stream: TextIO | None = None
+    ) -> None:
+        self._settings = settings
+        self._exchange = exchange
+        self._recorder = Recorder(settings)
+        self.run = self._recorder.run
+        self._observer = Observer(settings, exchange, self._recorder, spy or PySpy())
+        self._remedies = Remedies(settings, exchange, self._observer.tree, self._conclude_hang)
+        self._announcer = Announcer(stream or sys.stderr)
+        self._settled: diagnoses.Settled = {}
+        self._released = 0
+        self._written: object = None
+        self._diagnosed = self._cost = self._latest_due = 0.0
+        self._complained = False
+
+    def supervise(self, sleep: Callable[[float], None], until: Callable[[], bool] = lambda: False) -> Verdict:
+        """Follow the job to its end, or until told."""
+        while not self.run.ended and not until():
+            started = time.monotonic()
+            with self._guard():
+                self._tick()
+            if not self.run.ended:
+                asleep = time.monotonic()
+                sleep(TICK)
+                woke = time.monotonic()
+                if woke - asleep > _FROZEN_SECONDS or woke - started > 10 * _FROZEN_SECONDS:
+                    self._observer.forgive(woke - started)
+        return self._finish()
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._complained:
+                self._complained = True
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                where = f"{Path(place.filename).name}:{place.lineno}"
+                process.say(f"internal error ({type(error).__name__} at {where}); the job goes on")
+                if os.environ.get("_MAPDOCTOR_STRICT"):
+                    traceback.print_exc()
+
+    def _tick(self) -> None:
+        root_was_alive = self._observer.tree.root_is_alive()
+        with self._guard():
+            self._observer.observe()
+        while self._observer.requests:
+            self._answer(self._observer.requests.pop(0))
+        if not root_was_alive and not self.run.ended:
+            self._recorder.keep(events.JobEnded())
+        now = time.monotonic()
+        pause = max(0.1, 10 * self._cost) if self._observer.news else max(0.5, 200 * self._cost)
+        if now - self._diagnosed >= pause and not self.run.ended:
+            cpu = time.process_time()
+            verdict = self._speak()
+            self._diagnosed, self._cost, self._observer.news = now, time.process_time() - cpu, False
+            self._remedies.apply(verdict.findings, now)
+        self._remedies.follow_up(now)
+        self._recorder.flush(latest=now >= self._latest_due)
+        self._latest_due = now + 1 if now >= self._latest_due else self._latest_due
+
+    def _verdict(self, block: str | None = None) -> Verdict:
+        findings = diagnoses.diagnose([self.run], self._settled, block)
+        unlocated = [
+            (finding.operations[0], row)
+            for finding in findings
+            for row in finding.rows[:3]
+            if finding.operations and row not in finding.operations[0].origins
+        ]
+        for operation, row in dict.fromkeys(unlocated):
+            self._observer.locate(operation, row)
+        if unlocated:
+            findings = diagnoses.diagnose([self.run], self._settled, block)
+        for operation in list(self._settled)[self._released :]:
+            for row in (row for finding in self._settled[operation] for row in finding.rows[:3]):
+                if row not in operation.origins:
+                    self._observer.locate(operation, row)
+            self._observer.release(operation)
+        self._released = len(self._settled)
+        return Verdict([self.run], findings, block)
+
+    def _speak(self) -> Verdict:
+        verdict = self._verdict()
+        # Figures change all the time, so they alone bring a new report only now and then.
+        state = [(each.key, each.severity, each.confidence, each.rows[:1]) for each in verdict.findings]
+        state_and_age = (state, bool(state) and self.run.seconds // 30)
+        if state_and_age != self._written:
+            self._written = state_and_age
+            self._write(verdict, page=bool(verdict.loud))
+        if self._settings.door != "attach":
+            self._announcer.news(verdict)
+        return verdict
+
+    def _write(self, verdict: Verdict, page: bool = True) -> None:
+        self._recorder.settle()
+        self._recorder.flush()
+        with self._recorder.writing():
+            files.write(verdict, self._recorder.folder, page)
+
+    def _answer(self, request: events.Event) -> None:
+        if isinstance(request, events.BlockEnded):
+            with self._guard():
+                self._report_block(request)
+            self._exchange.post(Done(), request.block)
+            return
+        self._recorder.keep(request)
+        if isinstance(request, events.Signalled) and self._settings.door == "run":
+            with self._guard():
+                self._observer.snapshot()
+                verdict = self._verdict()
+                self._write(verdict, page=False)
+                self._announcer.whole(verdict, f"received {request.signal}")
+            self._exchange.post(Done(), "snapshot")
+
+    def _report_block(self, request: events.BlockEnded) -> None:
+        """The block's process reads its report from a copy of the record, or from the record itself."""
+        self._speak()
+        self._recorder.settle()
+        self._recorder.flush()
+        verdict = self._verdict(request.block)
+        files.write(verdict, Path(self._exchange.path("report", request.block)), request.page)
+        if request.out:
+            with self._recorder.writing():
+                shutil.copyfile(self._recorder.folder / run_folder.RECORD, Path(request.out, run_folder.RECORD))
+                files.write(verdict, Path(request.out))
+
+    def _conclude_hang(self) -> None:
+        with self._guard():
+            self._recorder.keep(events.Signalled("abort"))
+            self._write(self._verdict())
+
+    def _finish(self) -> Verdict:
+        verdict = Verdict([self.run], [])
+        with self._guard():
+            self._observer.finish()
+            if not self.run.ended:
+                self._recorder.keep(events.JobEnded())
+            verdict = self._verdict()
+            self._recorder.close()
+            with self._guard():
+                self._write(verdict)
+                if self._settings.door == "watch":  # its report must not depend on the run folder
+                    files.write(verdict, Path(self._exchange.path("report")), page=self._settings.notebook)
+            self._announcer.closing(verdict, self._recorder.folder if self._recorder.writable else None)
+        return verdict
+
+
+def _sleep(seconds: float) -> None:
+    """Until the time is up, or the job's side asks for an answer."""
+    if select.select([0], [], [], seconds)[0] and not os.read(0, 1):
+        time.sleep(seconds)
+
+
+def _next_exchange(parent: int) -> str | None:
+    line = b""
+    while os.getppid() == parent:
+        if select.select([0], [], [], 1)[0]:
+            if not (byte := os.read(0, 1)):
+                break
+            if byte != b"\n":
+                line += byte
+            elif line:
+                return os.fsdecode(line)
+    return None
+
+
+def serve() -> None:
+    """Supervise each run whose exchange is named on stdin, one after another, for as long as the parent lives."""
+    # A scheduler signals every process of a job, and this one has to outlive the job to report on it.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM"):
+        signal.signal(getattr(signal, name), lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    parent = os.getppid()
+    while folder := _next_exchange(parent):
+        exchange = Exchange(folder)
+        try:
+            if settings := exchange.fetch(Settings):
+                Supervisor(settings, exchange).supervise(_sleep)
+        except Exception as error:
+            reason = error if isinstance(error, MapdoctorError) else type(error).__name__
+            process.say(f"the supervisor failed ({reason}); the job goes on")
+        exchange.post(Done(), "end")
+        if os.getppid() != parent:
+            process.remove_exchange(exchange)

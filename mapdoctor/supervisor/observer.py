@@ -1,0 +1,270 @@
+"""One round of observing: the job's events, its processes, its heartbeats, and a closer look where one is due."""
+
+import os
+import time
+
+from mapdoctor.observe import fallback, origins, procfs
+from mapdoctor.observe.pyspy import PySpy
+from mapdoctor.observe.tree import Tree
+from mapdoctor.observe.unhooked import Sample, Unhooked
+from mapdoctor.record import observations as seen
+from mapdoctor.record.run import Operation, Process
+from mapdoctor.supervisor.attention import Attention
+from mapdoctor.supervisor.profiler import Profiler
+from mapdoctor.supervisor.recorder import Recorder
+from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog
+from mapdoctor.wire import events, heartbeat, limits
+from mapdoctor.wire.exchange import Exchange, Settings
+
+_URGENT = (events.Exited, events.OperationEnded, events.Rebalanced, events.Limitation, events.Captured)
+_UNHOOKED_AFTER_SECONDS = 4.0
+
+
+class Observer:
+    def __init__(self, settings: Settings, exchange: Exchange, recorder: Recorder, spy: PySpy) -> None:
+        self.tree = Tree(settings.root, settings.door != "run", settings.helpers)
+        self.requests: list[events.Event] = []  # those events that the loop has to answer
+        self.news = False  # something happened that may change the findings
+        self._settings = settings
+        self._exchange = exchange
+        self._recorder = recorder
+        self._run = recorder.run
+        self._spy = spy
+        self._attention = Attention(recorder, spy, exchange)
+        self._profiler = Profiler(recorder, spy, exchange)
+        self._tasks: dict[str, TaskWatchdog] = {}
+        self._lulls: dict[str, OperationWatchdog] = {}
+        self._unhooked: dict[int, Unhooked] = {}
+        self._first_seen: dict[int, float] = {}
+        self._previews: dict[tuple[str, int], str] = {}
+        self._oom_kills = limits.oom_kills()
+        self._scan_due = self._memory_due = self._unhooked_due = 0.0
+
+    def observe(self) -> None:
+        self._read_events()
+        now = time.monotonic()
+        if now >= self._scan_due:
+            self._scan(now)
+        self._read_heartbeats()
+        now = self._run.now = time.monotonic()
+        if self._unhooked and now >= self._unhooked_due:
+            self._sample_unhooked(now)
+        tasks = list(self._tasks.values())
+        busy = {each.operation for each in tasks}
+        for lull in self._lulls.values():
+            lull.update(
+                now,
+                covered=lull.operation in busy or self._has_operation_inside(lull.operation.process, lull.operation),
+            )
+        working = {each.pid for each in tasks if each.pulse.phase != "yielded"}
+        others = [each for pid in self.tree if pid not in working and (each := self._run.process(pid)).python]
+        self.news |= self._attention.attend(tasks, list(self._lulls.values()), others, now)
+        self._profiler.update([each for each in tasks if each.task.process.checked_in], now)
+        if self._spy.problem and self._spy.problem.what not in self._run.limitations and self._run.operations:
+            self._recorder.keep(self._spy.problem)
+
+    def snapshot(self) -> None:
+        now = time.monotonic()
+        self._attention.snapshot(list(self._tasks.values()), list(self._lulls.values()), now)
+        for each in self._tasks.values():
+            each.sample(now, keep=True)
+
+    def finish(self) -> None:
+        self._profiler.finish()
+        self._read_events()
+        self._notice_ends()
+
+    def forgive(self, seconds: float) -> None:
+        """The supervisor itself stood still, so the job may have: a frozen container, or a suspended machine."""
+        for watchdog in self._tasks.values():
+            watchdog.forgive(seconds)
+        for lull in self._lulls.values():
+            lull.since += seconds
+
+    def locate(self, operation: Operation, row: int) -> None:
+        origin = origins.locate(self._exchange, operation.id, row)
+        shown = (each.pulse.preview for each in self._tasks.values() if (each.operation, each.row) == (operation, row))
+        origin.preview = origin.preview or self._previews.get((operation.id, row)) or next(shown, None) or None
+        self._recorder.keep(origin)
+
+    def release(self, operation: Operation) -> None:
+        for kind in ("Layout", "indices"):
+            self._exchange.discard(kind, operation.id)
+
+    def _read_events(self) -> None:
+        for event in self._exchange.new_events():
+            self._take(event)
+
+    def _take(self, event: events.Event) -> None:
+        if isinstance(event, events.Cell):
+            self._recorder.sources.add_cell(event.file, event.text)
+            return
+        if isinstance(event, events.Signalled | events.JobEnded | events.BlockEnded):
+            self.requests.append(event)
+            return
+        if isinstance(event, events.TaskEnded) and event.task in self._tasks:
+            self._retire(self._tasks[event.task], event)
+        self._recorder.keep(event)
+        self.news |= isinstance(event, _URGENT)
+        if isinstance(event, events.CheckedIn | events.Spawned | events.JobStarted | events.TaskStarted):
+            self._meet(event.pid)
+        if isinstance(event, events.OperationStarted) and event.kind != "stream":
+            operation = self._run.operations[event.op]
+            self._lulls[event.op] = OperationWatchdog(operation, self._recorder, self.tree, time.monotonic())
+        elif isinstance(event, events.OperationEnded):
+            self._lulls.pop(event.op, None)
+        elif isinstance(event, events.TaskStarted) and event.task in self._run.tasks:
+            task, operation = self._run.tasks[event.task], self._run.operations[event.op]
+            self._tasks[event.task] = TaskWatchdog(task, operation, self._recorder, self.tree)
+        elif isinstance(event, events.Exited):
+            self._bury(event.pid)
+
+    def _meet(self, pid: int) -> None:
+        if found := self.tree.add(pid):
+            self._recorder.keep(found)
+
+    def _retire(self, watchdog: TaskWatchdog, ended: events.TaskEnded | None) -> None:
+        name = watchdog.task.started.task
+        if ended and not ended.failure:
+            watchdog.call_ended(ended.t)
+        elif pulse := heartbeat.read(self._exchange.path("heartbeat", name)):
+            now = time.monotonic()
+            if not ended:
+                watchdog.update(pulse, now)
+                watchdog.sample(now, keep=True)
+            watchdog.pulse = pulse
+            self._note_preview(watchdog)
+        self.news |= not ended or bool(ended.failure)
+        del self._tasks[name]
+        self._exchange.discard("heartbeat", name)
+
+    def _note_preview(self, watchdog: TaskWatchdog) -> None:
+        if watchdog.pulse.preview and len(self._previews) < 10_000:
+            self._previews[watchdog.operation.id, watchdog.row] = watchdog.pulse.preview
+
+    def _scan(self, now: float) -> None:
+        cpu = time.process_time()
+        for found in self.tree.scan():
+            self._recorder.keep(found)
+        self._notice_ends()
+        self._find_unhooked(now)
+        # Finding children means reading every process of the machine.
+        self._scan_due = now + max(1.0, 300 * (time.process_time() - cpu))
+        if self._tasks and now >= self._memory_due:
+            self._recorder.keep(seen.MemoryLeft(*limits.memory()))
+            self._memory_due = now + min(60.0, max(2.0, self._run.seconds / 10))
+
+    def _notice_ends(self) -> None:
+        pids = {*self.tree, *(each.pid for each in self._tasks.values())}
+        pids |= {operation.process.pid for operation in self._run.open_operations.values() if operation.running}
+        ended = [pid for pid in pids if not self.tree.is_alive(pid)]
+        if ended:
+            self._read_events()  # their last words
+        for pid in ended:
+            self._bury(pid)
+
+    def _bury(self, pid: int) -> None:
+        process = self._run.process(pid)
+        if process.gone:
+            return
+        for watchdog in [each for each in self._tasks.values() if each.pid == pid]:
+            self._retire(watchdog, None)
+        self._lulls = {op: lull for op, lull in self._lulls.items() if lull.operation.process is not process}
+        gone = seen.ProcessGone(pid)
+        if not (process.exited and (process.exited.requested or not process.exited.status)):
+            kills = limits.oom_kills()
+            gone.crash_stack = fallback.crash_stack(self._exchange, pid)
+            gone.oom_kill = None if kills is None or self._oom_kills is None else kills > self._oom_kills
+        self._recorder.keep(gone)
+        for kind in ("started", "stacks", "Replace"):
+            self._exchange.discard(kind, pid)
+        for forgets in (self._unhooked, self._first_seen):
+            forgets.pop(pid, None)
+        self.tree.forget(pid)
+        self._attention.forget(pid)
+
+    def _has_operation_inside(self, process: Process, outer: Operation) -> bool:
+        """Whether the process runs a later operation for `outer`, which then only waits for it."""
+        for inner in self._run.open_operations.values():
+            if inner.process is process and inner.number > outer.number:
+                same_thread = process is not outer.process or inner.started.thread == outer.started.thread
+                tasks = [self._tasks.get(task.started.task) for task in inner.tasks]
+                if same_thread and not any(each and each.pulse.phase == "yielded" for each in tasks):
+                    return True
+        return False
+
+    def _read_heartbeats(self) -> None:
+        nested = len(self._run.open_operations) > 1
+        for name, watchdog in list(self._tasks.items()):
+            if pulse := heartbeat.read(self._exchange.path("heartbeat", name)):
+                covered = nested and self._has_operation_inside(watchdog.task.process, watchdog.operation)
+                now = time.monotonic()
+                watchdog.update(pulse, now, covered)
+                if pulse.preview and now - watchdog.since > 1:
+                    self._note_preview(watchdog)
+
+    def _find_unhooked(self, now: float) -> None:
+        """Python processes that use Arrow and have no hooks, as under `python -I` or `attach`."""
+        attached = self._settings.door == "attach"
+        for pid in self.tree:
+            process = self._run.process(pid)
+            if process.checked_in and process.checked_in.hooked:
+                self._unhooked.pop(pid, None)
+                continue
+            if not process.python or pid in self._unhooked or self._leader_of(process) is not None:
+                continue
+            if process.checked_in and "datasets" not in process.checked_in.versions:
+                continue
+            waited = now - self._first_seen.setdefault(pid, now)
+            if attached or process.checked_in or (waited > _UNHOOKED_AFTER_SECONDS and self._lacks_hooks(pid)):
+                self._unhooked[pid] = Unhooked(pid, self._spy, self._settings.options)
+
+    def _lacks_hooks(self, pid: int) -> bool:
+        # A process checks in only once it has imported datasets, which can take long.
+        return not os.path.exists(self._exchange.path("started", pid)) and procfs.has_mapped(pid, "libarrow")
+
+    def _leader_of(self, process: Process) -> Unhooked | None:
+        """Ranks stand on their own; any other Python child is followed with its ancestor."""
+        parent = self._run.processes.get(process.parent or 0)
+        if parent is None or not parent.python or parent.rank != process.rank:
+            return None
+        return self._unhooked.get(parent.pid) or self._leader_of(parent)
+
+    def _sample_unhooked(self, now: float) -> None:
+        family = [each for pid in self.tree if (each := self._run.process(pid)).python]
+        for unhooked in list(self._unhooked.values()):
+            children = [each.pid for each in family if self._leader_of(each) is unhooked]
+            for found in unhooked.sample(children, time.monotonic() + 1.5):
+                if isinstance(found, Sample):
+                    self._take_sample(found)
+                    continue
+                self._take(found)
+                if isinstance(found, events.OperationStarted) and not self._run.process(found.pid).checked_in:
+                    self._recorder.keep(_NO_HOOKS[self._settings.door == "attach"])
+        spent = time.monotonic() - now
+        self._unhooked_due = now + (max(0.3, spent) if self._settings.door == "attach" else max(1.0, 15 * spent))
+
+    def _take_sample(self, sample: Sample) -> None:
+        if watchdog := self._tasks.get(sample.task):
+            now, first = time.monotonic(), not watchdog.task.beats
+            moved = sample.pulse.calls != watchdog.pulse.calls
+            if first or moved:
+                watchdog.pulse, watchdog.since = sample.pulse, now
+            if first and sample.since:
+                watchdog.since = sample.since
+            watchdog.update(sample.pulse, now)
+            watchdog.sample(now, keep=first)
+            self._recorder.keep(seen.Profile(sample.task, [(sample.stack, 0.02)], None if moved else watchdog.row))
+
+
+_UNKNOWN = "so rows come from stacks, and row sizes, the time breakdown and the threads at fork are unknown"
+_NO_HOOKS = {
+    True: events.Limitation(
+        f"the job started without mapdoctor and was seen for a few seconds, {_UNKNOWN}",
+        "start it with `mapdoctor run`",
+    ),
+    False: events.Limitation(
+        f"a Python process of the job did not load mapdoctor's hooks, {_UNKNOWN}",
+        "start it without -I, -E or -S, and leave PYTHONPATH in its environment",
+    ),
+}

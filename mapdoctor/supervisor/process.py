@@ -1,0 +1,128 @@
+"""Starts the supervisor's process, and sets up the exchange for each run that it is given."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from mapdoctor import boot
+from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.exchange import Done, Exchange, Settings
+
+# Not `-m`, which would let files in the job's folder hide the modules that the supervisor needs.
+_PROGRAM = (
+    "import sys; sys.path[:] = [*sys.path[1:], sys.argv[1]]; from mapdoctor.supervisor.loop import serve; serve()"
+)
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "fuse", "wekafs", "panfs", "9p")
+_PATIENCE = 20.0
+
+
+def identity_of(command: list[str]) -> str:
+    return hashlib.sha256(repr((os.getcwd(), command)).encode(errors="replace")).hexdigest()[:24]
+
+
+def _is_on_network(folder: str) -> bool:
+    with contextlib.suppress(OSError):
+        mounts = re.findall(r"^\S+ (\S+) (\S+)", Path("/proc/mounts").read_text(errors="replace"), re.MULTILINE)
+        above = [(point, kind) for point, kind in mounts if Path(folder).resolve().is_relative_to(point)]
+        return bool(above) and max(above, key=lambda mount: len(mount[0]))[1].startswith(_NETWORK_FILE_SYSTEMS)
+    return False
+
+
+def open_exchange(settings: Settings) -> Exchange:
+    """Mapped files and atomic appends need a local file system."""
+    try:
+        in_memory = _is_on_network(tempfile.gettempdir()) and os.access("/dev/shm", os.W_OK)
+        exchange = Exchange(tempfile.mkdtemp(prefix="mapdoctor-", dir="/dev/shm" if in_memory else None))
+    except OSError as error:
+        raise MapdoctorError(f"cannot make a temporary folder: {error.strerror}", "set TMPDIR") from None
+    exchange.post(settings)
+    if exchange.fetch(Settings) is None:
+        remove_exchange(exchange)
+        raise MapdoctorError(f"cannot write to {os.path.dirname(exchange.folder)}", "free some space, or set TMPDIR")
+    return exchange
+
+
+def remove_exchange(exchange: Exchange) -> None:
+    shutil.rmtree(exchange.folder, ignore_errors=True)
+
+
+def say(message: str) -> None:
+    """Never fails, even with stderr closed."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"mapdoctor: {message}\n")
+        sys.stderr.flush()
+
+
+class SupervisorProcess:
+    def __init__(self) -> None:
+        environment = {name: value for name, value in os.environ.items() if name != boot.EXCHANGE_VARIABLE}
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, str(Path(__file__).parents[2])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env=environment,
+            start_new_session=True,  # out of reach of Ctrl-C and Ctrl-Z
+            bufsize=0,
+        )
+        self.pid, self.parent = self._process.pid, os.getpid()
+        self._busy = False
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def is_idle(self) -> bool:
+        return self.parent == os.getpid() and not self._busy and self.is_alive()
+
+    def supervise(self, exchange: Exchange) -> None:
+        self._busy = True
+        with contextlib.suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.write(os.fsencode(exchange.folder) + b"\n")
+
+    def wake(self) -> None:
+        """Cut its sleep short, also if someone has stopped it."""
+        with contextlib.suppress(OSError):
+            self._process.send_signal(signal.SIGCONT)
+            assert self._process.stdin
+            self._process.stdin.write(b"\n")
+
+    def wait_for(self, exchange: Exchange, name: str, seconds: float = _PATIENCE) -> bool:
+        self.wake()
+        answered = wait_for(exchange, name, self.is_alive, seconds)
+        self._busy = not (answered and name == "end")
+        return answered
+
+    def close(self) -> None:
+        # Its stdin cannot tell it to go, because forked workers may hold the pipe open too.
+        with contextlib.suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.close()
+        self._process.kill()
+        self._process.wait()
+
+
+def is_running(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
+    return False
+
+
+def wait_for(exchange: Exchange, name: str, is_alive: Callable[[], bool], seconds: float = _PATIENCE) -> bool:
+    """Whether the supervisor answered."""
+    deadline = time.monotonic() + seconds
+    while is_alive() and time.monotonic() < deadline and not exchange.fetch(Done, name):
+        time.sleep(0.003)
+    answered = exchange.fetch(Done, name) is not None
+    exchange.discard("Done", name)
+    return answered

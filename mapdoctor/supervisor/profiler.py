@@ -1,0 +1,103 @@
+"""Decides whose stacks to sample: one worker now and then while all is well, and a suspect closely."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from mapdoctor.diagnoses.analysis import stacks, timing
+from mapdoctor.observe.pyspy import Burst, PySpy
+from mapdoctor.record.observations import Profile
+from mapdoctor.record.run import Operation
+from mapdoctor.supervisor.recorder import Recorder
+from mapdoctor.supervisor.watchdogs import TaskWatchdog
+from mapdoctor.wire.exchange import Exchange
+from mapdoctor.wire.frames import is_probe_file
+
+_SHORTEST_GAP, _LONGEST_GAP = 3.0, 60.0
+_CLOSE_BURSTS = 6  # on suspicion, for each operation and each minute
+_MOST_STACKS = 40
+
+
+@dataclass
+class _Running:
+    burst: Burst
+    watchdog: TaskWatchdog
+    row: int | None  # the long call that it is aimed at
+    since: float
+
+
+class Profiler:
+    def __init__(self, recorder: Recorder, spy: PySpy, exchange: Exchange) -> None:
+        self._recorder = recorder
+        self._spy = spy
+        self._exchange = exchange
+        self._running: list[_Running] = []
+        self._last_routine = self._last_close = 0.0
+        self._close_bursts: Counter[Operation] = Counter()
+
+    def update(self, tasks: list[TaskWatchdog], now: float) -> None:
+        for running in list(self._running):
+            task = running.watchdog
+            if not task.task.running or (running.row is not None and task.since != running.since):
+                running.burst.hurry()
+            if running.burst.is_over():
+                self._collect(running)
+        busy = {running.watchdog for running in self._running}
+        ready = [
+            each
+            for each in tasks
+            if each not in busy and not each.held and now - each.task.started.t > 0.3 and each.pulse.phase != "yielded"
+        ]
+        if not ready or self._spy.problem or len(busy) > 1:
+            return
+        age = now - max(each.operation.started.t for each in ready)
+        if now - self._last_close > 0.7 and (suspect := self._suspect(ready, now)):
+            self._last_close = now
+            self._close_bursts[suspect.operation] += 1
+            self._start(suspect, 1, now)
+        elif now - max(self._last_routine, self._last_close) > min(_LONGEST_GAP, max(_SHORTEST_GAP, age / 4)):
+            self._last_routine = now
+            self._start(min(ready, key=lambda each: sum(each.task.samples.values())), 1 if age < 2 else 2, now)
+
+    def finish(self) -> None:
+        for running in self._running:
+            running.burst.hurry()
+        while self._running:
+            if self._running[0].burst.is_over():
+                self._collect(self._running[0])
+            else:
+                time.sleep(0.003)
+
+    def _suspect(self, ready: list[TaskWatchdog], now: float) -> TaskWatchdog | None:
+        """A call far longer than is usual, or a worker that goes on after half of the others have finished."""
+        for each in sorted(ready, key=lambda each: each.since)[:8]:
+            operation, task = each.operation, each.task
+            if self._close_bursts[operation] >= _CLOSE_BURSTS + operation.seconds / 60:
+                continue
+            quiet, sampled = now - each.since, sum(task.samples_by_row.get(each.row, {}).values())
+            if quiet > 0.4 and sampled < 1.5 and quiet > 5 * (timing.typical_call(operation) or 0):
+                return each
+            ended = [other.until for other in operation.tasks if other.ended]
+            if quiet <= 0.4 and 2 * len(ended) >= len(operation.tasks) and sum(task.samples.values()) < 3:
+                if now - min(ended) > max(0.3, operation.seconds / 10):
+                    return each
+        return None
+
+    def _start(self, watchdog: TaskWatchdog, seconds: int, now: float) -> None:
+        output = self._exchange.path("profile", f"{watchdog.pid}.{now}")
+        if burst := self._spy.burst(watchdog.pid, seconds, output):
+            in_long_call = now - watchdog.since > 0.3
+            self._running.append(_Running(burst, watchdog, watchdog.row if in_long_call else None, watchdog.since))
+
+    def _collect(self, running: _Running) -> None:
+        self._running.remove(running)
+        task = running.watchdog.task
+        sampled = running.burst.stacks()
+        # Only the task's own thread has the probe's frames.
+        own = [(stack, seconds) for stack, seconds in sampled if any(is_probe_file(each.file) for each in stack)]
+        total = stacks.pooled_samples({tuple(stacks.task_frames(stack)): seconds} for stack, seconds in own)
+        top = sorted(((list(stack), seconds) for stack, seconds in total.items() if stack), key=lambda each: -each[1])
+        if top:
+            self._recorder.keep(Profile(task.started.task, top[:_MOST_STACKS], running.row))
+        if not sampled and task.running:
+            self._spy.dump(running.watchdog.pid)  # learns why

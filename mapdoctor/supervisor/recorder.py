@@ -1,0 +1,154 @@
+"""Puts each observation into the run and its record, with the source text that it points at."""
+
+import contextlib
+import os
+import platform
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from mapdoctor import __version__
+from mapdoctor.observe.sources import Sources
+from mapdoctor.record import folder as run_folder
+from mapdoctor.record import observations as seen
+from mapdoctor.record.run import Run
+from mapdoctor.supervisor.process import say
+from mapdoctor.wire import codec, events, limits
+from mapdoctor.wire.exchange import Settings
+from mapdoctor.wire.frames import Frame, is_probe_file, is_user_file
+
+_MOST_FINGERPRINTS = 200
+
+
+class Recorder:
+    def __init__(self, settings: Settings) -> None:
+        self.folder = Path(settings.folder)
+        self.run = Run(
+            seen.RunStarted(
+                seen.FORMAT,
+                settings.door,
+                settings.program,
+                settings.options,
+                time.time(),
+                socket.gethostname(),
+                os.getpid(),
+                f"{platform.system()} {platform.release()} {platform.machine()}",
+                __version__,
+                limits.cores(),
+            )
+        )
+        self.sources = Sources()
+        self.writable = True
+        self._writer = run_folder.Writer(self.folder)
+        self._passing: dict[str, events.Event] = {}
+        self._history = run_folder.cache_home() / "previous" / settings.identity if settings.identity else None
+        self._fingerprints: list[events.Fingerprinted] = []
+        self._writer.add(self.run.header)
+        self._recall_previous_run()
+
+    def keep(self, event: events.Event) -> None:
+        for frames, whole_functions in _frames_in(event):
+            for source in self.sources.describe(frames, whole_functions):
+                self.keep(source)
+        if isinstance(event, seen.Beat | seen.Lull):
+            self._passing.pop(_subject(event), None)
+        elif isinstance(event, events.TaskEnded) and not event.failure:
+            self._passing.pop(event.task, None)
+        elif isinstance(event, events.Fingerprinted):
+            self._remember(event)
+        self.run.apply(event)
+        self._writer.add(event)
+
+    def glimpse(self, event: seen.Beat | seen.Lull) -> None:
+        """For the latest moment only. It enters the record if nothing newer has replaced it by the next `settle`."""
+        self.run.apply(event)
+        self._passing[_subject(event)] = event
+
+    def settle(self) -> None:
+        for event in self._passing.values():
+            self._writer.add(event)
+        self._passing.clear()
+
+    def flush(self, latest: bool = False) -> None:
+        with self.writing():
+            self._writer.flush()
+            if latest:
+                self._writer.set_latest(self._passing.values())
+
+    def close(self) -> None:
+        self.settle()
+        self.flush()
+        with contextlib.suppress(OSError):
+            (self.folder / run_folder.LATEST).unlink()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self.writable:
+                say(
+                    f"cannot write to {self.folder} ({error.strerror}); findings still appear here, and the job goes on"
+                )
+            self.writable = False
+
+    def _recall_previous_run(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            if self._history:
+                previous = codec.decode(self._history.read_bytes(), {"PreviousRun": seen.PreviousRun})
+                self.keep(seen.PreviousRun(previous.fingerprints))
+
+    def _remember(self, event: events.Fingerprinted) -> None:
+        self._fingerprints = [*self._fingerprints, event][-_MOST_FINGERPRINTS:]
+        with contextlib.suppress(OSError):
+            if self._history:
+                # A map that this run took from the cache is still known from the run that made it.
+                known = [*self.run.previous, *self._fingerprints][-_MOST_FINGERPRINTS:]
+                self._history.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                run_folder.replace_file(self._history, codec.encode(seen.PreviousRun(known)))
+
+
+def _subject(event: seen.Beat | seen.Lull) -> str:
+    return event.task if isinstance(event, seen.Beat) else event.op
+
+
+def _users(stack: list[Frame]) -> list[Frame]:
+    return [frame for frame in stack if is_user_file(frame.file)]
+
+
+def _telling(stack: list[Frame]) -> Iterator[tuple[list[Frame], bool]]:
+    """The user's frames, and the innermost few of any library, where a lock may be taken."""
+    born = max((index for index, frame in enumerate(stack) if frame.function == "_bootstrap"), default=0)
+    is_thread_or_worker = any(frame.function == "_bootstrap" for frame in stack)
+    inside = max((index for index, frame in enumerate(stack) if "/datasets/" in frame.file), default=None)
+    first = born if is_thread_or_worker else inside or max(0, len(stack) - 1)
+    yield _users(stack[:first]), False
+    yield _users(stack[first:]), True
+    yield [frame for frame in stack[-5:] if not is_user_file(frame.file) and not _is_plumbing(frame.file)], False
+
+
+def _is_plumbing(file: str) -> bool:
+    return is_probe_file(file) or any(name in file for name in ("/multiprocess", "/selectors.py", "/arrow_dataset.py"))
+
+
+def _frames_in(event: events.Event) -> Iterator[tuple[list[Frame], bool]]:
+    """The frames whose source is recorded, and whether their whole functions are."""
+    match event:
+        case events.OperationStarted():
+            yield event.callers + ([event.reordered_by] if event.reordered_by else []), False
+            yield [event.definition] if event.definition else [], True
+        case events.Spawned():
+            yield event.callers, False
+        case events.TaskEnded(failure=events.Failure() as failure):
+            yield _users(failure.stack), True
+        case seen.ProcessGone():
+            yield _users(event.crash_stack)[-1:], True
+        case seen.Profile():
+            yield [frame for stack, _ in event.stacks for frame in _users(stack)], True
+        case seen.Look():
+            for thread in event.threads:
+                yield from _telling(thread.stack)
+        case events.Forked():
+            for at_fork in event.threads:
+                yield from _telling(at_fork.stack)

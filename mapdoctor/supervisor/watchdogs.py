@@ -1,0 +1,186 @@
+"""Follows progress: of each task by its heartbeat, and of each operation while it has no task running."""
+
+from mapdoctor.observe import procfs
+from mapdoctor.observe.tree import Tree, Usage
+from mapdoctor.record import observations as seen
+from mapdoctor.record.run import MOST_SLOW_CALLS, Operation, Task
+from mapdoctor.supervisor.recorder import Recorder
+from mapdoctor.wire import events, limits
+from mapdoctor.wire.heartbeat import Pulse
+
+SLOW_CALL_SECONDS = 0.4
+_BUSY_SHARE = 0.06  # of a core. Polling for a lock or for results takes 1 or 2%
+_BUSY_BYTES = 4096
+
+
+def _clamp(value: float, low: float, high: float) -> float:
+    return max(low, min(high, value))
+
+
+class Activity:
+    """Whether some processes compute or move data. Outside the user's function, that counts as progress."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._checked = 0.0
+        self._before: dict[int, tuple[float, int]] = {}
+        self.stopped = False
+
+    def seen(self, pids: list[int], now: float, count_io: bool = True) -> bool:
+        if now - self._checked < 0.5:
+            return False
+        usages = {pid: usage for pid in pids if (usage := self._tree.usage(pid))}
+        figures = {pid: (usage.cpu, self._tree.io_bytes(pid) if count_io else 0) for pid, usage in usages.items()}
+        self.stopped = any(usage.stopped for usage in usages.values())
+        busy = any(
+            cpu - self._before[pid][0] > _BUSY_SHARE * (now - self._checked) or io - self._before[pid][1] > _BUSY_BYTES
+            for pid, (cpu, io) in figures.items()
+            if pid in self._before
+        )
+        self._before, self._checked = figures, now
+        return busy
+
+
+class Watchdog:
+    """A clock of quiet, which stands still while the job is paused on purpose."""
+
+    def __init__(self, operation: Operation, recorder: Recorder, tree: Tree, since: float) -> None:
+        self.operation = operation
+        self.since = since  # when it last made progress
+        self.held = ""  # "stopped" or "debugger"
+        self._recorder = recorder
+        self._tree = tree
+        self._activity = Activity(tree)
+        self._held_from = 0.0
+
+    def hold(self, reason: str, now: float) -> None:
+        if self.held and not reason:
+            self.forgive(now - self._held_from)
+            self.since = now
+        elif reason and not self.held:
+            self._held_from = self.since = now
+        self.held = reason
+
+    def forgive(self, seconds: float) -> None:
+        self.since += seconds
+        share = 1 / max(1, sum(task.running for task in self.operation.tasks))
+        self._recorder.keep(seen.Paused(self.operation.id, seconds * share))
+
+    def _follow_stops(self, stopped: bool, now: float) -> None:
+        if stopped or self.held == "stopped":
+            self.hold("stopped" if stopped else "", now)
+
+
+class TaskWatchdog(Watchdog):
+    def __init__(self, task: Task, operation: Operation, recorder: Recorder, tree: Tree) -> None:
+        super().__init__(operation, recorder, tree, task.started.t)
+        self.task = task
+        self.pulse = Pulse()
+        self.pid = task.started.pid
+        self._usage: Usage | None = None
+        self._running = 1
+        self._waited = 0.0
+        self._read = task.started.t
+        self._sampled = self._kept = 0.0
+
+    @property
+    def row(self) -> int:
+        started = self.task.started
+        return started.start + self.pulse.running_row(started.step, started.rows)
+
+    def update(self, pulse: Pulse, now: float, covered: bool = False) -> None:
+        """`covered` says that the task waits for another operation inside it, which has its own watchdog."""
+        before = self.pulse
+        if (pulse.calls, pulse.decode_seconds, pulse.write_seconds) != (
+            before.calls,
+            before.decode_seconds,
+            before.write_seconds,
+        ) or (pulse.phase != before.phase and not self.held):
+            moved = pulse.entered if self._read < pulse.entered else (self._read + now) / 2
+            self.call_ended(moved)
+            self.hold("", now)
+            self.since = moved
+        elif covered or pulse.phase == "yielded" or (now - self.since > 0.5 and not self._in_users_code(pulse) and self._activity.seen([self.pid], now)):
+            self.since = now
+        self.pulse, self._read = pulse, now
+        age = now - self.task.started.t
+        if now - self._sampled >= _clamp(age / 8, 0.25, 1.0):
+            self.sample(now, keep=now - self._kept >= _clamp(age / 100, 0.25, 60))
+
+    def _in_users_code(self, pulse: Pulse) -> bool:
+        started = self.operation.started
+        return pulse.phase == "function" and (started.kind != "build" or started.definition is not None)
+
+    def call_ended(self, at: float) -> None:
+        seconds, known = at - self.since, self.task.slow_calls
+        if (
+            self.pulse.phase != "function"
+            or seconds < SLOW_CALL_SECONDS
+            or self.held
+            or self.operation.started.is_async
+        ):
+            return
+        if len(known) < MOST_SLOW_CALLS or seconds > 1.1 * known[-1].seconds:
+            rows = self.task.started.step or self.operation.started.batch_size or 1
+            if self.task.started.rows:
+                rows = min(rows, self.task.started.start + self.task.started.rows - self.row)
+            self._recorder.keep(seen.SlowCall(self.task.started.task, self.row, rows, seconds, t=at))
+
+    def sample(self, now: float, keep: bool = False) -> None:
+        started, pulse = self.task.started, self.pulse
+        if usage := self._tree.usage(self.pid):
+            self._usage = usage
+            self._running = procfs.running_threads(self.pid) if usage.threads > 1 else 1
+            thread = f"{self.pid}/task/{started.thread or self.pid}"
+            self._waited = max(self._waited, limits.run_queue_seconds(thread) - started.waited)
+            self._follow_stops(usage.stopped, now)
+        progress = events.Progress(
+            pulse.rows_done(started.step, started.rows),
+            int(pulse.calls),
+            pulse.seconds_in_function(now),
+            pulse.decode_seconds,
+            pulse.write_seconds,
+            max(0.0, self._usage.cpu - started.cpu) if self._usage else 0.0,
+            self._waited,
+        )
+        memory = self._usage.memory if self._usage else 0
+        quiet = max(0.0, now - self.since)
+        beat = seen.Beat(
+            started.task, progress, self.row, self.held or pulse.phase, quiet, memory, self._running, t=now
+        )
+        self._sampled = now
+        if keep:
+            self._kept = now
+            self._recorder.keep(beat)
+        else:
+            self._recorder.glimpse(beat)
+
+
+class OperationWatchdog(Watchdog):
+    """For the time before, between and after the tasks."""
+
+    def __init__(self, operation: Operation, recorder: Recorder, tree: Tree, now: float) -> None:
+        super().__init__(operation, recorder, tree, now)
+        self._progress: object = None
+        self._reported = now
+
+    def update(self, now: float, covered: bool) -> None:
+        operation = self.operation
+        progress = (len(operation.tasks), len(operation.stages), len(operation.workers), len(operation.rebalanced))
+        if covered or progress != self._progress:
+            self.hold("", now)
+            self.since, self._progress = now, progress
+        elif now - self.since > 0.2:
+            collected = "collected" in operation.stages
+            pids = [operation.process.pid, *(worker.pid for worker in operation.workers if not collected)]
+            polling = "dispatched" in operation.stages and not collected and not operation.started.options.rebalance
+            if self._activity.seen(pids, now, count_io=not polling) and self.held != "debugger":
+                self.since = now
+            self._follow_stops(self._activity.stopped, now)
+        quiet = 0.0 if self.held or now - self.since < 1 else now - self.since
+        was_quiet = bool(operation.lull and operation.lull.quiet)
+        if was_quiet and not quiet:
+            self._recorder.keep(seen.Lull(operation.id, 0.0, t=now))
+        elif not covered and now - self._reported >= 0.25:
+            self._reported = now
+            self._recorder.glimpse(seen.Lull(operation.id, quiet, t=now))
