@@ -189,7 +189,7 @@ def test_a_part_that_fails_leaves_the_rest(monkeypatch):
 
 def test_undecodable_names_can_be_written():
     page = page_of([*synthetic.opening(), *hung_map(thread="caf\udce9\x1b[2J")])
-    assert "caf\ufffd\ufffd[2J".encode() in page.text.encode()
+    assert rb"caf\udce9\x1b[2J" in page.text.encode()
 
 
 def dom_in_chromium(file, profile):

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import ParamSpec
 
-# Control characters, lone surrogates from undecodable file names, and marks that reverse the reading order.
-_UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+from mapdoctor.reports.terminal import printable
+
 _LONGEST = 2000
 _CODE = re.compile(r"`([^`]+)`")
 
@@ -28,7 +28,7 @@ def _markup(content: Content) -> str:
     if isinstance(content, Html):
         return content
     if isinstance(content, str):
-        return html.escape(_UNSHOWABLE.sub("\ufffd", shortened(content, _LONGEST)))
+        return html.escape(printable(shortened(content, _LONGEST)))
     return "".join(map(_markup, content or ()))
 
 

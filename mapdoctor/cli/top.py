@@ -1,0 +1,111 @@
+"""Show a running job's workers and findings, live."""
+
+import argparse
+import contextlib
+import io
+import os
+import select
+import signal
+import sys
+import termios
+import time
+import tty
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+
+from mapdoctor.diagnoses import Settled, diagnose
+from mapdoctor.record import folder as folders
+from mapdoctor.reports.live import frame
+from mapdoctor.reports.terminal import printable
+from mapdoctor.reports.verdict import Verdict
+from mapdoctor.wire.errors import MapdoctorError
+
+_INTERVAL = 0.5
+_REST = 4  # times as long as a frame took, so that a large job does not lose a core to its viewer
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", metavar="DIR", help="the run's folder (default: the latest run)")
+
+
+def main(args: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    console = Console(markup=False, highlight=False, emoji=False, force_terminal=sys.stdout.isatty())
+    with contextlib.suppress(KeyboardInterrupt):
+        job = _Job(Path(args.folder) if args.folder else folders.latest_folder())
+        on_screen = console.is_terminal and not console.is_dumb_terminal
+        if on_screen and job.live and not _follow(job, console):
+            return 0
+        height = max(10, console.height - 3) if on_screen else None  # leaves room for the prompt
+        console.print(frame(job.verdict, console.width, height, live=job.live))
+        if not job.live and (page := job.folder / "report.html").exists():
+            console.print(f"\nreport: {printable(str(page))}", soft_wrap=True)
+    return 0
+
+
+class _Job:
+    """The records of all of a job's nodes, followed as they grow."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = folders.with_nodes(path)[0]
+        self._readers = {self.folder: folders.Reader(self.folder)}
+        self._settled: Settled = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        with contextlib.suppress(OSError):  # the folder was moved or removed
+            for folder in folders.with_nodes(self.folder):
+                with contextlib.suppress(MapdoctorError):  # a node that is only starting
+                    self._readers[folder] = self._readers.get(folder) or folders.Reader(folder)
+        runs = [reader.refresh() for reader in self._readers.values()]
+        self.live = any(map(folders.is_live, runs, self._readers))
+        self.verdict = Verdict(runs, diagnose(runs, self._settled))
+
+
+def _follow(job: _Job, console: Console) -> bool:
+    """Draw until the job ends, which returns True, or until the user leaves."""
+    with _single_keys() as keyboard, Live(console=console, screen=True, auto_refresh=False) as screen:
+        hint = "Ctrl-C quits" if keyboard is None else "q quits"
+        began = time.monotonic()
+        while job.live:
+            screen.update(frame(job.verdict, console.width, console.height, hint=hint), refresh=True)
+            if _wants_out(keyboard, max(_INTERVAL, _REST * min(2.0, time.monotonic() - began))):
+                return False
+            began = time.monotonic()
+            job.refresh()
+    return True
+
+
+@contextlib.contextmanager
+def _single_keys() -> Iterator[int | None]:
+    """The terminal's descriptor, set to pass on each key unechoed. It is put back even if `top` is terminated."""
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with contextlib.ExitStack() as undo:
+        undo.callback(signal.signal, signal.SIGTERM, handler)
+        keyboard = sys.stdin.fileno() if sys.stdin and sys.stdin.isatty() else None
+        if keyboard is not None:
+            undo.callback(_restore, keyboard, termios.tcgetattr(keyboard))
+            tty.setcbreak(keyboard)
+        yield keyboard
+
+
+def _restore(keyboard: int, settings: list) -> None:
+    with contextlib.suppress(termios.error):  # the terminal is gone
+        termios.tcsetattr(keyboard, termios.TCSAFLUSH, settings)
+
+
+def _wants_out(keyboard: int | None, seconds: float) -> bool:
+    if keyboard is None:
+        time.sleep(seconds)
+        return False
+    if not select.select([keyboard], [], [], seconds)[0]:
+        return False
+    try:
+        keys = os.read(keyboard, 1024)
+    except OSError:
+        return True
+    return not keys or b"q" in keys.lower()

@@ -1,0 +1,228 @@
+"""The table of workers. Where they outnumber its lines, it lists those that hold the job up, under a map of all."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.text import Text
+
+from mapdoctor.diagnoses.analysis import stacks, timing, words
+from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.reports.live import cells
+from mapdoctor.wire.frames import Frame
+
+# In order of urgency.
+_STYLES = {
+    "stuck": "bold red",
+    "died": "bold red",
+    "failed": "bold red",
+    "quiet": "yellow",
+    "working": "cyan",
+    "ended": "dim",
+    "done": "green",
+}
+_LEFT_ALIGNED = ("range", "bar", "phase", "line")
+_DROPPED_FIRST = ("left", "range", "mem", "cpu", "bytes")  # on a screen of under 80 columns
+_LEAST_LINE = 13
+_CPU_WINDOW = 2.0
+_QUIET_AFTER = 3.0
+
+
+@dataclass
+class Worker:
+    label: str
+    run: Run
+    operation: Operation
+    task: Task  # its latest
+    state: str
+    left: float | None
+
+    @property
+    def rows_share(self) -> float | None:
+        start, stop = timing.span(self.operation, self.task)
+        if self.task.succeeded:
+            return 1.0
+        return self.task.progress.done / (stop - start) if self.task.started.rows and stop > start else None
+
+    @property
+    def bytes_share(self) -> float | None:
+        sizes = timing.task_bytes(self.operation, self.task)
+        return sizes[0] / sizes[1] if sizes and sizes[1] else None
+
+    @property
+    def share(self) -> float:
+        return next((each for each in (self.bytes_share, self.rows_share) if each is not None), 0.0)
+
+    @property
+    def urgency(self) -> tuple[int, float]:
+        return list(_STYLES).index(self.state), -(math.inf if self.left is None else self.left)
+
+
+def workers_of(shown: Sequence[tuple[Run, Operation]], stuck: set[tuple[Operation, int]]) -> list[Worker]:
+    """With several operations, a label begins with the rank, or else with the operation's place on the screen."""
+    found = []
+    for prefix, (run, operation) in zip(prefixes(shown), shown):
+        quiet_after = max(_QUIET_AFTER, 4 * (timing.typical_call(operation) or 0.0))
+        for number, tasks in timing.lanes(operation).items():
+            task = tasks[-1]
+            state = _state(operation, task, quiet_after, (operation, task.started.pid) in stuck)
+            left = timing.task_remaining(operation, task) if state == "working" else None if task.running else 0.0
+            found.append(Worker(f"{prefix}/{number}" if prefix else str(number), run, operation, task, state, left))
+    return found
+
+
+def prefixes(shown: Sequence[tuple[Run, Operation]]) -> list[str]:
+    ranks = [operation.process.rank for _, operation in shown]
+    if len(shown) == 1:
+        return [""]
+    if None not in ranks and len(set(ranks)) == len(ranks):
+        return [f"r{rank}" for rank in ranks]
+    return [str(place) for place in range(1, len(shown) + 1)]
+
+
+def _state(operation: Operation, task: Task, quiet_after: float, stuck: bool) -> str:
+    if task.ended:
+        return "done" if task.succeeded else "failed"
+    if stuck:
+        return "stuck"
+    if not task.running:
+        exited = task.process.exited
+        return "died" if exited and exited.status and not exited.requested else "ended"
+    if not operation.running:
+        return "ended"
+    return "quiet" if task.last and task.last.quiet >= quiet_after and task.last.phase != "yielded" else "working"
+
+
+def table(workers: Sequence[Worker], width: int, height: int) -> list[Text]:
+    if not workers or height < 2:
+        return []
+    if len(workers) < height:
+        return _rows(workers, width)
+    overview = list(_overview(workers, width))
+    overview = [*overview, Text()] if len(overview) + 1 <= (height - 2) // 2 else []
+    ranked = sorted(workers, key=lambda worker: worker.urgency)
+    room = max(0, height - len(overview) - 2)
+    rest = Counter(worker.state for worker in ranked[room:])
+    counts = ", ".join(f"{number:,} {state}" for state, number in rest.items())
+    listed = _rows(ranked[:room], width) if room else []
+    return [*overview, *listed, Text(f"slowest first; not listed: {counts}", "dim")]
+
+
+def _overview(workers: Sequence[Worker], width: int) -> Iterator[Text]:
+    """A character for each worker, in groups of eight: its height is the progress, and its colour the state."""
+    margin = max(len(worker.label) for worker in workers)
+    each_line = 8 * 2 ** int(math.log2(max(1, (width - margin) // 9)))
+    for first in range(0, len(workers), each_line):
+        line = Text.assemble((workers[first].label.rjust(margin), "dim"))
+        for index, worker in enumerate(workers[first : first + each_line]):
+            line.append("" if index % 8 else " ")
+            mark = "!" if worker.state in ("stuck", "died", "failed") else cells.level(worker.share)
+            line.append(mark, _STYLES[worker.state])
+        yield line
+
+
+def _rows(workers: Sequence[Worker], width: int) -> list[Text]:
+    rows = [_figures(worker) for worker in workers]
+    names = [name for name in rows[0] if any(row[name].plain for row in rows)]
+    widths = {name: max(len(name), *(row[name].cell_len for row in rows)) for name in names}
+    for name in _DROPPED_FIRST:
+        if _room(widths, width, 1) < _LEAST_LINE and width < 80:
+            widths.pop(name, None)
+    gap = 2 if _room(widths, width, 2) >= _LEAST_LINE + 16 else 1
+    bar_width = min(20, max(_room(widths, width, gap) // 5, min(8, _room(widths, width, gap) - _LEAST_LINE - gap)))
+    if bar_width >= 5 and "rows" in widths:
+        order = list(widths)
+        order.insert(order.index("rows"), "bar")
+        widths = {name: widths.get(name, bar_width) for name in order}
+    widths["line"] = max(0, _room(widths, width, gap))
+    for worker, row in zip(workers, rows):
+        row["bar"] = cells.bar(worker.share, bar_width, _STYLES[worker.state])
+        row["line"] = _line(worker, widths["line"])
+    titles = {name: Text("" if name == "bar" else name, "dim") for name in widths}
+    return [_joined(row, widths, gap) for row in (titles, *rows)]
+
+
+def _room(widths: dict[str, int], width: int, gap: int) -> int:
+    return width - sum(widths.values()) - gap * len(widths)
+
+
+def _joined(row: dict[str, Text], widths: dict[str, int], gap: int) -> Text:
+    for name, width in widths.items():
+        row[name].align("left" if name in _LEFT_ALIGNED else "right", width)
+    line = Text(" " * gap).join(row[name] for name in widths)
+    line.rstrip()
+    return line
+
+
+def _figures(worker: Worker) -> dict[str, Text]:
+    task, beat = worker.task, worker.task.last
+    active = worker.state in ("working", "quiet", "stuck")
+    counted = task.progress.done > 0 or worker.run.header.door != "attach"
+    cpu = _cpu(task) if active else None
+    rows = cells.number(task.progress.done) if worker.rows_share is None else cells.percent(worker.rows_share)
+    figures = {
+        "#": worker.label,
+        "range": _range(worker),
+        "rows": rows if counted else "",
+        "bytes": cells.percent(worker.bytes_share),
+        "rows/s": cells.number(timing.rate(task)) if counted else "",
+        "left": cells.clock(worker.left) if active and worker.left is not None else "",
+        "phase": _phase(worker),
+        "cpu": "" if cpu is None else f"{cpu:.0%}",
+        "mem": f"{cells.number(beat.memory)}B" if beat and beat.memory and worker.state != "done" else "",
+    }
+    row = {
+        name: cells.plain(text, "dim" if worker.state in ("done", "ended") else "") for name, text in figures.items()
+    }
+    row["phase"].style = "" if worker.state == "working" else _STYLES[worker.state]
+    return row
+
+
+def _range(worker: Worker) -> str:
+    start, stop = timing.span(worker.operation, worker.task)
+    if worker.task.started.rows is None or stop <= start:
+        return ""
+    if (worker.operation.started.rows or stop) <= 100_000:
+        return f"{start}-{stop - 1}"
+    return f"{cells.number(start)}-{cells.number(stop)}"
+
+
+def _phase(worker: Worker) -> str:
+    beat = worker.task.last
+    if worker.state == "working" or (beat and worker.state == "quiet" and beat.phase in ("stopped", "debugger")):
+        return beat.phase if beat else "starting"
+    return f"{worker.state} {cells.clock(beat.quiet)}" if beat and worker.state in ("quiet", "stuck") else worker.state
+
+
+def _cpu(task: Task) -> float | None:
+    if not task.beats:
+        return None
+    last = task.beats[-1]
+    earlier = next((beat for beat in reversed(task.beats) if beat.t <= last.t - _CPU_WINDOW), None)
+    since, used = (earlier.t, earlier.progress.cpu) if earlier else (task.started.t, 0.0)
+    return max(0.0, last.progress.cpu - used) / (last.t - since) if last.t > since else None
+
+
+def _line(worker: Worker, width: int) -> Text:
+    """Where it is, as fully as fits. For a worker that is gone, what became of it."""
+    task = worker.task
+    if task.ended and task.ended.failure:
+        return cells.plain(task.ended.failure.type)
+    if worker.state == "died" and task.process.exited:
+        return cells.plain(words.status(task.process.exited.status).removeprefix("was "))
+    frame = None if worker.state == "done" else stacks.current_line(task)
+    if frame is None:
+        return Text()
+    line = _place(frame, width)
+    if (source := worker.run.source(frame)) and width - line.cell_len >= 12:
+        line = Text.assemble(line, "  ", cells.plain(source.text, "dim"))
+    line.truncate(width, overflow="ellipsis")
+    return line
+
+
+def _place(frame: Frame, width: int) -> Text:
+    """The line's number survives any cut."""
+    name, number = cells.plain(frame.function), f":{frame.line}"
+    name.truncate(max(1, width - len(number)), overflow="ellipsis")
+    return Text.assemble(name, number)
