@@ -1,10 +1,7 @@
-import contextlib
 import os
 import random
 import re
 import shutil
-import signal
-import subprocess
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -105,7 +102,7 @@ def test_a_healthy_page_is_short_and_needs_nothing_else():
 
 
 def test_a_hang_shows_its_stall_and_one_stack_for_all_workers():
-    page = page_of([*synthetic.opening(), *hung_map()], findings=blaming("error"))
+    page = page_of([*synthetic.opening(), *hung_map()], findings=blaming("error", pids=[1000, 1001, 1002, 1003]))
     assert page.stretches("stuck") == [(200, 1000)] * 4
     assert page.text.count("all 4 workers: waiting in futex, with no timeout") == 1
     assert "3 frames in multiprocess and datasets" in page.texts
@@ -134,6 +131,14 @@ def test_moved_work_and_restarts_are_marked():
         "restarted at row 1,300, after worker 1 was lost",
     }
     assert marks <= set(page_of(record).texts)
+
+
+def test_throughput_is_nil_during_a_stall():
+    beats = [synthetic.beat(0, second, 100, quiet=second - 1) for second in range(1, 10)]
+    end = events.TaskEnded("a0", synthetic.progress(1000, 10), t=10)
+    (line,) = page_of([*synthetic.opening(), *synthetic.operation([100]), *beats, end]).find("path", "bytes")
+    first, *during, last = map(float, re.findall(r"([\d.]+)H", line["d"]))
+    assert last < first < min(during) == max(during)  # heights count downwards
 
 
 def test_an_attached_job_gets_no_figures_that_were_not_measured():
@@ -192,17 +197,38 @@ def test_undecodable_names_can_be_written():
     assert rb"caf\udce9\x1b[2J" in page.text.encode()
 
 
-def dom_in_chromium(file, profile):
+MARKUP = {place: f"</title></svg>'><img src=x onerror=alert(1)><b id={place}>" for place in ("column", "thread", "row")}
+HOSTILE_JOB = f"""
+    import threading
+
+    from datasets import Dataset
+
+    def wait():
+        threading.Event().wait()
+
+    def label(row):
+        if len(row[{MARKUP["column"]!r}]) > 100:
+            threading.Thread(target=wait, name={MARKUP["thread"]!r}, daemon=True).start()
+            while True: pass  # </code><script>document.body.remove()</script>
+
+    rows = [{MARKUP["row"]!r} * 1000] + ["short"] * 199
+    Dataset.from_dict({{{MARKUP["column"]!r}: rows}}).map(label, num_proc=2)
+"""
+
+
+def test_markup_in_a_column_a_thread_and_a_row_stays_text_in_chromium(jobs):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium:
         pytest.skip("chromium is not on PATH")
+    job = jobs.run("--show-data", "--on-hang", "abort", "--stall-after", "2", jobs.script(HOSTILE_JOB)).wait()
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={profile}"]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={jobs.folder / 'profile'}"]
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    command = [chromium, *flags, "--dump-dom", file.as_uri()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8", start_new_session=True) as browser:
-        try:
-            return browser.communicate(timeout=90)[0]
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(browser.pid, signal.SIGKILL)
+
+    page = Page(jobs.start(chromium, *flags, "--dump-dom", (job.out / "report.html").as_uri()).wait().stdout)
+
+    for place in MARKUP:
+        assert f"<img src=x onerror=alert(1)><b id={place}>" in page.text
+    assert "<script>document.body.remove()</script>" in page.text
+    assert not any(name in ("img", "script") or "id" in attributes for name, attributes in page.elements)
+    assert page.find("footer") and UNDRAWN not in page.text

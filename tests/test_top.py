@@ -6,13 +6,13 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import termios
 import time
 from dataclasses import replace
 
 import day_long as synthetic
 import pytest
+from jobs import MAPDOCTOR, wait_until
 from rich.cells import cell_len
 
 from mapdoctor.diagnoses.finding import Finding
@@ -23,7 +23,7 @@ from mapdoctor.reports.verdict import Verdict
 from mapdoctor.wire import codec, events
 from mapdoctor.wire.frames import Frame
 
-TOP = [sys.executable, "-c", "import sys, mapdoctor.cli; sys.exit(mapdoctor.cli.main())", "top"]
+TOP = [*MAPDOCTOR, "top"]
 DEADLINE = 60
 LEAVE_SCREEN = "\x1b[?1049l"
 
@@ -117,7 +117,9 @@ def test_every_moment_of_a_record_can_be_shown():
 def test_users_text_stays_text():
     hostile = "[red]x[/red]\x1b]0;title\x07\x9b2J\r"
     header, *rest = skewed()
-    run = synthetic.folded([replace(header, program=hostile), *rest, seen.SourceLine(synthetic.SCRIPT, 12, hostile)])
+    run = synthetic.folded(
+        [replace(header, program=hostile), *rest, seen.SourceFunction(synthetic.SCRIPT, 12, [hostile])]
+    )
     run.operations["a"].started.function = hostile
     text = screen([run], [hang(run, 1003, hostile)], width=200)
     assert text.count("[red]x[/red]") == 4
@@ -199,3 +201,24 @@ def test_it_follows_the_record_and_ends_with_the_job(terminal, tmp_path):
     writer.flush()
     terminal.wait_for("finished in 101 s")
     assert terminal.top.wait(DEADLINE) == 0
+
+
+def test_it_shows_the_line_of_each_worker_of_a_real_job(jobs):
+    script = """
+        import time
+
+        from datasets import Dataset
+
+        def nap(row):
+            time.sleep(0.05)
+
+        Dataset.from_dict({"n": range(40_000)}).map(nap, num_proc=2)
+    """
+    job = jobs.run(jobs.script(script))
+
+    def frame_with_both_lines():
+        text = piped(str(job.out)).stdout
+        return text if text.count("nap:6") == 2 and " left\n" in text else None
+
+    text = wait_until(frame_with_both_lines, "a frame with both workers' lines")
+    assert [row_of(worker, text)[1] for worker in range(2)] == ["0-19999", "20000-39999"]

@@ -6,6 +6,7 @@ import io
 import os
 import select
 import signal
+import socket
 import sys
 import termios
 import time
@@ -13,17 +14,23 @@ import tty
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 from rich.console import Console
 from rich.live import Live
 
 from mapdoctor.diagnoses import Settled, diagnose
+from mapdoctor.diagnoses.analysis import stacks
+from mapdoctor.observe.pyspy import PySpy
 from mapdoctor.record import folder as folders
+from mapdoctor.record.run import Run, Task
 from mapdoctor.reports.live import frame
 from mapdoctor.reports.terminal import printable
 from mapdoctor.reports.verdict import Verdict
 from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.frames import user_frame
 
 _INTERVAL = 0.5
+_PEEK_SECONDS = 0.03  # in each frame
 _REST = 4  # times as long as a frame took, so that a large job does not lose a core to its viewer
 
 
@@ -54,6 +61,8 @@ class _Job:
         self.folder = folders.with_nodes(path)[0]
         self._readers = {self.folder: folders.Reader(self.folder)}
         self._settled: Settled = {}
+        self._spy = PySpy()
+        self._peeked: dict[Task, float] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -64,6 +73,31 @@ class _Job:
         runs = [reader.refresh() for reader in self._readers.values()]
         self.live = any(map(folders.is_live, runs, self._readers))
         self.verdict = Verdict(runs, diagnose(runs, self._settled))
+        if self.live:
+            self._peek(runs)
+
+    def _peek(self, runs: list[Run]) -> None:
+        """The supervisor samples seldom, to spare the job. While someone watches, workers here are read in turn.
+
+        Nothing is paused. Where py-spy may not read them, the record's last samples stand.
+        """
+        host, began = socket.gethostname(), time.monotonic()
+        local = [(run, task) for run in runs if run.header.host == host for task in run.tasks.values() if task.running]
+        for run, task in sorted(local, key=lambda pair: self._peeked.get(pair[1], 0.0)):
+            if self._spy.problem or time.monotonic() - began > _PEEK_SECONDS:
+                break
+            self._peeked[task] = time.monotonic()
+            for thread in self._spy.dump(task.started.pid) if _belongs(task.started.pid, run) else ():
+                if user_frame(stack := stacks.task_frames(thread.stack)):
+                    task.latest_stack = stack
+
+
+def _belongs(pid: int, run: Run) -> bool:
+    """A recorded process id may have gone to another program since."""
+    try:
+        return run.job in (pid, *(parent.pid for parent in psutil.Process(pid).parents()))
+    except (psutil.Error, ValueError, OverflowError):
+        return False
 
 
 def _follow(job: _Job, console: Console) -> bool:

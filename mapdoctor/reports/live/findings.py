@@ -41,11 +41,11 @@ def _block(console: Console, finding: Finding, detail: int) -> list[Text]:
     for evidence in finding.evidence if detail >= _EVIDENCE else ():
         lines += _wrapped(console, "  = ", cells.plain(evidence))
     if detail >= _FIX and finding.fix:
-        lines += _wrapped(console, "  ", Text.assemble(("fix: ", "bold green"), cells.plain(finding.fix)))
+        lines += _wrapped(console, "  fix: ", cells.plain(finding.fix), "bold green")
     return lines
 
 
-def _wrapped(console: Console, lead: str, text: Text) -> list[Text]:
+def _wrapped(console: Console, lead: str, text: Text, style: str = "blue") -> list[Text]:
     indent = max(2, len(lead))
     first, *rest = text.wrap(console, max(10, console.width - indent))
-    return [Text.assemble((lead, "blue"), first), *(Text.assemble(" " * indent, line) for line in rest)]
+    return [Text.assemble((lead, style), first), *(Text.assemble(" " * indent, line) for line in rest)]

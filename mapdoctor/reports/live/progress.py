@@ -65,7 +65,7 @@ def _outlook(operation: Operation, workers: Sequence[Worker], live: bool) -> Tex
     if not workers:
         parts = timing.breakdown(operation)
         return Text(f"{'hashing' if parts['hashing'] > 0 == parts['startup'] else 'starting'} for {took}")
-    if states == {"done"}:
+    if states - {"replaced"} == {"done"}:
         return Text("finishing")
     left = None if states & {"quiet", "died", "failed"} else timing.remaining(operation)
     if left is None:

@@ -1,6 +1,7 @@
 """The table of workers. Where they outnumber its lines, it lists those that hold the job up, under a map of all."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,14 +20,15 @@ _STYLES = {
     "failed": "bold red",
     "quiet": "yellow",
     "working": "cyan",
-    "ended": "dim",
     "done": "green",
+    "ended": "dim",
+    "replaced": "dim",
 }
 _LEFT_ALIGNED = ("range", "bar", "phase", "line")
 _DROPPED_FIRST = ("left", "range", "mem", "cpu", "bytes")  # on a screen of under 80 columns
 _LEAST_LINE = 13
 _CPU_WINDOW = 2.0
-_QUIET_AFTER = 3.0
+_LEAST_PATIENCE = 3.0
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Worker:
     task: Task  # its latest
     state: str
     left: float | None
+    patience: float  # seconds in which a healthy worker finishes several calls
 
     @property
     def rows_share(self) -> float | None:
@@ -63,12 +66,13 @@ def workers_of(shown: Sequence[tuple[Run, Operation]], stuck: set[tuple[Operatio
     """With several operations, a label begins with the rank, or else with the operation's place on the screen."""
     found = []
     for prefix, (run, operation) in zip(prefixes(shown), shown):
-        quiet_after = max(_QUIET_AFTER, 4 * (timing.typical_call(operation) or 0.0))
+        patience = max(_LEAST_PATIENCE, 4 * (timing.typical_call(operation) or 0.0))
         for number, tasks in timing.lanes(operation).items():
             task = tasks[-1]
-            state = _state(operation, task, quiet_after, (operation, task.started.pid) in stuck)
+            state = _state(operation, task, patience, (operation, task.started.pid) in stuck)
             left = timing.task_remaining(operation, task) if state == "working" else None if task.running else 0.0
-            found.append(Worker(f"{prefix}/{number}" if prefix else str(number), run, operation, task, state, left))
+            label = f"{prefix}/{number}" if prefix else str(number)
+            found.append(Worker(label, run, operation, task, state, left, patience))
     return found
 
 
@@ -81,9 +85,11 @@ def prefixes(shown: Sequence[tuple[Run, Operation]]) -> list[str]:
     return [str(place) for place in range(1, len(shown) + 1)]
 
 
-def _state(operation: Operation, task: Task, quiet_after: float, stuck: bool) -> str:
+def _state(operation: Operation, task: Task, patience: float, stuck: bool) -> str:
     if task.ended:
         return "done" if task.succeeded else "failed"
+    if any(each.pid == task.started.pid for each in operation.actions("replaced")):
+        return "replaced"
     if stuck:
         return "stuck"
     if not task.running:
@@ -91,7 +97,7 @@ def _state(operation: Operation, task: Task, quiet_after: float, stuck: bool) ->
         return "died" if exited and exited.status and not exited.requested else "ended"
     if not operation.running:
         return "ended"
-    return "quiet" if task.last and task.last.quiet >= quiet_after and task.last.phase != "yielded" else "working"
+    return "quiet" if task.last and task.last.quiet >= patience and task.last.phase != "yielded" else "working"
 
 
 def table(workers: Sequence[Worker], width: int, height: int) -> list[Text]:
@@ -135,11 +141,16 @@ def _rows(workers: Sequence[Worker], width: int) -> list[Text]:
         order = list(widths)
         order.insert(order.index("rows"), "bar")
         widths = {name: widths.get(name, bar_width) for name in order}
+    if gap == 1 and _room(widths, width, gap) > _LEAST_LINE:
+        widths = {"#": widths["#"], "": 0} | widths  # an empty column keeps the number from running into the range
     widths["line"] = max(0, _room(widths, width, gap))
     for worker, row in zip(workers, rows):
+        row[""] = Text()
         row["bar"] = cells.bar(worker.share, bar_width, _STYLES[worker.state])
         row["line"] = _line(worker, widths["line"])
     titles = {name: Text("" if name == "bar" else name, "dim") for name in widths}
+    if not any(row["line"].plain for row in rows):
+        del widths["line"]
     return [_joined(row, widths, gap) for row in (titles, *rows)]
 
 
@@ -166,14 +177,15 @@ def _figures(worker: Worker) -> dict[str, Text]:
         "range": _range(worker),
         "rows": rows if counted else "",
         "bytes": cells.percent(worker.bytes_share),
-        "rows/s": cells.number(timing.rate(task)) if counted else "",
+        "rows/s": cells.number(timing.rate(task, worker.patience)) if counted else "",
         "left": cells.clock(worker.left) if active and worker.left is not None else "",
         "phase": _phase(worker),
         "cpu": "" if cpu is None else f"{cpu:.0%}",
         "mem": f"{cells.number(beat.memory)}B" if beat and beat.memory and worker.state != "done" else "",
     }
     row = {
-        name: cells.plain(text, "dim" if worker.state in ("done", "ended") else "") for name, text in figures.items()
+        name: cells.plain(text, "dim" if worker.state in ("done", "ended", "replaced") else "")
+        for name, text in figures.items()
     }
     row["phase"].style = "" if worker.state == "working" else _STYLES[worker.state]
     return row
@@ -214,15 +226,19 @@ def _line(worker: Worker, width: int) -> Text:
     frame = None if worker.state == "done" else stacks.current_line(task)
     if frame is None:
         return Text()
-    line = _place(frame, width)
-    if (source := worker.run.source(frame)) and width - line.cell_len >= 12:
-        line = Text.assemble(line, "  ", cells.plain(source.text, "dim"))
+    line = _place(worker.run, frame, width)
+    function = worker.run.function_at(frame)
+    source = function.lines[frame.line - function.start].strip() if function else worker.run.statement(frame)
+    if source and width - line.cell_len >= 2 + min(20, len(source)):
+        line = Text.assemble(line, "  ", cells.plain(source, "dim"))
     line.truncate(width, overflow="ellipsis")
     return line
 
 
-def _place(frame: Frame, width: int) -> Text:
-    """The line's number survives any cut."""
-    name, number = cells.plain(frame.function), f":{frame.line}"
+def _place(run: Run, frame: Frame, width: int) -> Text:
+    """A comprehension is named for the function around it. The line's number survives any cut."""
+    around = run.function_at(frame) if frame.function.startswith("<") else None
+    defined = re.search(r"\bdef (\w+)", "\n".join(around.lines[: frame.line - around.start + 1])) if around else None
+    name, number = cells.plain(defined[1] if defined else frame.function), f":{frame.line}"
     name.truncate(max(1, width - len(number)), overflow="ellipsis")
     return Text.assemble(name, number)

@@ -10,7 +10,7 @@ from mapdoctor.reports.page.markup import Html, section, tag
 _MOST_COLUMNS = 4
 
 
-def bar(parts: Mapping[str, float]) -> Html:
+def bar(parts: Mapping[str, float], length: float = 1.0) -> Html:
     total = sum(parts.values())
     return tag(
         "span.bar",
@@ -23,6 +23,7 @@ def bar(parts: Mapping[str, float]) -> Html:
             for name, seconds in parts.items()
             if seconds > total / 500
         ),
+        style=f"width:{max(0.02, length):.0%}",
     )
 
 
@@ -52,6 +53,6 @@ def _columns(operation: Operation) -> Html | None:
     entries = [
         tag("span", f"{verb} ", tag("code", column), f": {words.duration(seconds / workers)}")
         for (verb, column), seconds in costs.most_common(_MOST_COLUMNS)
-        if seconds / workers > operation.seconds / 50
+        if seconds / workers > operation.seconds / 20
     ]
-    return tag("p.legend", tag("span", "Of that,"), entries) if entries else None
+    return tag("p.legend", tag("span", "By column:"), entries) if entries else None

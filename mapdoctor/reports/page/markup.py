@@ -8,7 +8,7 @@ from typing import ParamSpec
 from mapdoctor.reports.terminal import printable
 
 _LONGEST = 2000
-_CODE = re.compile(r"`([^`]+)`")
+_CODE = re.compile(r"(`[^`]+`|(?<!\S)--[a-z][a-z-]+)")
 
 P = ParamSpec("P")
 
@@ -50,8 +50,10 @@ def shortened(text: str, most: int) -> str:
 
 
 def prose(text: str) -> Html:
-    """A sentence in which backticks mark code."""
-    return join(tag("code", part) if index % 2 else part for index, part in enumerate(_CODE.split(text)))
+    """A sentence in which backticks mark code. Flags are code too."""
+    return join(
+        tag("code.word", part.strip("`")) if index % 2 else part for index, part in enumerate(_CODE.split(text))
+    )
 
 
 def section(title: str, *children: Content, note: Content = None) -> Html:

@@ -7,7 +7,7 @@ from mapdoctor.diagnoses.analysis import timing, words
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.reports.page.breakdown import bar, breakdown
-from mapdoctor.reports.page.markup import Html, guarded, join, legend, section, shortened, tag
+from mapdoctor.reports.page.markup import Html, guarded, join, legend, shortened, tag
 from mapdoctor.reports.page.processes import processes
 from mapdoctor.reports.page.row_sizes import row_sizes
 from mapdoctor.reports.page.source import source
@@ -30,6 +30,10 @@ class _Row:
     urgency: tuple[int, bool, float]  # the least is the most worth showing
 
     @property
+    def seconds(self) -> float:
+        return sum(operation.seconds for _, operation in self.members)
+
+    @property
     def loud(self) -> bool:
         return any(finding.severity != "note" for finding in self.findings)
 
@@ -40,9 +44,9 @@ def operations(verdict: Verdict) -> Html | None:
         return None
     ranked = sorted(rows, key=lambda row: row.urgency)
     drawn: dict[_Row, Html] = {}
-    spent = 0
+    spent, longest = 0, max(row.seconds for row in rows)
     for place, row in enumerate(ranked[:_MOST_ROWS]):
-        cells = _cells(row, several_nodes=len(verdict.runs) > 1)
+        cells = _cells(row, longest, several_nodes=len(verdict.runs) > 1)
         if place < _MOST_DETAILED and spent < _DETAIL_BYTES and (detail := _detail(row)):
             is_open = place < _MOST_OPEN and (row.loud or not row.members[0][1].succeeded)
             drawn[row] = tag("details", tag("summary.row", cells), tag("div.detail", detail), open=is_open)
@@ -99,7 +103,7 @@ def _key(verdict: Verdict) -> Html | None:
     return legend(seen) if seen else None
 
 
-def _cells(row: _Row, several_nodes: bool) -> Html:
+def _cells(row: _Row, longest: float, several_nodes: bool) -> Html:
     first = row.members[0][1]
     members = [operation for _, operation in row.members]
     ranks = sorted({each.process.rank for each in members if each.process.rank is not None})
@@ -121,8 +125,8 @@ def _cells(row: _Row, several_nodes: bool) -> Html:
     return join(
         tag("span", tag("b", shortened(first.name, 80)), " ", tag("small", " · ".join(filter(None, facts)))),
         _state(row),
-        tag("span.time", words.duration(sum(each.seconds for each in members))),
-        bar(_parts(row.members)),
+        tag("span.time", words.duration(row.seconds)),
+        bar(_parts(row.members), row.seconds / longest if longest else 0.0),
     )
 
 
@@ -133,21 +137,28 @@ def _state(row: _Row) -> Html:
         return tag("span.state.error" if worst.severity == "error" else "span.state.warning", worst.kind)
     if operation.ended and operation.ended.failure:
         return tag("span.state.error", f"raised {shortened(operation.ended.failure.type, 40)}")
+    if operation.succeeded and operation.started.kind in ("map", "filter") and operation.started.rows:
+        ran = any(each.tasks or each.rebalanced for _, each in row.members)
+        return tag("span.state.unsure", "" if ran or not _is_timed(row.members[0][0]) else "from the cache")
     return tag("span.state.unsure", "" if operation.ended else "not finished")
 
 
 def _detail(row: _Row) -> Html:
     run, operation = row.members[0]
-    hung = any(finding.severity == "error" or finding.hang or finding.fork_at_fault for finding in row.findings)
+    hangs = [each for each in row.findings if each.severity == "error" or each.hang or each.fork_at_fault]
+    stuck = {pid for finding in hangs for pid in finding.pids}
+    if hangs and not stuck:  # a finding names only the processes that are still there
+        stuck = {task.started.pid for task in operation.tasks if task.looks and task.last and task.last.quiet > 0.5}
+    stacked = guarded(stacks, run, operation, any(finding.fork_at_fault for finding in hangs))
     blamed = [finding.where for finding in row.findings if finding.where and finding.severity != "note"]
     parts = join(
-        guarded(timeline, run, operation, hung),
+        guarded(timeline, run, operation, stuck),
+        stacked if hangs else None,  # for a hang, they say more than any chart
         guarded(throughput, operation),
         guarded(row_sizes, operation),
         guarded(breakdown, operation) if _is_timed(run) else None,
         guarded(source, run, operation, blamed),
-        guarded(stacks, run, operation, any(finding.fork_at_fault for finding in row.findings)),
-        _rebalancing(operation),
+        None if hangs else stacked,
     )
     if len(row.members) == 1 or not parts:
         return parts
@@ -155,22 +166,3 @@ def _detail(row: _Row) -> Html:
     rank = "" if operation.process.rank is None else f", on rank {operation.process.rank}"
     text = f"Shown is {which} of these calls: operation {operation.number}{rank}, {words.duration(operation.seconds)}."
     return join(tag("p.muted", text), parts)
-
-
-def _rebalancing(operation: Operation) -> Html | None:
-    def rows(action: str) -> str:
-        return words.count(sum(max(1, each.stop - each.start) for each in operation.actions(action)), "row")
-
-    number = Counter(each.action for each in operation.rebalanced)
-    deeds = {
-        "resumed": f"took {rows('resumed')} from a checkpoint",
-        "moved": f"moved {rows('moved')} to idle workers, in {words.count(number['moved'], 'move')}",
-        "giant": f"ran {rows('giant')} early, for their size",
-        "replaced": f"replaced {words.count(number['replaced'], 'worker')}",
-        "forkserver": "ran the remaining work from the fork server",
-        "dropped": f"dropped {words.count(number['dropped'], 'bad row')}",
-    }
-    done = [text for action, text in deeds.items() if number[action]]
-    done += [f"kept the shards whole: {each.detail}" for each in operation.actions("unsplit")[:1]]
-    done += [f"left it to datasets: {each.detail}" for each in operation.actions("stock")[:1]]
-    return section("Rebalancing", tag("p.muted", f"mapdoctor {'; '.join(done)}.")) if done else None

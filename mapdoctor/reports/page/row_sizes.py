@@ -8,14 +8,14 @@ from mapdoctor.diagnoses.analysis import timing, words
 from mapdoctor.record.run import Operation
 from mapdoctor.reports.page import plot
 from mapdoctor.reports.page.markup import Html, legend, section, tag
-from mapdoctor.wire.events import Sizes
+from mapdoctor.wire.events import Peak, Sizes
 
-_HEIGHT = 116
+_HEIGHT = 100
 _HEADROOM = 22  # for the shards' labels
 _MOST_BARS = 400
 _MOST_LABELLED_SHARDS = 16
 _MOST_LISTED = 3
-_LOGARITHMIC_FROM = 100  # times the median
+_PEAK_FROM, _LOGARITHMIC_FROM = 3, 30  # times the height of a high bar
 
 
 def row_sizes(operation: Operation) -> Html | None:
@@ -24,8 +24,12 @@ def row_sizes(operation: Operation) -> Html | None:
         return None
     scale = plot.Scale(0, sizes.edges[-1])
     bars = list(_bars(sizes))
-    largest = max([1.0, *(mean for _, mean in bars), *(peak.bytes for peak in sizes.peaks)])
-    logarithmic = largest > _LOGARITHMIC_FROM * max(1, sizes.median)
+    means = sorted([mean for _, mean in bars] or [0.0])
+    # Rows are singled out only where they tower over the bars, and not where a whole stretch is large.
+    high = max(1.0, means[int(0.9 * (len(means) - 1))])
+    peaks = [peak for peak in sizes.peaks if peak.bytes > _PEAK_FROM * high]
+    largest = max([high, means[-1], *(peak.bytes for peak in peaks)])
+    logarithmic = largest > _LOGARITHMIC_FROM * high
     y, ticks = _logarithmic(sizes.median, largest) if logarithmic else _linear(largest)
     outline = "".join(f"V{y(mean):.1f}H{scale.x(stop):g}" for stop, mean in bars)
     borders = _borders(operation, sizes.edges[-1])
@@ -34,14 +38,14 @@ def row_sizes(operation: Operation) -> Html | None:
         *(plot.left_label(y(tick), words.size(tick)) for tick in ticks),
         *_shards(operation, scale, borders, sizes.cumulative[-1]),
     ]
-    for peak in sizes.peaks:
+    for peak in peaks:
         title = tag("title", f'row {peak.row}: {words.size(peak.bytes)}, most of it in "{peak.column}"')
         marks.append(tag("circle.peak", title, cx=scale.percent(peak.row + 0.5), cy=y(peak.bytes), r=4))
     shape = plot.path("size", f"M0 {_HEIGHT}{outline}V{_HEIGHT}z")
     chart = plot.chart("Row size along the dataset", _HEIGHT, shape, marks, behind=[plot.rule(y(t)) for t in ticks])
     key = [("size", "mean bytes a row")]
     key += [("border", "shard border")] if len(borders) > 2 else []
-    key += [("peak", _largest_rows(sizes))] if sizes.peaks else []
+    key += [("peak", _largest_rows(peaks))] if peaks else []
     note = f"{words.size(sizes.cumulative[-1])} in all; the median row has {words.size(sizes.median)}"
     return section("Row size", chart, legend(key), note=note + ("; logarithmic scale" if logarithmic else ""))
 
@@ -97,6 +101,6 @@ def _shards(operation: Operation, scale: plot.Scale, borders: list[int], total: 
         yield plot.right_label(7, "of the bytes")
 
 
-def _largest_rows(sizes: Sizes) -> str:
-    named = (f'row {peak.row} ({words.size(peak.bytes)}, "{peak.column}")' for peak in sizes.peaks[:_MOST_LISTED])
+def _largest_rows(peaks: list[Peak]) -> str:
+    named = (f'row {peak.row} ({words.size(peak.bytes)}, "{peak.column}")' for peak in peaks[:_MOST_LISTED])
     return f"largest: {', '.join(named)}"

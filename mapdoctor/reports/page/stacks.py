@@ -40,7 +40,7 @@ def _of_workers(operation: Operation) -> Iterator[Labelled]:
         yield _who(operation, tasks) + state, stack
 
 
-def _who(operation: Operation, tasks: list[Task]) -> str:
+def _who(operation: Operation, tasks: Sequence[Task]) -> str:
     number = len({task.worker for task in tasks})
     everyone = 2 < number == len({task.worker for task in operation.tasks})
     return f"all {number} workers" if everyone else words.workers(operation, tasks)
@@ -88,17 +88,30 @@ def _at_fork(operation: Operation) -> Iterator[Labelled]:
 
 
 def _sampled(operation: Operation) -> Iterator[Labelled]:
-    seconds: dict[Stack, float] = defaultdict(float)
-    tasks: dict[Stack, list[Task]] = defaultdict(list)
+    """Samples on the same lines of the user's count as one stack, which ends where they part."""
+    groups: dict[object, list[tuple[Task, list[Frame], float]]] = defaultdict(list)
     for task in operation.tasks:
-        for stack, spent in task.samples.items():
-            seconds[stack] += spent
-            tasks[stack].append(task)
-    total = sum(seconds.values())
-    for stack in sorted(seconds, key=lambda stack: -seconds[stack])[:_MOST_SAMPLED]:
-        if seconds[stack] > total / 20:
-            share = words.share(seconds[stack], total)
-            yield f"{_who(operation, tasks[stack])}: {share} of the samples", own_frames(stack)
+        for sample, seconds in task.samples.items():
+            lines = frozenset(frame[:2] for frame in sample if is_user_file(frame.file))
+            groups[lines or sample].append((task, own_frames(sample), seconds))
+    spent = {key: sum(seconds for _, _, seconds in group) for key, group in groups.items()}
+    total = sum(spent.values())
+    for key in sorted(spent, key=lambda key: -spent[key])[:_MOST_SAMPLED]:
+        if spent[key] > total / 20:
+            tasks, members, weights = zip(*groups[key])
+            yield f"{_who(operation, tasks)}: {words.share(spent[key], total)} of the samples", _trunk(members, weights)
+
+
+def _trunk(members: Sequence[list[Frame]], weights: Sequence[float]) -> list[Frame]:
+    """The heaviest stack, as deep as most of the weight follows it, and at least down to the user's code."""
+    heaviest = members[weights.index(max(weights))]
+    depth = next((index + 1 for index, frame in enumerate(heaviest) if is_user_file(frame.file)), len(heaviest))
+    while depth < len(heaviest):
+        following = (weight for stack, weight in zip(members, weights) if heaviest[depth] in stack)
+        if sum(following) < 0.8 * sum(weights):
+            break
+        depth += 1
+    return heaviest[:depth]
 
 
 def stack_groups(runs: Sequence[Run], labelled: Sequence[Labelled]) -> Html:
@@ -124,7 +137,7 @@ def _frames(runs: Sequence[Run], stack: Stack) -> Iterator[Html]:
     for is_users, group in itertools.groupby(outer, key=lambda frame: is_user_file(frame.file)):
         frames = list(group)
         shown = [_frame(runs, frame) for frame in frames]
-        if is_users:
+        if is_users or len(frames) == 1:
             yield from shown
         else:
             packages = dict.fromkeys(_short_path(frame.file).split("/")[0].removesuffix(".py") for frame in frames)

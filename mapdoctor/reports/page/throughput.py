@@ -13,7 +13,7 @@ _LEAST_STEPS = 4
 
 
 def throughput(operation: Operation) -> Html | None:
-    beats = sum(len(task.beats) for task in operation.tasks) // timing.width(operation)
+    beats = max((sum(len(task.beats) for task in tasks) for tasks in timing.lanes(operation).values()), default=0)
     # A step that holds only a call or two would show the batches, and not the pace.
     calls = sum(task.progress.calls for task in operation.tasks)
     steps = min(_MOST_STEPS, beats, max(_LEAST_STEPS, calls // 2))
@@ -40,18 +40,21 @@ def throughput(operation: Operation) -> Html | None:
 
 
 def _rates(operation: Operation, steps: int, amount: Callable[[Task, int], float]) -> list[float]:
-    """The amount a second in each step. What a task gained is spread evenly over the time since its last gain."""
+    """The amount a second in each step. What a task gained is spread evenly over the time that it took."""
     totals, length = [0.0] * steps, operation.seconds / steps
     for task in operation.tasks:
-        since, had = task.started.t, 0.0
-        points = [(beat.t - beat.quiet, beat.progress.done) for beat in task.beats]
-        for moment, done in [*points, (task.until, task.progress.done)]:
-            has = amount(task, done)
+        gained = seen = task.started.t
+        had, calls = 0.0, 0
+        points = [(beat.t, beat.t - beat.quiet, beat.progress) for beat in task.beats]
+        for now, moment, progress in [*points, (task.until, task.until, task.progress)]:
+            # One call took all the time since the last gain. Many calls ran after the last beat that saw none.
+            since = seen if progress.calls > calls + 1 and seen < moment else gained
+            has, seen = amount(task, progress.done), now
             if has > had and moment > since:
                 first, last = ((each - operation.started.t) / length for each in (since, moment))
                 for step in range(max(0, int(first)), min(steps, int(last) + 1)):
                     totals[step] += (has - had) * (min(last, step + 1) - max(first, step)) / (last - first)
-                since, had = moment, has
+                gained, had, calls = moment, has, progress.calls
     return [total / length for total in totals]
 
 

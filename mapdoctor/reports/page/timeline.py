@@ -30,14 +30,15 @@ class Stall(NamedTuple):
     start: float
     stop: float
     rows: str
-    ongoing: bool = False
+    stuck: bool = False
 
 
-def timeline(run: Run, operation: Operation, hung: bool) -> Html | None:
+def timeline(run: Run, operation: Operation, stuck: set[int]) -> Html | None:
+    """`stuck` has the processes that a finding says cannot go on."""
     lanes = timing.lanes(operation)
     if not lanes or operation.seconds <= 0:
         return None
-    drawing = _Drawing(operation, min(len(lanes), _MOST_LANES), hung, phased=run.header.door != "attach")
+    drawing = _Drawing(operation, min(len(lanes), _MOST_LANES), stuck, phased=run.header.door != "attach")
     for index, (worker, tasks) in enumerate(itertools.islice(lanes.items(), _MOST_LANES)):
         drawing.add_lane(index, worker, tasks)
     note = f"the first {_MOST_LANES} of {len(lanes):,} workers" if len(lanes) > _MOST_LANES else None
@@ -46,8 +47,8 @@ def timeline(run: Run, operation: Operation, hung: bool) -> Html | None:
 
 
 class _Drawing:
-    def __init__(self, operation: Operation, lanes: int, hung: bool, phased: bool) -> None:
-        self.operation, self.hung, self.phased = operation, hung, phased
+    def __init__(self, operation: Operation, lanes: int, stuck: set[int], phased: bool) -> None:
+        self.operation, self.stuck, self.phased = operation, stuck, phased
         self.scale = plot.Scale(operation.started.t, operation.seconds)
         self.pitch = 28 if lanes <= 8 else 18 if lanes <= 32 else 8 if lanes <= 64 else 5
         self.thickness = self.pitch - max(1, self.pitch // 5)
@@ -73,13 +74,19 @@ class _Drawing:
     def add_lane(self, index: int, worker: int, tasks: list[Task]) -> None:
         operation, top = self.operation, index * self.pitch
         middle, hashed = top + self.thickness / 2, operation.started.t + self.hashing
-        self._fill("hashing", operation.started.t, hashed, top)
-        self._fill("startup" if self.phased else "idle", hashed, tasks[0].started.t, top)
-        finish = max(task.until for task in operation.tasks) if operation.succeeded else operation.until
-        for task, following in itertools.zip_longest(tasks, tasks[1:]):
-            self._fill("idle", task.until, following.started.t if following else finish, top)
+        if lost := self._lost_before(tasks[0]):
+            self._fill("startup", lost.until, tasks[0].started.t, top)
+        else:
+            self._fill("hashing", operation.started.t, hashed, top)
+            self._fill("startup" if self.phased else "idle", hashed, tasks[0].started.t, top)
+        for task, following in itertools.pairwise(tasks):
+            self._fill("idle", task.until, following.started.t, top)
+        for task in tasks:
             self._add_task(task, top)
-        self._fill("shutdown", finish, operation.until, top)
+        if tasks[-1].ended or tasks[-1].running:
+            finish = self.last_task.until if operation.succeeded else operation.until
+            self._fill("idle", tasks[-1].until, finish, top)
+            self._fill("shutdown", finish, operation.until, top)
         if self.labelled or index % 8 == 0:
             self.marks.append(plot.left_label(middle, f"worker {worker}" if operation.pooled else "main"))
         if self.phased and (self.labelled or tasks[-1] is self.last_task):
@@ -102,7 +109,7 @@ class _Drawing:
                 self.used.add(name)
                 y += self.thickness * grade / _GRADES
         self._explain(task.started.t, task.until, top, self._described(task))
-        for stall in _stalls(task, self.least_stall):
+        for stall in _stalls(task, self.least_stall, task.started.pid in self.stuck):
             self._add_stall(stall, top)
         self._add_origin(task, top + self.thickness / 2)
         if ending := _bad_ending(self.operation, task):
@@ -136,30 +143,40 @@ class _Drawing:
         return [(name, grade) for name, grade in grades if grade]
 
     def _add_stall(self, stall: Stall, top: float) -> None:
-        stuck = stall.ongoing and self.hung
-        self._fill("stuck" if stuck else "quiet", stall.start, stall.stop, top)
+        self._fill("stuck" if stall.stuck else "quiet", stall.start, stall.stop, top)
         text = f"{words.duration(stall.stop - stall.start)} {stall.rows}".strip()
         self._explain(stall.start, stall.stop, top, text)
         if self.labelled and self.scale.x(stall.stop) - self.scale.x(stall.start) > 14 * len(text):
             x = self.scale.percent(stall.start)
             self.marks.append(tag("text.inside", text, x=x, dx=8, y=top + self.thickness / 2 + 4))
 
+    def _source(self, task: Task) -> Task | None:
+        """The earlier task that had this one's first row."""
+        sources = (
+            other
+            for other in (self.operation.tasks if self.operation.rebalanced else ())
+            if other.started.t < task.started.t
+            and other.started.start <= task.started.start < other.started.start + (other.started.rows or 0)
+        )
+        return max(sources, key=lambda other: other.started.t, default=None)
+
+    def _lost_before(self, task: Task) -> Task | None:
+        source = self._source(task)
+        return (
+            source if source and not (source.succeeded or source.running) and source.until <= task.started.t else None
+        )
+
     def _add_origin(self, task: Task, y: float) -> None:
         """Mark a task that took over another worker's rows, or that follows one that was lost."""
         row = task.started.start
-        sources = [
-            other
-            for other in self.operation.tasks
-            if self.operation.rebalanced
-            and other.started.t < task.started.t
-            and other.started.start <= row < other.started.start + (other.started.rows or 0)
-        ]
-        source = max(sources, key=lambda other: other.started.t, default=None)
-        if source and not source.succeeded and not source.running and source.until <= task.started.t:
-            name, text = "restart", f"restarted at row {row:,}, after worker {source.worker} was lost"
+        if lost := self._lost_before(task):
+            name, text = "restart", f"restarted at row {row:,}, after worker {lost.worker} was lost"
         elif move := self.moves.get(row):
-            whose = f" from worker {source.worker}" if source and source.worker != task.worker else ""
-            name, text = "moved", f"took over rows {move.start:,} to {move.stop - 1:,}{whose}"
+            source = self._source(task)
+            whose = f"from worker {source.worker}" if source and source.worker != task.worker else ""
+            name, text = "moved", f"took over rows {move.start:,} to {move.stop - 1:,} {whose}".strip()
+            if whose and self.labelled and self.scale.x(task.until) - self.scale.x(task.started.t) > 180:
+                self.marks.append(tag("text.taken", whose, x=self.scale.percent(task.started.t), dx=10, y=y + 4))
         else:
             return
         x, radius = self.scale.percent(task.started.t), 4.5 if self.labelled else 2.5
@@ -178,7 +195,7 @@ class _Drawing:
         return f"{words.workers(self.operation, [task])} (pid {task.started.pid}){rows}{done}"
 
 
-def _stalls(task: Task, least: float) -> list[Stall]:
+def _stalls(task: Task, least: float, stuck: bool) -> list[Stall]:
     """Spells without progress. Beats are thinned, so slow calls fill in the ones that they miss."""
     found = [
         Stall(call.t - call.seconds, call.t, _rows(call.row, call.rows))
@@ -186,11 +203,11 @@ def _stalls(task: Task, least: float) -> list[Stall]:
         if call.seconds >= least
     ]
     for beat in reversed(task.beats):
-        if beat.quiet >= least and beat.phase != "yielded":
-            ongoing = beat is task.last and not task.succeeded
+        final = stuck and beat is task.last and not task.succeeded
+        if final or (beat.quiet >= least and beat.phase != "yielded"):
             rows = _rows(beat.row, task.started.step) if task.started.rows else ""
             if not any(known.start <= beat.t - beat.quiet / 2 <= known.stop for known in found):
-                found.append(Stall(max(task.started.t, beat.t - beat.quiet), beat.t, rows, ongoing))
+                found.append(Stall(max(task.started.t, beat.t - beat.quiet), beat.t, rows, final))
     return found
 
 
