@@ -37,8 +37,7 @@ class Dispatcher:
         self._lonely: list[tuple[Shard, range]] = []  # calls that were killed for memory
         self._alone: Piece | None = None
         if splits and sizes is not None:
-            # An async function has many calls under way, so a giant does not hold up the others.
-            shapes = [shard.shape for shard in shards if not shard.shape.is_async]
+            shapes = [shard.shape for shard in shards]
             self._giants = [each for each in schedule.giants(shapes, sizes, crew.size) if self._cut_out(each)]
 
     def _cut_out(self, giant: Giant) -> bool:
@@ -116,15 +115,15 @@ class Dispatcher:
         shape, rows = self._shards[hole[0]].shape, hole[1]
         return rows.start >= shape.group, -self._weights.of(shape, rows.start, rows.stop)
 
-    def observe(self) -> None:
-        """Note how far each piece has come, and stop them all if a call waits to run alone."""
+    def observe(self, halt: bool) -> None:
+        """Note how far each piece has come. On `halt`, or if a call waits to run alone, end each after its call."""
         now = time.monotonic()
         for worker in self._cuttable():
             piece, position = worker.task, self._position(worker)
             pace = self._paces.setdefault(piece.name, _Pace((now, position), (now, position)))
             if now - pace.newer[0] > _PACE_SECONDS and position > pace.newer[1]:
                 pace.older, pace.newer = pace.newer, (now, position)
-            if self._lonely and piece is not self._alone:
+            if halt or (self._lonely and piece is not self._alone):
                 self._cut(worker, position + piece.shape.step)
 
     def _cuttable(self) -> list[Worker]:

@@ -104,7 +104,7 @@ def _deferring(real: Any) -> Any:
 def _flat_map(original: Any) -> Any:
     def wrapper(pool: Any, func: Any, *, kwargs_iterable: Any, **more: Any) -> Iterator[Any]:
         if not isinstance(pool, _DeferredPool):
-            return original(pool, func, kwargs_iterable=kwargs_iterable, **more)  # type: ignore[no-any-return]
+            return original(pool, func, kwargs_iterable=kwargs_iterable, **more)
         operation, jobs = _rebalanced(), list(kwargs_iterable)
         if operation and jobs and not more and func is stock.map_single() and _call.dropped is not None:
             results = mapping.run(operation, pool.size, jobs, _call.may_resume, _call.dropped)

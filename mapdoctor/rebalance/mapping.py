@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Generator
 from typing import Any
 
@@ -30,6 +31,7 @@ from mapdoctor.rebalance.shards import Shard
 
 _MOST_ROWS_TO_WEIGH = 50_000_000  # above this the sizes cost more than they can save
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.02  # between looks at the workers
+_DOUBT_SECONDS = 1.0
 _PROMISE = "pass --assume-stateless if no result depends on {}"
 
 
@@ -76,6 +78,8 @@ class _Map:
         self._operation, self._options, self._crew = operation, operation.options, crew
         self._shards, self._spool = shards, pieces
         self._reasons: set[str] = set()
+        self._has_state = False
+        self._doubted: tuple[Raised, Shard, float] | None = None  # an error, and until when it is held back
         self._by_rank = stock.takes_rank(shards[0].job) and not self._options.assume_stateless
         if self._by_rank:
             why = "the function takes its rank, and a process may keep what it chose by it, such as a device"
@@ -104,7 +108,8 @@ class _Map:
     def work(self) -> Generator[Any, None, None]:
         crew, shown = self._crew, 0
         while any(shard.result is None for shard in self._shards):
-            self._dispatcher.observe()
+            self._resolve_doubt()
+            self._dispatcher.observe(halt=self._doubted is not None)
             while len(crew.busy) < crew.size and (task := self._dispatcher.next_task()):
                 worker = crew.assign(task)
                 worker.spent |= isinstance(task, Trial) or (self._by_rank and isinstance(task, Piece))
@@ -138,10 +143,8 @@ class _Map:
             worker.spent |= isinstance(message, Irregular | Raised)
             self._crew.release(worker)
             shard.strikes.forgive(LOADING)
-        # With state about, a piece that ran ahead of its turn may meet an error that stock would not.
-        premature = isinstance(task, Piece) and not self._dispatcher.splits and task.start > shard.ledger.done_to
-        if isinstance(message, Raised) and not premature:
-            raise message.rebuild()
+        if isinstance(message, Raised):
+            self._on_raised(task, shard, message)
         if isinstance(task, Piece):
             self._dispatcher.ended(task, getattr(message, "memory", None))
             self._throw_away(shard.settle(task))
@@ -156,6 +159,21 @@ class _Map:
         elif isinstance(task, Trial):
             self._end_trial(shard)
 
+    def _on_raised(self, task: Piece | Trial | Join, shard: Shard, raised: Raised) -> None:
+        """A piece that ran ahead of its turn may lack state that earlier rows set up, which stock would have."""
+        if not isinstance(task, Piece) or task.start <= shard.ledger.done_to:
+            raise raised.rebuild()
+        if not self._has_state and not self._doubted:
+            self._doubted = raised, shard, time.monotonic() + _DOUBT_SECONDS
+            self._dispatcher.stop_splitting()
+
+    def _resolve_doubt(self) -> None:
+        """If the shard's first rows show state, the rows run again in their turn. If not, the error stands."""
+        if self._has_state:
+            self._doubted = None
+        elif self._doubted and (self._doubted[1].ledger.done_to or time.monotonic() > self._doubted[2]):
+            raise self._doubted[0].rebuild()
+
     def _throw_away(self, claims: list[Claim]) -> None:
         for claim in claims:
             for worker in self._crew.busy:
@@ -165,8 +183,9 @@ class _Map:
             self._spool.discard(claim.name)
 
     def _on_state(self, worker: Worker, shard: Shard, message: Stateful) -> None:
-        if self._dispatcher.splits:
+        if not self._has_state and self._crew.size > 1 and not self._by_rank:
             self._stay_whole(f"the function {message.what}", _PROMISE.format("that, as with a memo or a lazy load"))
+        self._has_state = True
         self._dispatcher.stop_splitting()
         worker.spent, piece = True, worker.task
         if not isinstance(piece, Piece):
@@ -212,7 +231,8 @@ class _Map:
             shard.strikes.forgive(phase, call)
             self._accuse(shard, task, call, lost)
         if isinstance(task, Piece) and phase in (CALLING, WRITING):
-            self._dispatcher.isolate(shard, call, alone=lost.out_of_memory)
+            fatal = call if phase == CALLING else shape.group_at(call.start)
+            self._dispatcher.isolate(shard, fatal, alone=lost.out_of_memory)
 
     def _accuse(self, shard: Shard, piece: Piece, call: range, lost: Lost) -> None:
         if any(row in call and row not in piece.dropped for row in shard.dropped):

@@ -133,7 +133,7 @@ class PieceRun:
             piece.shape,
             state,
         )
-        self._recorder = (PlainRecorder if piece.plain else Recorder)(folder, piece)
+        self._recorder = PlainRecorder(folder, piece, caller.slots) if piece.plain else Recorder(folder, piece)
         self._position = self._expected_to = piece.start  # the next row to hand out
         self._calls = 0  # since `_expected_to`
         self._ended = False

@@ -38,7 +38,7 @@ class Raised:
         with contextlib.suppress(Exception):
             error = pickle.loads(self._whole or b"")
         if not isinstance(error, kind):
-            base = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+            base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
             error = base.__new__(kind)
         # Unpickling passes `args` to the constructor, which may have made another message of them.
         with contextlib.suppress(Exception):
@@ -63,7 +63,7 @@ def _find(module: str, name: str) -> type[BaseException] | None:
     with contextlib.suppress(Exception):
         found = operator.attrgetter(name)(sys.modules.get(module) or importlib.import_module(module))
         if issubclass(found, BaseException):
-            return found  # type: ignore[no-any-return]
+            return found
     local = (each for each in _subclasses(BaseException) if each.__module__ == module)
     return next((each for each in local if each.__qualname__ == name or each.__name__ == name), None)
 

@@ -69,7 +69,7 @@ def names_in(code: types.CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def lineage(kind: type) -> frozenset[str]:
+def lineage(kind: Any) -> frozenset[str]:
     return frozenset(f"{each.__module__}.{each.__qualname__}" for each in kind.__mro__)
 
 
@@ -185,7 +185,8 @@ def _iterates(value: Any) -> bool:
 def _is_constant(value: Any) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(map(_is_constant, value))
-    return isinstance(value, _ATOMS) or not {_TOKENIZER, "re.Pattern"}.isdisjoint(lineage(type(value)))
+    is_atom = isinstance(value, _ATOMS) or type(value) is object
+    return is_atom or not {_TOKENIZER, "re.Pattern"}.isdisjoint(lineage(type(value)))
 
 
 def _mutable_results(cached: Any) -> list[Any]:
@@ -194,7 +195,7 @@ def _mutable_results(cached: Any) -> list[Any]:
     for held in gc.get_referents(cached):
         if type(held) is dict and held is not vars(cached):
             found += [value for value in held.values() if type(value).__name__ != "_lru_list_elem"]
-        elif held is not vars(cached) and held is not cached.__wrapped__ and type(held) not in (object, type):
+        elif held is not vars(cached) and held is not cached.__wrapped__ and type(held) is not type:
             found.append(held)
     return [each for each in found if not _is_constant(each) and type(each).__name__ != "_HashedSeq"]
 
@@ -243,7 +244,7 @@ def _contents(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _pickles_itself(kind: type) -> bool:
+def _pickles_itself(kind: Any) -> bool:
     """The user's own way to pickle may leave out the very state that we look for."""
     hooks = ("__getstate__", "__reduce__", "__reduce_ex__")
     return any(is_users_class(base) and hook in vars(base) for base in kind.__mro__ for hook in hooks)

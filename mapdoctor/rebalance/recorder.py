@@ -4,13 +4,14 @@ A whole write group is encoded at once if the shard's schema is known. Other res
 a group's types depend on all of its rows, and the schema on the shard's first group.
 """
 
+import functools
 from collections import deque
 from typing import Any
 
 from mapdoctor.rebalance import encoding, journal, stock
 from mapdoctor.rebalance.encoding import Calls, Encoder, Header
 from mapdoctor.rebalance.journal import Output, Part, Span
-from mapdoctor.rebalance.messages import Irregular, Piece
+from mapdoctor.rebalance.messages import CALLING, PHASE, WRITING, Irregular, Piece
 
 SOMETIMES_NONE = "the function returns None for some rows only"
 MIXED_KINDS = "the function returns tables for some rows and dicts for others"
@@ -132,15 +133,21 @@ class Recorder:
 class PlainRecorder(Recorder):
     """Passes every call straight to stock's writer, whatever the function returns. It commits only the whole shard."""
 
-    def __init__(self, folder: str, piece: Piece) -> None:
+    def __init__(self, folder: str, piece: Piece, slots: Any) -> None:
         super().__init__(folder, piece)
+        self._slots = slots
         self.writer.open = self._open  # type: ignore[method-assign]
 
     def _open(self, settings: dict[str, Any]) -> Writer:
         self._encoder = self._encoder or Encoder(self._arrows, settings, None)
         for method in stock.WRITER_METHODS:
-            setattr(self.writer, method, getattr(self._encoder.writer, method))
+            setattr(self.writer, method, functools.partial(self._write, getattr(self._encoder.writer, method)))
         return self.writer
+
+    def _write(self, write: Any, value: Any, **keywords: Any) -> None:
+        self._slots[PHASE] = WRITING  # a fault here is not the row's
+        write(value, **keywords)
+        self._slots[PHASE] = CALLING
 
     def store(self, settled: bool) -> None:
         self._awaited.clear()

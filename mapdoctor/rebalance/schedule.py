@@ -46,7 +46,8 @@ class Giant(NamedTuple):
 
 def giants(shapes: Sequence[Shape], sizes: np.ndarray, workers: int) -> list[Giant]:
     """The calls so large that the map would wait for them if they came last, largest first."""
-    shapes = [shape for shape in shapes if shape.rows]
+    # An async function has many calls under way, so a giant does not hold up the others.
+    shapes = [shape for shape in shapes if shape.rows and not shape.is_async]
     calls = [_call_sizes(shape, sizes) for shape in shapes]
     least = sum(int(each.sum()) for each in calls) * _GIANT_SHARE / workers
     if not any(each.max() > least for each in calls):

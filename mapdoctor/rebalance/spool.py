@@ -1,4 +1,4 @@
-"""The folders that hold a map's pieces while it runs. One beside the cache files outlives the job, as its checkpoint."""
+"""The folders that hold a map's pieces. One beside the cache files outlives the job, as its checkpoint."""
 
 import contextlib
 import fcntl

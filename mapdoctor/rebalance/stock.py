@@ -169,6 +169,12 @@ def run_calls_one_by_one() -> None:
     datasets.config.MAX_NUM_RUNNING_ASYNC_MAP_FUNCTIONS_IN_PARALLEL = 1
 
 
+def keep_one_event_loop() -> None:
+    """Each run of stock's loop would make its own, and a semaphore or a session stays bound to the first."""
+    if module := getattr(arrow_dataset, "asyncio", None):
+        arrow_dataset.asyncio = _Overlay(module, new_event_loop=functools.cache(module.new_event_loop))
+
+
 def as_arrow(job: Job) -> Any:
     return job["shard"].with_format("arrow")
 

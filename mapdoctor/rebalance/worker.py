@@ -54,6 +54,7 @@ def worker(connection: socket.socket, briefing: Briefing | None = None) -> None:
     # Ctrl-C reaches the whole group, and what follows is for the parent to say. SIG_IGN would outlive an exec.
     signal.signal(signal.SIGINT, lambda *_: None)
     os.environ.update(briefing.environment)
+    stock.keep_one_event_loop()
     tasks, pid = _Tasks(channel, briefing), os.getpid()
     while (task := channel.receive()) is not None:
         reply = tasks.perform(task)

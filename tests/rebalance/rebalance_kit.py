@@ -15,10 +15,10 @@ import psutil
 import pyarrow as pa
 
 from mapdoctor import boot
-from mapdoctor.probe import session
+from mapdoctor.probe import session, state
 from mapdoctor.rebalance import dispatch, piece, schedule
 from mapdoctor.wire import events
-from mapdoctor.wire.exchange import Exchange, Settings
+from mapdoctor.wire.exchange import Exchange, Replace, Settings
 from mapdoctor.wire.options import Options
 
 
@@ -33,23 +33,41 @@ class Run:
 
 
 @contextlib.contextmanager
-def rebalanced(**options):
+def probed():
+    """Maps are stock's until a `rebalanced` block. Blocks inside one of these share a fork server."""
+    if state.active:
+        yield state.active
+        return
     before = set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory() as folder:
-        run = Run(Exchange(folder))
-        run.exchange.post(Settings("watch", os.getpid(), folder, Options(rebalance=True, **options)))
-        session.start(folder)
+        Exchange(folder).post(Settings("watch", os.getpid(), folder))
         try:
+            probe = session.start(folder)
             boot.add_rebalancing()
-            yield run
-            run.did("")
-        except BaseException:
-            run.did("")
-            raise
+            yield probe
         finally:
             session.stop()
-            left = set(psutil.Process().children(recursive=True)) - before
-            assert not [each for each in left if "resource_tracker" not in " ".join(each.cmdline())]
+    left = set(psutil.Process().children(recursive=True)) - before
+    assert not [each for each in left if "resource_tracker" not in " ".join(each.cmdline())]
+
+
+@contextlib.contextmanager
+def rebalanced(**options):
+    os.environ.pop("PYTEST_CURRENT_TEST", None)  # another environment means another server
+    with probed() as probe:
+        probe.exchange.new_events()
+        probe.blocks["test"] = Options(rebalance=True, **options)
+        run = Run(probe.exchange)
+        try:
+            yield run
+        finally:
+            del probe.blocks["test"]
+            run.did("")
+
+
+def order_replacement(fork_at_fault):
+    """From inside a worker: what the supervisor would do about the hang that follows."""
+    state.active.exchange.post(Replace(fork_at_fault), os.getpid())
 
 
 @contextlib.contextmanager

@@ -44,8 +44,12 @@ def early(first, then):
     return lambda row: {"out": first if row["n"] % 30 < 2 else then}
 
 
+AT_ONCE = asyncio.Semaphore(2)
+
+
 async def slowly(row):
-    await asyncio.sleep(0.001 * (row["n"] % 3))
+    async with AT_ONCE:
+        await asyncio.sleep(0.001 * (row["n"] % 3))
     return {"out": row["n"] * 2}
 
 

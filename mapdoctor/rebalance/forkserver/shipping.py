@@ -6,6 +6,7 @@ top level never runs twice, and neither an edit on disk nor a setting changed si
 
 import dis
 import functools
+import marshal
 import os
 import pickle
 import sys
@@ -54,6 +55,7 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: Any, packer: "_Packer") -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._packer = packer
+        self.classes: list[type] = []  # that belong under their names, so that the worker can pickle their objects
         self.globals_ref.update({id(vars(module)): _Globals(name) for name, module in packer.modules.items()})
 
     def reducer_override(self, value: Any) -> Any:
@@ -63,8 +65,12 @@ class _Pickler(cloudpickle.Pickler):
         if kind is types.FunctionType and (is_users(value.__globals__) or value.__module__ in packer.modules):
             return self._dynamic_function_reduce(value)
         if issubclass(kind, type) and is_users_class(value):
+            if vars(sys.modules[value.__module__]).get(value.__name__) is value:
+                self.classes.append(value)
             return cloudpickle.cloudpickle._dynamic_class_reduce(value)
-        if kind is types.ModuleType and packer.modules.get(value.__name__) is value:
+        if kind is types.CodeType:  # cloudpickle would drop the file's name, which tracebacks and reports need
+            return marshal.loads, (marshal.dumps(value),)
+        if kind is types.ModuleType and value in packer.modules.values():
             return _module, (value.__name__,)
         reduced = packer.tables.reduce(value) if kind is pa.Table else machinery.reduce(value, packer.note)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
@@ -113,6 +119,7 @@ class _Packer:
             for variable in variables:
                 pickler.dump((variable.namespace and variable.namespace["__name__"], variable.name, variable.value))
             pickler.dump((load, settings.known(), settings.logging_setup(self.note)))
+            pickler.dump(pickler.classes)
 
     def _versions(self) -> dict[str, str]:
         versions = {name: _version(name) for name in {"datasets", *(name.partition(".")[0] for name in self.libraries)}}
@@ -234,11 +241,13 @@ def _unpack(path: str) -> Any:
         for _ in range(load()):
             module_name, name, value = load()
             _namespace(module_name)[name] = value
-        cargo, known, logging_setup = load()
+        loaded, known, logging_setup = load()
+        for kind in load():
+            _namespace(kind.__module__)[kind.__name__] = kind
     for name, version in versions.items():
         if _version(name) not in (None, version):
             why = f"the job imported version {version}, and {_version(name)} is installed now"
             raise MapdoctorError(f"`{name}` cannot be carried to the fork server: {why}", "restart the job")
     settings.apply_known(known)
     settings.apply_logging(logging_setup)
-    return cargo
+    return loaded

@@ -1,0 +1,169 @@
+"""Time `--rebalance` beside stock `datasets`, in one run.
+
+    python repro/bench_rebalance.py [skew] [tokenizer] [overhead] [memory]
+
+Every figure is a ratio to a stock run on the same machine, and the best of `--repeat` runs. Run it on an idle machine.
+"""
+
+import argparse
+import contextlib
+import os
+import resource
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+from datasets import Dataset
+
+import mapdoctor
+
+WORKERS, ROWS, IDEAL_SECONDS = 16, 6400, 6.0
+
+
+def cpu_seconds():
+    """Of this process, and of the children that it has waited for."""
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
+def measure(transform, rebalance):
+    """Wall and CPU seconds of the map alone, without the start of the supervisor."""
+    with tempfile.TemporaryDirectory() as out:
+        with mapdoctor.watch(rebalance=True, out=out) if rebalance else contextlib.nullcontext():
+            started, cpu = time.monotonic(), cpu_seconds()
+            transform()
+            return time.monotonic() - started, cpu_seconds() - cpu
+
+
+def best(runs, repeat):
+    """The least wall and CPU time of each (transform, rebalance), taken in turns so that all meet the same load."""
+    rounds = [[measure(*run) for run in runs] for _ in range(repeat)]
+    return [tuple(map(min, zip(*times))) for times in zip(*rounds)]
+
+
+def on_disk(dataset, folder):
+    dataset.save_to_disk(folder)
+    return datasets.load_from_disk(folder)
+
+
+def uncached(dataset, function, **options):
+    def transform():
+        dataset.map(function, **options)
+        dataset.cleanup_cache_files()
+
+    return transform
+
+
+def sleep(row):
+    time.sleep(row["seconds"])
+    return {"length": len(row["text"])}
+
+
+def skew(folder, repeat):
+    """Sleeping rows stand in for 16 cores. Every shape has the same total work."""
+
+    def shaped(name, costs, follows_size):
+        scale = IDEAL_SECONDS * WORKERS / sum(costs)
+        texts = ["x" * int(100 * (cost if follows_size else 1)) for cost in costs]
+        rows = Dataset.from_dict({"text": texts, "seconds": [cost * scale for cost in costs]})
+        return uncached(on_disk(rows, f"{folder}/{name}"), sleep, num_proc=WORKERS)
+
+    shapes = {
+        "long documents last": ([1] * (ROWS - ROWS // 16) + [12] * (ROWS // 16), True),
+        "a hot region of ordinary rows": ([1] * (ROWS // 2) + [22] * (ROWS // 16) + [1] * (ROWS * 7 // 16), False),
+        "one giant last row": ([1] * (ROWS - 1) + [ROWS // 18], True),
+    }
+    [(even, _)] = best([(shaped("even", [1] * ROWS, True), False)], repeat)
+    print(f"{WORKERS} workers on sleeping rows; stock takes {even:.2f} s on even work")
+    for name, (costs, follows_size) in shapes.items():
+        transform = shaped(name, costs, follows_size)
+        [(stock, _)], [(ours, _)] = best([(transform, False)], 1), best([(transform, True)], repeat)
+        print(f"  {name:32} stock {stock / even:5.2f}x   rebalance {ours / even:5.2f}x")
+
+
+def tokenizer(folder, repeat):
+    from transformers import AutoTokenizer
+
+    encode = AutoTokenizer.from_pretrained("openai-community/gpt2", model_max_length=10**9)
+    library = Path(sysconfig.get_path("stdlib"))
+    files = (path for path in library.rglob("*.py") if "site-packages" not in path.parts)
+    texts = sorted((path.read_text(errors="ignore") for path in files), key=len)
+    sorted_rows = on_disk(Dataset.from_dict({"text": texts}), f"{folder}/sorted")
+    spread_rows = on_disk(Dataset.from_dict({"text": texts[::2] + texts[1::2]}), f"{folder}/spread")
+    print(f"GPT-2's tokenizer on Python's library ({len(texts)} files, {sum(map(len, texts)) >> 20} MB), 2 workers")
+    for name, options in {"row by row": {}, "batches of 16": {"batched": True, "batch_size": 16}}.items():
+        spread, by_size = (
+            uncached(rows, lambda row: encode(row["text"]), num_proc=2, **options)
+            for rows in (spread_rows, sorted_rows)
+        )
+        (even, _), (stock, _), (ours, _) = best([(spread, False), (by_size, False), (by_size, True)], repeat)
+        print(f"  {name:14} spread {even:.2f} s; sorted: stock {stock / even:5.2f}x   rebalance {ours / even:5.2f}x")
+
+
+def overhead(folder, repeat):
+    print("CPU time on even, trivial rows, 2 workers")
+    for name, rows, function, options in (
+        ("row by row", 300_000, lambda row: {"m": row["n"] + 1}, {}),
+        ("batches", 10_000_000, lambda batch: {"m": batch["n"]}, {"batched": True}),
+    ):
+        dataset = on_disk(Dataset(pa.table({"n": pa.array(range(rows))})), f"{folder}/{name}")
+        transform = uncached(dataset, function, num_proc=2, **options)
+        (_, stock), (_, ours) = best([(transform, False), (transform, True)], repeat)
+        print(f"  {name:14} stock {stock:.2f} s   rebalance {ours / stock:5.3f}x")
+
+
+def memory(folder, repeat):
+    print("Peak private memory of a job with one slow shard, by the size of its output")
+    for rows in (20_000, 200_000):
+        on_disk(Dataset.from_dict({"n": range(rows)}), f"{folder}/{rows}")
+        stock, ours = (peak_of_job(f"{folder}/{rows}", rebalance) for rebalance in (False, True))
+        print(f"  {rows // 100:5} MB   stock {stock >> 20} MB   rebalance {ours >> 20} MB")
+
+
+MEMORY_JOB = """
+import sys, datasets
+dataset = datasets.load_from_disk(sys.argv[1])
+half = len(dataset) // 2
+dataset.map(lambda row: {"text": "x" * 10_000, "sum": sum(range(9000 * (row["n"] > half)))}, num_proc=2)
+dataset.cleanup_cache_files()
+"""
+
+
+def peak_of_job(path, rebalance):
+    """The most anonymous memory that any one process of the job held."""
+    import psutil
+
+    door = [Path(sys.executable).with_name("mapdoctor"), "run", "--rebalance", "--out", f"{path}.out", "--"]
+    command = [*(door if rebalance else []), sys.executable, "-c", MEMORY_JOB, path]
+    job, peak = psutil.Popen(command, stderr=subprocess.DEVNULL), 0
+    while job.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            usages = [each.memory_info() for each in (job, *job.children(recursive=True))]
+            peak = max(peak, *(usage.rss - usage.shared for usage in usages))
+        time.sleep(0.02)
+    if job.returncode:
+        sys.exit(f"the job ended with status {job.returncode}")
+    return peak
+
+
+def main():
+    parts = {part.__name__: part for part in (skew, tokenizer, overhead, memory)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    parser.add_argument("--repeat", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    datasets.disable_progress_bars()
+    print(f"datasets {datasets.__version__}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+    for name in arguments.parts or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](folder, arguments.repeat)
+
+
+if __name__ == "__main__":
+    main()
