@@ -5,6 +5,7 @@ import contextlib
 import io
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -23,14 +24,14 @@ from mapdoctor.diagnoses.analysis import stacks
 from mapdoctor.observe.pyspy import PySpy
 from mapdoctor.record import folder as folders
 from mapdoctor.record.run import Run, Task
-from mapdoctor.reports.live import frame
+from mapdoctor.reports.live import frame, most_urgent
 from mapdoctor.reports.terminal import printable
 from mapdoctor.reports.verdict import Verdict
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.frames import user_frame
 
 _INTERVAL = 0.5
-_PEEK_SECONDS = 0.03  # in each frame
+_FIRST_PEEK, _LATER_PEEKS = 0.4, 0.03  # seconds of each frame that go to reading stacks
 _REST = 4  # times as long as a frame took, so that a large job does not lose a core to its viewer
 
 
@@ -74,17 +75,19 @@ class _Job:
         self.live = any(map(folders.is_live, runs, self._readers))
         self.verdict = Verdict(runs, diagnose(runs, self._settled))
         if self.live:
-            self._peek(runs)
+            self._peek()
 
-    def _peek(self, runs: list[Run]) -> None:
-        """The supervisor samples seldom, to spare the job. While someone watches, workers here are read in turn.
+    def _peek(self) -> None:
+        """The supervisor samples seldom, to spare the job. While someone watches, the listed workers are read in turn.
 
         Nothing is paused. Where py-spy may not read them, the record's last samples stand.
         """
         host, began = socket.gethostname(), time.monotonic()
-        local = [(run, task) for run in runs if run.header.host == host for task in run.tasks.values() if task.running]
+        budget = _LATER_PEEKS if self._peeked else _FIRST_PEEK
+        listed = most_urgent(self.verdict)[: shutil.get_terminal_size().lines]
+        local = [(run, task) for run, task in listed if run.header.host == host]
         for run, task in sorted(local, key=lambda pair: self._peeked.get(pair[1], 0.0)):
-            if self._spy.problem or time.monotonic() - began > _PEEK_SECONDS:
+            if self._spy.problem or time.monotonic() - began > budget:
                 break
             self._peeked[task] = time.monotonic()
             for thread in self._spy.dump(task.started.pid) if _belongs(task.started.pid, run) else ():

@@ -4,7 +4,7 @@ import sys
 
 from rich.text import Text
 
-from mapdoctor.record.run import Operation, Run
+from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.reports.live import cells, progress
 from mapdoctor.reports.live.findings import findings
 from mapdoctor.reports.live.workers import table, workers_of
@@ -17,14 +17,7 @@ def frame(verdict: Verdict, width: int, height: int | None = None, *, live: bool
     """A view that fits the screen. Without a height, it lists every worker and finding."""
     height = sys.maxsize if height is None else height
     shown = _current(verdict)
-    stuck = {
-        (operation, pid)
-        for finding in verdict.findings
-        if finding.hang
-        for operation in finding.operations
-        for pid in finding.pids
-    }
-    workers = workers_of(shown, stuck)
+    workers = workers_of(shown, verdict.findings)
     head = [progress.title(verdict, width, live, hint), Text()]
     if shown:
         head += [*progress.operations(shown, workers, width, live), *progress.totals(shown, width)]
@@ -40,6 +33,12 @@ def frame(verdict: Verdict, width: int, height: int | None = None, *, live: bool
         line.rstrip()
         line.truncate(width, overflow="ellipsis")
     return Text("\n", no_wrap=True).join(lines)
+
+
+def most_urgent(verdict: Verdict) -> list[tuple[Run, Task]]:
+    """The running tasks, in the order in which they get a line on a screen that cannot list them all."""
+    workers = sorted(workers_of(_current(verdict), verdict.findings), key=lambda worker: worker.urgency)
+    return [(worker.run, worker.task) for worker in workers if worker.task.running]
 
 
 def _current(verdict: Verdict) -> list[tuple[Run, Operation]]:

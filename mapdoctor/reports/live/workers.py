@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from mapdoctor.diagnoses.analysis import stacks, timing, words
+from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.reports.live import cells
 from mapdoctor.wire.frames import Frame
@@ -55,15 +56,19 @@ class Worker:
 
     @property
     def share(self) -> float:
-        return next((each for each in (self.bytes_share, self.rows_share) if each is not None), 0.0)
+        """By bytes, or else by rows, or else, as for a builder, by time."""
+        by_time = self.task.seconds / (self.task.seconds + self.left) if self.left and self.left > 0 else 0.0
+        return next((each for each in (self.bytes_share, self.rows_share) if each is not None), by_time)
 
     @property
     def urgency(self) -> tuple[int, float]:
         return list(_STYLES).index(self.state), -(math.inf if self.left is None else self.left)
 
 
-def workers_of(shown: Sequence[tuple[Run, Operation]], stuck: set[tuple[Operation, int]]) -> list[Worker]:
+def workers_of(shown: Sequence[tuple[Run, Operation]], findings: Sequence[Finding]) -> list[Worker]:
     """With several operations, a label begins with the rank, or else with the operation's place on the screen."""
+    hangs = [finding for finding in findings if finding.hang]
+    stuck = {(operation, pid) for each in hangs for operation in each.operations for pid in each.pids}
     found = []
     for prefix, (run, operation) in zip(prefixes(shown), shown):
         patience = max(_LEAST_PATIENCE, 4 * (timing.typical_call(operation) or 0.0))

@@ -212,7 +212,8 @@ def _stalls(task: Task, least: float, stuck: bool) -> list[Stall]:
 
 
 def _rows(first: int, number: int) -> str:
-    return f"on row {first}" if number == 1 else f"on the batch at row {first}"
+    """The number is 0 where the size of a call is not known."""
+    return f"on the batch at row {first}" if number > 1 else f"{'on' if number else 'at'} row {first}"
 
 
 def _bad_ending(operation: Operation, task: Task) -> str | None:
