@@ -53,6 +53,7 @@ def add_rebalancing() -> None:
         if "datasets.arrow_dataset" in sys.modules:
             from mapdoctor import rebalance
 
-            rebalance.install(active.patches)
+            if hasattr(rebalance, "install"):  # not in the fork server, where `rebalance` is what imports datasets
+                rebalance.install(active.patches)
 
     active.when_imported("datasets", install)

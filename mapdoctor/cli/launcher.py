@@ -126,7 +126,7 @@ def _wait(job: int, exchange: Exchange, supervisor: process.SupervisorProcess, w
             continue
         arrived = time.monotonic()
         if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:
-            exchange.emit(events.Signalled(number.name))
+            exchange.emit(events.Signalled(signal.Signals(number).name))
             supervisor.wait_for(exchange, "snapshot", _SNAPSHOT_SECONDS)
         if status is None:
             # A job with a group of its own, such as `timeout`, does not get what is sent to ours.

@@ -1,11 +1,8 @@
 """Turns the function's results into Arrow messages with stock's own writer, one write group at a time."""
 
 import contextlib
-import io
 import os
 import pickle
-import sys
-from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
@@ -14,19 +11,9 @@ import xxhash
 
 from mapdoctor.rebalance import stock
 from mapdoctor.rebalance.journal import Output
-from mapdoctor.rebalance.messages import Irregular
+from mapdoctor.rebalance.results import Calls
 
 END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
-
-
-@dataclass
-class Calls:
-    """Calls of one method of a writer."""
-
-    settings: dict[str, Any]  # of the writer
-    method: str
-    values: list[Any]
-    keywords: dict[str, Any] = field(default_factory=dict)
 
 
 class Header:
@@ -105,38 +92,3 @@ class Encoder:
             self.writer.finalize(close_stream=False)
             self._sink.output = output
             self.flush()
-
-
-class _ResultPickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, pa.Array):  # a slice would take its whole buffer along
-            return pa.concat_arrays([value]).__reduce__()
-        image = sys.modules.get("PIL.Image")
-        if image and isinstance(value, image.Image):  # these decide how it is stored, and its own pickle loses them
-            kept = {name: getattr(value, name) for name in ("filename", "format") if hasattr(value, name)}
-            return _image, (pickle.dumps(value), kept)
-        return super().reducer_override(value)
-
-
-def _image(data: bytes, attributes: dict[str, Any]) -> Any:
-    image = pickle.loads(data)
-    vars(image).update(attributes)
-    return image
-
-
-def pickled(calls: Calls) -> memoryview:
-    buffer = io.BytesIO()
-    try:
-        _ResultPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(
-            (calls.settings, calls.method, calls.values, calls.keywords)
-        )
-    except Exception as error:
-        raise Irregular("the function returns values that cannot be pickled") from error
-    return buffer.getbuffer()
-
-
-def unpickled(data: bytes) -> Calls:
-    try:
-        return Calls(*pickle.loads(data))
-    except Exception as error:
-        raise Irregular("the function returns values that cannot be unpickled") from error

@@ -7,8 +7,8 @@ import contextlib
 import functools
 from itertools import takewhile
 
-from mapdoctor.rebalance import encoding, journal
-from mapdoctor.rebalance.encoding import Calls, Encoder, Header
+from mapdoctor.rebalance import journal, results, stock
+from mapdoctor.rebalance.encoding import Encoder, Header
 from mapdoctor.rebalance.journal import Output, Part, Span
 from mapdoctor.rebalance.messages import Irregular, Join
 from mapdoctor.rebalance.recorder import agreed_method
@@ -24,18 +24,15 @@ class _Stream:
         self._folder, self._shape, self._output = folder, task.shape, output
         self.header = header
         self._encoder: Encoder | None = None
-        self._group: Calls | None = None
+        self._group: list[results.Calls] = []
         self._group_end = 0
 
     def add(self, part: Part) -> None:
         if part.kind == "calls":
             if part.stop > self._group_end:
                 self.end_group()
-            calls = encoding.unpickled(journal.content(self._folder, part.extent))
-            if self._group:
-                self._group.values += calls.values
-            else:
-                self._group, self._group_end = calls, self._shape.group_at(part.stop - 1).stop
+            self._group.append(results.unpickled(journal.content(self._folder, part.extent)))
+            self._group_end = self._shape.group_at(part.stop - 1).stop
         elif part.kind == "arrow":
             self.end_group()
             self._encoder = None  # it would not know of the dictionaries in between
@@ -46,9 +43,10 @@ class _Stream:
                     self._output.write(block)
 
     def end_group(self) -> None:
-        group, self._group = self._group, None
-        if group:
-            self._encoder = self._encoder or Encoder(self._output, group.settings, self.header)
+        parts, self._group = self._group, []
+        if parts:
+            self._encoder = self._encoder or Encoder(self._output, parts[0].settings, self.header)
+            group = results.whole_group(parts, stock.expected_schema(self._encoder.writer))
             if group.values:
                 self._encoder.write_group(group, self._shape.merges)
             self.header = self._encoder.header

@@ -68,9 +68,14 @@ def names_in(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for each in codes_in(code) for name in each.co_names))
 
 
-@functools.lru_cache(maxsize=4096)
 def lineage(kind: Any) -> frozenset[str]:
-    return frozenset(f"{each.__module__}.{each.__qualname__}" for each in kind.__mro__)
+    """The full names of a class and its bases, to know a library's object without importing the library."""
+    return _names_of(kind.__mro__)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_of(classes: tuple[type, ...]) -> frozenset[str]:
+    return frozenset(f"{each.__module__}.{each.__qualname__}" for each in classes)
 
 
 def _seen(*parts: Any) -> None:
@@ -243,11 +248,10 @@ def _contents(value: Any) -> Any:
     return attributes, held, items, repr(value) if kind.__module__ == "itertools" else None
 
 
-@functools.lru_cache(maxsize=4096)
 def _pickles_itself(kind: Any) -> bool:
     """The user's own way to pickle may leave out the very state that we look for."""
     hooks = ("__getstate__", "__reduce__", "__reduce_ex__")
-    return any(is_users_class(base) and hook in vars(base) for base in kind.__mro__ for hook in hooks)
+    return any(hook in vars(base) and is_users_class(base) for base in kind.__mro__ for hook in hooks)
 
 
 def _is_mapped(array: Any) -> bool:

@@ -8,10 +8,11 @@ import functools
 from collections import deque
 from typing import Any
 
-from mapdoctor.rebalance import encoding, journal, stock
-from mapdoctor.rebalance.encoding import Calls, Encoder, Header
+from mapdoctor.rebalance import journal, results, stock
+from mapdoctor.rebalance.encoding import Encoder, Header
 from mapdoctor.rebalance.journal import Output, Part, Span
 from mapdoctor.rebalance.messages import CALLING, PHASE, WRITING, Irregular, Piece
+from mapdoctor.rebalance.results import Calls
 
 SOMETIMES_NONE = "the function returns None for some rows only"
 MIXED_KINDS = "the function returns tables for some rows and dicts for others"
@@ -90,7 +91,7 @@ class Recorder:
                 self._keep_header()
         else:
             self._end_arrow_part()
-            self._pickles.write(encoding.pickled(calls))
+            self._pickles.write(results.pickled(calls))
             self._span.parts.append(Part("calls", self._pickles.take(), stop))
 
     def _new_encoder(self) -> Encoder | None:
@@ -118,7 +119,7 @@ class Recorder:
         self._end_arrow_part()
         if self._encoder and not self._encoder.header and not span.parts:
             # No row came out yet. The join needs the writer's settings to end a shard that stays empty.
-            self._pickles.write(encoding.pickled(Calls(self.writer.settings, self._method, [])))
+            self._pickles.write(results.pickled(Calls(self.writer.settings, self._method, [])))
             span.parts.append(Part("calls", self._pickles.take(), span.stop))
         span.method = self._method
         span.dropped = [row for row in self._piece.dropped if span.start <= row < span.stop]

@@ -252,6 +252,10 @@ def header_of(writer: Any) -> tuple[Any, Any] | None:
     return None if writer._schema is None else (writer._schema, writer._features)
 
 
+def expected_schema(writer: Any) -> pa.Schema:
+    return writer.schema or pa.schema([])
+
+
 def merge_masks(results: list[Any]) -> Any:
     return {"indices": [index for result in results for index in result["indices"]]}
 

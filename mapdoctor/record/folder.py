@@ -29,7 +29,7 @@ def cache_home() -> Path:
 def claim(out: str | None, latest: bool = True) -> Path:
     """Make a run's folder. It takes over `out` from a finished run, and goes beside one that is still running."""
     try:
-        folder = _claim_chosen(Path(out)) if out else _new_folder()
+        folder = _claim_chosen(Path(out)) if out else _take(new_folder())
     except OSError as error:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise MapdoctorError(f"cannot write to the run folder {out}: {reason}", "choose another folder") from None
@@ -49,12 +49,12 @@ def _take(folder: Path) -> Path:
     return folder
 
 
-def _new_folder() -> Path:
-    stamp = time.strftime("%Y%m%d-%H%M%S-")
+def new_folder(prefix: str = "") -> Path:
+    stamp = prefix + time.strftime("%Y%m%d-%H%M%S-")
     try:
-        return _take(Path(tempfile.mkdtemp(prefix=stamp, dir=_private_folder(cache_home() / "runs"))))
+        return Path(tempfile.mkdtemp(prefix=stamp, dir=_private_folder(cache_home() / "runs")))
     except OSError:  # a container with a read-only home
-        return _take(Path(tempfile.mkdtemp(prefix=f"mapdoctor-{stamp}")))
+        return Path(tempfile.mkdtemp(prefix=f"mapdoctor-{stamp}"))
 
 
 def _claim_chosen(folder: Path) -> Path:

@@ -68,7 +68,7 @@ class Verdict:
         counts = [(severity, sum(each.severity == severity for each in self.findings)) for severity in SEVERITIES]
         found = words.listed(words.count(number, severity) for severity, number in counts if number)
         if not self.loud:
-            found = f"no problems, but {found}" if found else "no problems found"
+            found = f"no problems and {found}" if found else "no problems found"
         if not operations:
             return f"{found}; no datasets operation was seen"
         rows = words.count(sum(map(timing.rows_done, operations)), "row")

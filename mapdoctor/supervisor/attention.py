@@ -55,11 +55,13 @@ class Attention:
         quiet = [each for each in tasks if now - each.since > 0.5 and each.held != "stopped"]
         typical = {operation: timing.typical_call(operation) or 0.0 for operation in {each.operation for each in quiet}}
         for task in sorted(quiet, key=lambda each: self._state(each.pid).looked):
-            process = task.task.process
-            if self._may_be_provable(process, now) or self._is_due(task, process, 3 * typical[task.operation], now):
+            process, usual = task.task.process, 3 * typical[task.operation]
+            if self._may_be_provable(process, now) or self._is_due(task, task.since, process, usual, now):
                 looked |= self._look_at_task(task, now)
         for lull in lulls:
-            if now - lull.since > 1 and lull.held != "stopped" and self._is_due(lull, lull.operation.process, 0, now):
+            # A pool that has lost a thread may spin, so a busy parent gets a look too.
+            since = lull.unchanged_since if lull.polling and now - lull.since < 1 else lull.since
+            if now - since > 1 and lull.held != "stopped" and self._is_due(lull, since, lull.operation.process, 0, now):
                 looked |= self._look_at_operation(lull, now)
         for process in others:
             looked |= self._attend_to_other(process, others, now)
@@ -93,9 +95,9 @@ class Attention:
         provable = threads and all(thread.in_futex for thread in threads) and sum(not t.sealed for t in threads) <= 2
         return bool(provable) and before == state.sealed != state.proof_sought
 
-    def _is_due(self, watchdog: Watchdog, process: Process, usual: float, now: float) -> bool:
-        quiet, looked = now - watchdog.since, self._state(process.pid).looked
-        if looked > watchdog.since and now - looked < min(600, max(1.0, (looked - watchdog.since) * 0.6)):
+    def _is_due(self, watchdog: Watchdog, since: float, process: Process, usual: float, now: float) -> bool:
+        quiet, looked = now - since, self._state(process.pid).looked
+        if looked > since and now - looked < min(600, max(1.0, (looked - since) * 0.6)):
             return False
         if quiet > 0.3 * min(stalls.report_after(self._run, watchdog.operation), 600) and quiet > 1:
             return True
@@ -141,7 +143,8 @@ class Attention:
         look = self._look(watchdog.operation.process)
         if look:
             self._note_debugger(watchdog, look, now)
-            for worker in self._least_seen(_living_workers(watchdog.operation))[:8]:
+            idle = _living_workers(watchdog.operation) if now - watchdog.since > 1 else []
+            for worker in self._least_seen(idle)[:8]:
                 self._look(worker)
         return look is not None
 

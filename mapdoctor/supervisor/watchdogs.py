@@ -163,18 +163,24 @@ class OperationWatchdog(Watchdog):
         super().__init__(operation, recorder, tree, now)
         self._progress: object = None
         self._reported = now
+        self.unchanged_since = now  # like `since`, but being busy does not count
+
+    @property
+    def polling(self) -> bool:
+        """The parent asks its pool for results, which is I/O but no progress."""
+        stages, started = self.operation.stages, self.operation.started
+        return "dispatched" in stages and "collected" not in stages and not started.options.rebalance
 
     def update(self, now: float, covered: bool) -> None:
         operation = self.operation
         progress = (len(operation.tasks), len(operation.stages), len(operation.workers), len(operation.rebalanced))
         if covered or progress != self._progress:
             self.hold("", now)
-            self.since, self._progress = now, progress
+            self.since, self.unchanged_since, self._progress = now, now, progress
         elif now - self.since > 0.2:
             collected = "collected" in operation.stages
             pids = [operation.process.pid, *(worker.pid for worker in operation.workers if not collected)]
-            polling = "dispatched" in operation.stages and not collected and not operation.started.options.rebalance
-            if self._activity.seen(pids, now, count_io=not polling) and self.held != "debugger":
+            if self._activity.seen(pids, now, count_io=not self.polling) and self.held != "debugger":
                 self.since = now
             self._follow_stops(self._activity.stopped, now)
         quiet = 0.0 if self.held or now - self.since < 1 else now - self.since

@@ -31,7 +31,7 @@ def plain(value: Any) -> Any:
 def _defaults(kind: Any) -> list[tuple[str, Any]]:
     empty = (list, dict)
     return [
-        (field.name, field.default_factory() if field.default_factory in empty else field.default)  # type: ignore[misc]
+        (field.name, field.default_factory() if field.default_factory in empty else field.default)
         for field in dataclasses.fields(kind)
     ]
 

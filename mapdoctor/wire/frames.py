@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/src/(datasets|transformers)/|^<frozen ")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _DEEPEST = 200
 
 
@@ -32,8 +33,10 @@ def is_probe_file(file: str) -> bool:
 
 
 def user_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost frame in the user's own code."""
-    return next((frame for frame in reversed(stack) if is_user_file(frame.file)), None)
+    """The innermost frame in the user's own code. A comprehension goes by the name of its function."""
+    own = [frame for frame in stack if is_user_file(frame.file)]
+    names = [frame.function for frame in own if frame.function not in _COMPREHENSIONS]
+    return own[-1]._replace(function=names[-1] if names else own[-1].function) if own else None
 
 
 def stack_of(frame: FrameType | None) -> list[Frame]:

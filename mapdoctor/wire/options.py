@@ -60,6 +60,10 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
 NAMES = tuple(_PARSERS)
 
 
+def variable(name: str) -> str:
+    return f"MAPDOCTOR_{name.upper()}"
+
+
 def _parse(name: str, value: Any, spelled: str) -> Any:
     parse, expected = _PARSERS[name]
     try:
@@ -72,11 +76,10 @@ def resolve(given: Mapping[str, Any], base: Options | None = None, spell: Callab
     """Lay the given values over `base`, or else over the MAPDOCTOR_* variables. None means not given."""
     values = {}
     for name in NAMES:
-        variable = f"MAPDOCTOR_{name.upper()}"
         if given.get(name) is not None:
             values[name] = _parse(name, given[name], spell(name))
-        elif base is None and os.environ.get(variable):
-            values[name] = _parse(name, os.environ[variable], variable)
+        elif base is None and os.environ.get(variable(name)):
+            values[name] = _parse(name, os.environ[variable(name)], variable(name))
     options = replace(base or Options(), **values)
     for name in ("start_method", "retries", "row_timeout", "on_bad_row", "assume_stateless"):
         if not options.rebalance and given.get(name) is not None and values[name] != getattr(Options, name):

@@ -139,7 +139,7 @@ def _held_at_fork(
 
     def cause(holder: ThreadAtFork, frame: Frame | None, how: str, certain: bool = True) -> Cause:
         evidence = [f'thread "{holder.name}" was inside {_at(frame or user_frame(holder.stack))} {_when(process)}', how]
-        remedy = f'let "{holder.name}" finish before the workers start, or start it later'
+        remedy = f'let "{holder.name}" finish before the workers start'
         return Cause("fork-inherited-lock", "a lock that nobody can release", evidence, remedy, certain)
 
     copied = "fork copied the lock as taken, but not the thread that would release it"

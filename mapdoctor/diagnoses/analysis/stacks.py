@@ -69,15 +69,11 @@ def hot_lines(operation: Operation, samples: Samples | None = None) -> list[tupl
     if samples is None:
         samples = pooled_samples(task.samples for task in operation.tasks)
     total = sum(samples.values())
-    seconds_by_line: dict[tuple[str, int], float] = defaultdict(float)
-    frames: dict[tuple[str, int], Frame] = {}
+    by_line: dict[Frame, float] = defaultdict(float)
     for stack, seconds in samples.items():
         if frame := user_frame(stack):
-            named = [each for each in stack if each[:2] == frame[:2]]  # rather the function than its comprehension
-            frames[frame[:2]] = named[0]
-            seconds_by_line[frame[:2]] += seconds
-    ranked = sorted(seconds_by_line.items(), key=lambda item: -item[1])
-    return [(frames[line], seconds / total) for line, seconds in ranked if total > 0]
+            by_line[frame] += seconds
+    return [(frame, by_line[frame] / total) for frame in sorted(by_line, key=lambda each: -by_line[each]) if total > 0]
 
 
 def hottest_line(operation: Operation, samples: Samples | None = None) -> Frame | None:

@@ -60,7 +60,7 @@ def _done(run: Run, operation: Operation) -> Iterator[Finding]:
         spans = [
             f"{each.start} to {each.stop - 1}" if each.stop - each.start > 1 else str(each.start) for each in moves
         ]
-        evidence.append(f"rows {words.listed(spans, 6)}")
+        evidence.append(f"rows {words.listed(dict.fromkeys(spans), 6)}")
         if operation.succeeded and (saved := _saved(run, operation)) > 0.05 * operation.seconds:
             took = f"it took {words.duration(operation.seconds)}"
             evidence.append(

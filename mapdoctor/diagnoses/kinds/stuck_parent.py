@@ -36,22 +36,22 @@ EXPLANATIONS = {
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
-    lull = operation.lull
-    if lull is None or not lull.quiet or operation.succeeded:
+    if operation.succeeded or any(task.running for task in operation.tasks):
         return
-    looks = stalls.looks_in_lull(operation, operation.looks)
-    grade = stalls.grade(run, operation, lull.quiet)
+    quiet = operation.lull.quiet if operation.lull else 0.0
+    looks, grade = stalls.looks_in_lull(operation, operation.looks), stalls.grade(run, operation, quiet)
     finding = None
-    if looks:
-        # These two cannot end by themselves, so they are told at once.
-        finding = _import_deadlock(operation, looks[-1]) or _lost_task(operation, looks[-1])
-        finding = finding or _deadlock(run, operation, looks[-1])
+    if operation.looks and all(task.until < operation.looks[-1].t for task in operation.tasks):
+        # These cannot end by themselves, so they are told at once.
+        finding = _import_deadlock(operation, operation.looks[-1]) or _lost_task(operation, operation.looks[-1])
+    if finding is None and looks:
+        finding = _deadlock(run, operation, looks[-1])
     if finding is None and grade:
-        finding = _shutdown_hang(operation, looks) or _blocked(run, operation, looks, lull.quiet)
+        finding = _shutdown_hang(operation, looks) or _blocked(run, operation, looks, quiet)
         finding.severity = grade.severity
     if finding:
         finding.hang = finding.hang or bool(grade and grade.hang)
-        finding.seconds_lost, finding.pids = lull.quiet, [operation.process.pid]
+        finding.seconds_lost, finding.pids = quiet, [operation.process.pid]
         finding.explains = ("worker-raised", "slow-startup", "straggler", "num-proc")
         yield finding
 
@@ -61,6 +61,7 @@ def _import_deadlock(operation: Operation, look: Look) -> Finding | None:
     waiting = any(
         stacks.has_frame(thread.stack, "/pool.py", "_handle_tasks")
         and stacks.has_frame(thread.stack[-1:], "importlib._bootstrap", "acquire")
+        and (thread.still or thread.wait is None)
         for thread in look.threads
     )
     if not (waiting and main and stacks.has_frame(main.stack, "importlib._bootstrap")):
@@ -99,7 +100,7 @@ def _lost_task(operation: Operation, look: Look) -> Finding | None:
             return Finding("lost-task", "error", "proved", headline, where, evidence, fix, rows, batch, hang=True)
     headline = f"{operation.name} waits for a result that the parent could not unpickle"
     fix = "look for a traceback from the pool's thread on stderr, and rerun without num_proc to see the error itself"
-    return Finding("lost-task", "error", "likely", headline, operation.site, evidence, fix)
+    return Finding("lost-task", "error", "likely", headline, operation.site, evidence, fix, hang=True)
 
 
 def _deadlock(run: Run, operation: Operation, look: Look) -> Finding | None:

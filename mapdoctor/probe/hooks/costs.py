@@ -85,7 +85,7 @@ def _timed_encoding(original: Any) -> Any:
 
 def _type_of_values(values: Any) -> str:
     """For example "list of list of float"."""
-    names = []
+    names: list[str] = []
     while isinstance(values, list | tuple) and values and len(names) < 6:
         values = values[0]
         kind = type(values)

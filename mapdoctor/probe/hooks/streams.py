@@ -84,7 +84,7 @@ def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | N
     task = Task(probe, operation.ticket, step=0 if iterable.batched else 1)
     timed = task.timed(iterable.function, _batch_rows if iterable.batched else None)
     # A twin that shares all state but the function, so that the user's object pickles and hashes as before.
-    view = object.__new__(_twin_class(type(iterable)))
+    view = object.__new__(_twin_class(iterable.__class__))
     view.__dict__ = iterable.__dict__
     view.function = timed
     return operation, task, view

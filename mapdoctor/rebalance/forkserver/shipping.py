@@ -55,7 +55,7 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: Any, packer: "_Packer") -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._packer = packer
-        self.classes: list[type] = []  # that belong under their names, so that the worker can pickle their objects
+        self.classes: list[Any] = []  # that belong under their names, so that the worker can pickle their objects
         self.globals_ref.update({id(vars(module)): _Globals(name) for name, module in packer.modules.items()})
 
     def reducer_override(self, value: Any) -> Any:

@@ -1,0 +1,58 @@
+"""`mapdoctor demo`: diagnoses two faulty jobs, then cures them, with the commands that a user would type."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from mapdoctor import demo
+from mapdoctor.record import folder as run_folder
+from mapdoctor.reports import terminal
+from mapdoctor.wire import options
+from mapdoctor.wire.exchange import HUNG
+
+# What is shown, the run's name and arguments, and the status and the kind of finding that it should end with.
+_STEPS = [
+    ("A map that hangs", "hung", ["--on-hang", "abort", "hung_job.py"], HUNG, "fork-inherited-lock"),
+    ("A map that crawls", "skewed", ["skewed_job.py", "copies.txt"], 0, "straggler"),
+    ("The hang, cured", "hung-cured", ["--rebalance", "hung_job.py"], 0, "fork-inherited-lock"),
+    ("The crawl, cured", "skewed-cured", ["--rebalance", "skewed_job.py", "copies.txt"], 0, "rebalanced"),
+]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def main(args: argparse.Namespace) -> int:
+    folder = run_folder.new_folder("demo-")
+    for script in Path(demo.__file__).parent.glob("*_job.py"):
+        shutil.copy(script, folder)  # out of the package, so that its lines count as the user's own
+    environment = {name: value for name, value in os.environ.items() if name not in map(options.variable, options.NAMES)}
+    surprises = []
+    for number, (title, name, arguments, status, kind) in enumerate(_STEPS, 1):
+        command = ["mapdoctor", "run", "--out", name, *arguments]
+        _say([], [(f"{number}. {title}", "bold underline")], [(f"$ {' '.join(command)}", "bold green")])
+        ended = subprocess.run([sys.executable, "-m", *command], cwd=folder, env=environment, check=False).returncode
+        if ended != status or kind not in _kinds_found(folder / name):
+            surprises.append(f"step {number} should have ended with status {status} and found {kind}")
+    if surprises:
+        _say([], *([("mapdoctor: ", "bold"), (surprise, "red")] for surprise in surprises))
+        return 1
+    _say([], [(f"Both jobs are cured. Their scripts and reports are in {folder}", "bold")])
+    _say([("Now try your own: ", ""), ("mapdoctor run your_script.py", "bold green")])
+    return 0
+
+
+def _say(*lines: terminal.Line) -> None:
+    terminal.show(list(lines), sys.stdout)
+
+
+def _kinds_found(folder: Path) -> list[str]:
+    try:
+        return [finding["kind"] for finding in json.loads((folder / "report.json").read_bytes())["findings"]]
+    except OSError:
+        return []

@@ -1,0 +1,1 @@
+"""The two jobs of `mapdoctor demo`. They are ordinary scripts, which know nothing of mapdoctor."""
