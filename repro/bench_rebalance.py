@@ -32,11 +32,12 @@ def cpu_seconds():
 
 def measure(transform, rebalance):
     """Wall and CPU seconds of the map alone, without the start of the supervisor."""
-    with tempfile.TemporaryDirectory() as out:
-        with mapdoctor.watch(rebalance=True, out=out) if rebalance else contextlib.nullcontext():
-            started, cpu = time.monotonic(), cpu_seconds()
-            transform()
-            return time.monotonic() - started, cpu_seconds() - cpu
+    with contextlib.ExitStack() as stack:
+        if rebalance:
+            stack.enter_context(mapdoctor.watch(rebalance=True, out=stack.enter_context(tempfile.TemporaryDirectory())))
+        started, cpu = time.monotonic(), cpu_seconds()
+        transform()
+        return time.monotonic() - started, cpu_seconds() - cpu
 
 
 def best(runs, repeat):
@@ -90,7 +91,7 @@ def tokenizer(folder, repeat):
 
     encode = AutoTokenizer.from_pretrained("openai-community/gpt2", model_max_length=10**9)
     library = Path(sysconfig.get_path("stdlib"))
-    files = (path for path in library.rglob("*.py") if "site-packages" not in path.parts)
+    files = (path for path in library.rglob("*.py") if not {"site-packages", "test"} & set(path.parts))
     texts = sorted((path.read_text(errors="ignore") for path in files), key=len)
     sorted_rows = on_disk(Dataset.from_dict({"text": texts}), f"{folder}/sorted")
     spread_rows = on_disk(Dataset.from_dict({"text": texts[::2] + texts[1::2]}), f"{folder}/spread")

@@ -77,6 +77,14 @@ MAPS = {
     "text, then numbers": (lambda row: {"out": "a" if row["n"] % 30 < 10 else row["n"] / 2 if row["n"] % 2 else 1}, {}),
     "mask overflows in the first group": (lambda row: {"attention_mask": [300 if row["n"] % 30 == 4 else 1]}, {}),
     "ids overflow late": (lambda row: {"input_ids": [2**40 if row["n"] == 20 else 1]}, {}),
+    "long lists of ids": (lambda row: {"input_ids": [row["n"]] * 500 * (row["n"] % 3), "n": [7] * 300}, {}),
+    "long lists with a float": (lambda row: {"out": [2.5 if row["n"] % 30 == 4 else 1] * 300}, {}),
+    "long lists of truths": (lambda row: {"out": [True] * 300}, {}),
+    "long masks that overflow": (lambda row: {"attention_mask": [row["n"] % 30 * 99] * 300}, {}),
+    "long lists as text": (
+        lambda row: {"out": [1] * 300},
+        {"remove_columns": ALL, "features": Features(out=[Value("string")])},
+    ),
     "struct keys in the first group": (early({"a": 1}, {"b": 2}), {}),
     "struct keys go": (late({"a": 1, "b": 2}, {"b": 2}), {}),
     "struct keys come": (late({"a": 1}, {"a": 1, "b": 2}), {}),
@@ -156,7 +164,7 @@ def test_cache_files_are_stocks_byte_for_byte_and_a_plain_run_finds_them(tmp_pat
 
     def mark(row):
         first_time(tmp_path, "called")
-        return {"ids": [row["n"]] * 3}
+        return {"ids": [row["n"]] * 300}
 
     def files():
         return {path: path.read_bytes() for path in (tmp_path / "data").glob("cache-*")}
@@ -213,3 +221,19 @@ def test_other_pools_are_left_to_stock(tmp_path):
         table().save_to_disk(str(tmp_path), num_shards=2)
         inline = table().map(lambda row: {"out": random.random() < 2})
     assert all(inline["out"]) and len(datasets.load_from_disk(str(tmp_path))) == ROWS and not run.did("stock")
+
+
+@pytest.mark.core
+def test_a_renamed_private_name_falls_back_to_stock(monkeypatch):
+    writer = datasets.arrow_writer.ArrowWriter
+
+    class Renamed(writer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            if not kwargs.get("fingerprint"):
+                del self.pa_writer
+
+    monkeypatch.setattr(datasets.arrow_dataset, "ArrowWriter", Renamed)
+    run = assert_equals_stock(lambda data: data.map(lambda row: {"out": 1}, num_proc=2), table(), cuts=CUTS)
+    [note] = run.did("stock")
+    assert "pa_writer" in note.detail and not run.did("giant")

@@ -68,7 +68,8 @@ CARRIED = {
         "locks",
     ),
     "an executor in use": (
-        "import concurrent.futures as c\nE = c.ThreadPoolExecutor(1)\ndef f(n): return E.submit(abs, n + 1).result()\nf(0)",
+        "import concurrent.futures as c\nE = c.ThreadPoolExecutor(1)\n"
+        "def f(n): return E.submit(abs, n + 1).result()\nf(0)",
         "thread pools",
     ),
     "an event loop in a thread": (

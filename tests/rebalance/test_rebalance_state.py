@@ -179,7 +179,8 @@ MODULES = {
     ),
     "an unbounded one": ("import functools\ng = functools.cache(lambda a: (a, 1))\ndef f(): g(1.5)", False),
     "a lock and a logger": (
-        "import threading, logging\nL, log = threading.Lock(), logging.getLogger('x')\ndef f():\n with L: log.info('a')",
+        "import threading, logging\nL, log = threading.Lock(), logging.getLogger('x')\n"
+        "def f():\n with L: log.info('a')",
         False,
     ),
     "a table and a pattern": ("import re\nT, P = dict(a=[1]), re.compile('a')\ndef f(): T['a'], P.match('a')", False),

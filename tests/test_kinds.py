@@ -1,0 +1,91 @@
+"""Each script in repro/kinds gets its own kind as the first finding, with the line and the row at fault."""
+
+import linecache
+import socket
+from typing import NamedTuple
+
+import pytest
+from jobs import ROOT
+
+from mapdoctor.diagnoses import explanations
+
+KINDS = ROOT / "repro" / "kinds"
+HUNG = 124
+
+
+class Expected(NamedTuple):
+    status: int
+    lines: str  # the source line has one of these texts, separated by |
+    row: int | None = None
+    mentions: str = ""
+    proved: bool = False
+
+
+CASES = {
+    "fork-inherited-lock": Expected(HUNG, "with CACHE_LOCK", mentions="label-refresher", proved=True),
+    "fork-lost-threads": Expected(HUNG, "EXECUTOR.map(", proved=True),
+    "deadlock": Expected(HUNG, "with self.guard", 258, proved=True),
+    "import-deadlock": Expected(HUNG, "raw.map(|import import_deadlock"),
+    "blocked-io": Expected(HUNG, "OPENER.open(", 73, "127.0.0.1"),
+    "stuck-row": Expected(HUNG, "PLAIN_WORDS.match(", 637),
+    "lost-task": Expected(HUNG, "raise ApiError(", 88, "ApiError"),
+    "shutdown-hang": Expected(HUNG, "events.get()", mentions="metrics"),
+    "stalled": Expected(HUNG, "signal.pause()", 42),
+    "worker-died": Expected(1, "libc.strlen(", 421, "SIGSEGV"),
+    "worker-raised": Expected(1, "float(row", 3, "ValueError"),
+    "missing-main-guard": Expected(1, "ds.map(", mentions="__main__"),
+    "straggler": Expected(0, "Counter(", mentions="--rebalance"),
+    "oversized-example": Expected(0, "if word not in seen", 1637, '"text"'),
+    "slow-row": Expected(0, "PLAIN_WORDS.fullmatch(", 2718),
+    "slow-encoding": Expected(0, "def render(|ds.map(render,", mentions='"scan"'),
+    "slow-decoding": Expected(0, "ds.filter(is_wanted", mentions='"photo"'),
+    "superlinear-batch": Expected(0, "sum(batch[", mentions="chain"),
+    "throughput-decay": Expected(0, "in earlier_keys"),
+    "memory-growth": Expected(0, "def loudness(|waveform(|np.full("),
+    "slow-startup": Expected(0, "orders.map(make_pricer(", mentions="catalogue"),
+    "oversubscription": Expected(0, "queries @ keys"),
+    "scattered-reads": Expected(0, "ds.shuffle(seed=12).map(", mentions="shuffle"),
+    "cache-miss": Expected(0, "ds.map(make_scorer()", mentions="created_at"),
+    "rank-waiting": Expected(0, "ds.map(translate)|# wait for rank 0", mentions="rank 1"),
+}
+REMARKS = {"num-proc", "rebalanced", "not-rebalanced", "rows-dropped"}  # advice, or what mapdoctor itself did
+CORE = {"fork-inherited-lock", "stuck-row", "worker-died", "oversized-example"}
+
+
+def script_of(kind):
+    return KINDS / f"{kind.replace('-', '_')}.py"
+
+
+def under_torchrun(script):
+    pytest.importorskip("torch")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    addresses = ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", port]
+    return ["--", "torchrun", "--nproc-per-node", 2, *addresses, script]
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.core] * (kind in CORE)) for kind in CASES])
+def test_script_is_diagnosed(kind, jobs):
+    expected, script = CASES[kind], script_of(kind)
+    options = ["--on-hang", "abort"]
+    if expected.status == HUNG and not expected.proved:
+        options += ["--stall-after", 3]
+    job = jobs.run(*options, *(under_torchrun(script) if kind == "rank-waiting" else [script])).wait()
+
+    assert job.status == expected.status, job.stderr
+    assert [finding["kind"] for finding in job.findings[:1]] == [kind], job.stderr
+    finding = job.findings[0]
+    source = linecache.getline(finding["where"]["file"], finding["where"]["line"])
+    assert any(text in source for text in expected.lines.split("|")), source
+    if expected.row is not None:
+        assert finding["rows"][0] == expected.row
+    if expected.proved:
+        assert finding["confidence"] == "proved"
+    assert finding["fix"]
+    assert expected.mentions in " ".join([finding["headline"], *finding["evidence"], finding["fix"]])
+    assert f"[{kind}]" in job.stderr
+
+
+def test_every_kind_has_a_script_and_a_case():
+    assert set(explanations()) - REMARKS == set(CASES)
+    assert {script_of(kind) for kind in CASES} == set(KINDS.glob("*.py")) - {KINDS / "pace.py"}

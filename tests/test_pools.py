@@ -1,0 +1,83 @@
+"""Pools that are no map, and processes outside any operation."""
+
+import pytest
+import scripts
+from jobs import wait_until
+
+HEAD = """
+import multiprocess, multiprocessing, os, signal, threading, time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+LOCK, THREADS = threading.Lock(), ThreadPoolExecutor(1)
+FORK = multiprocessing.get_context("fork")
+
+class Odd(Exception):
+    def __init__(self, *, code):
+        super().__init__("odd")
+
+def hold_lock():
+    def keep():
+        with LOCK:
+            held.set()
+            threading.Event().wait()
+    held = threading.Event()
+    threading.Thread(target=keep, name="keeper", daemon=True).start()
+    held.wait()
+
+def take_lock(n):
+    with LOCK:
+        return n
+
+def use_threads(n):
+    return THREADS.submit(abs, n).result()
+
+def die(n):
+    os.kill(os.getpid(), signal.SIGKILL) if n == 1 else n
+
+def raise_odd(n):
+    raise Odd(code=n)
+"""
+TO_JSON = """
+from datasets import Dataset
+from datasets.io.json import JsonDatasetWriter
+def _batch_json(self, args):
+    die(args[0]) or b""
+    return b""
+JsonDatasetWriter._batch_json = _batch_json
+Dataset.from_dict({"n": range(4)}).to_json("out.jsonl", num_proc=2, batch_size=1)
+"""
+HANGS = {
+    "multiprocessing lock": ("hold_lock(); FORK.Pool(2).map(take_lock, range(4))", "fork-inherited-lock", "keeper"),
+    "multiprocess threads": ("use_threads(1); multiprocess.Pool(2).map(use_threads, range(4))", "fork-lost-threads", "executor"),
+    "futures lock": ("hold_lock(); list(ProcessPoolExecutor(2, FORK).map(take_lock, range(4)))", "fork-inherited-lock", "keeper"),
+    "process lock": ("hold_lock(); p = FORK.Process(target=take_lock, args=[1]); p.start(); p.join()", "fork-inherited-lock", "keeper"),
+    "killed worker": ("FORK.Pool(2).map(die, range(4))", "worker-died", "SIGKILL"),
+    "to_json": (TO_JSON, "worker-died", "SIGKILL"),
+    "exception": ("FORK.Pool(2).map(raise_odd, range(4))", "lost-task", "receives results"),
+    "exit": ("FORK.Pool(2).map(os._exit, [0])", "lost-task", "in the middle"),
+    "main process": ("LOCK.acquire(); take_lock(1)", "deadlock", "main process"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("main", "kind", "mention"), HANGS.values(), ids=HANGS)
+def test_a_hang_is_found_without_any_row(jobs, main, kind, mention):
+    jobs.script(scripts.with_main(HEAD, main))
+    job = jobs.run("--on-hang", "abort", "job.py").wait(60)
+    (finding,) = job.findings
+    assert (job.status, finding["kind"], finding["rows"]) == (124, kind, [])
+    assert mention in scripts.text_of(finding) and finding["where"]["file"].endswith("job.py")
+
+
+def test_idle_pools_long_tasks_and_sleeping_helpers_are_healthy(jobs):
+    main = """
+        FORK.Process(target=threading.Event().wait, daemon=True).start()
+        with FORK.Pool(2) as idle, FORK.Pool(2, maxtasksperchild=1) as busy:
+            idle.map(abs, range(4))
+            busy.map(abs, range(4), 1)
+            busy.apply(os.system, ["until [ -e go ]; do sleep 0.1; done"])
+    """
+    jobs.script(scripts.with_main(HEAD, main))
+    job, record = jobs.run("--on-hang", "abort", "--stall-after", "1", "job.py"), jobs.folder / "out/record.jsonl"
+    wait_until(lambda: job.status is not None or (record.exists() and record.read_text().count('"Look"') >= 7), "looks")
+    (jobs.folder / "go").touch()
+    assert (job.wait().status, job.report["findings"]) == (0, [])

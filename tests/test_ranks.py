@@ -1,0 +1,73 @@
+"""Launchers: real ranks with gloo, bound to the loopback address."""
+
+import importlib.util
+import socket
+
+import pytest
+import scripts
+from jobs import wait_until
+
+pytestmark = pytest.mark.skipif(
+    not (importlib.util.find_spec("torch") and importlib.util.find_spec("accelerate")),
+    reason="needs the `integration` extra",
+)
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+TRAIN = """
+import datetime, os, time
+import torch.distributed as dist
+from datasets import Dataset
+
+def tokenize(row):
+    time.sleep(0 if os.path.exists("go") else 1)
+    return {"ids": [row["n"]]}
+
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=200))
+if dist.get_rank() != 0:
+    dist.barrier()
+print(Dataset.from_dict({"n": range(2000)}).map(tokenize, num_proc=2).num_rows)  # here
+if dist.get_rank() == 0:
+    dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(port, *options):
+    return ["--", "torchrun", "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1", *options, "job.py"]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_waiting_ranks_are_warned_of_the_timeout_ahead(jobs, launcher):
+    script, port = jobs.script(TRAIN), free_port()
+    command = ["--rebalance", *torchrun(port, "--nproc-per-node=2")]
+    if launcher == "accelerate":
+        options = ["--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+        command = ["--", "accelerate", "launch", *options, "job.py"]
+    job = jobs.run(*command, env=LOOPBACK).wait_for("will outlast the process group's timeout")
+    finding = next(each for each in job.findings if each["kind"] == "rank-waiting")
+    (jobs.folder / "go").touch()
+
+    assert finding["headline"].startswith("rank 1 waits at a barrier for rank 0's map(tokenize)")
+    assert finding["where"]["line"] == scripts.marked_line(script) and "3 min" in scripts.text_of(finding)
+    assert (job.wait().status, job.stdout.count("2000")) == (0, 2)
+    assert [each["rank"] for each in job.report["operations"]] == [0, 1]
+
+
+def test_nodes_share_a_folder_and_their_reports_are_merged(jobs):
+    jobs.script(TRAIN)
+    port = free_port()
+    nodes = [jobs.run(*torchrun(port, "--nnodes=2", f"--node-rank={rank}"), env=LOOPBACK) for rank in range(2)]
+
+    def merged():
+        return jobs.mapdoctor("report", "out").wait().stdout
+
+    wait_until(lambda: "rank 1 waits at a barrier for rank 0's" in merged(), "the merged finding")
+    (jobs.folder / "go").touch()
+    assert [node.wait().status for node in nodes] == [0, 0]
+    merged()
+    assert sorted(each["rank"] for each in nodes[0].report["operations"]) == [0, 1]
+    assert len(list((jobs.folder / "out").rglob("record.jsonl"))) == 2

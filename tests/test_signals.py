@@ -1,0 +1,86 @@
+"""Signals reach the job exactly once, and the verdict survives whatever ends it."""
+
+import fcntl
+import os
+import signal
+import termios
+
+import pytest
+import scripts
+from jobs import wait_until
+
+# Blocks its signals and collects them one by one. SIGWINCH, passed on in turn after them, ends the count.
+COUNTER = """
+import signal
+wanted = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH}
+signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+print("ready")
+while (number := signal.sigwait(wanted)) != signal.SIGWINCH:
+    print(signal.Signals(number).name)
+"""
+
+
+def to_every_process(pid, number, job):
+    for each in [job.pid, *(process.pid for process in job.descendants())]:
+        os.kill(each, number)
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"])
+@pytest.mark.parametrize("sender", ["docker", "killpg", "slurm"])
+def test_a_signal_arrives_once(jobs, sender, name):
+    jobs.script(COUNTER)
+    job, number = jobs.run("job.py").wait_for("ready"), getattr(signal, name)
+    if sender == "slurm":
+        to_every_process(job.pid, number, job)
+    else:
+        (os.kill if sender == "docker" else os.killpg)(job.pid, number)
+    job.wait_for(f"ready\n{name}")
+    os.kill(job.pid, signal.SIGWINCH)
+    assert (job.wait().status, job.stdout) == (0, f"ready\n{name}\n")
+
+
+def test_ctrl_c_in_a_terminal_arrives_once(jobs):
+    jobs.script(COUNTER)
+    keyboard, terminal = os.openpty()
+    job = jobs.run("job.py", stdin=terminal, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)).wait_for("ready")
+    os.write(keyboard, b"\x03")
+    job.wait_for("ready\nSIGINT")
+    os.kill(job.pid, signal.SIGWINCH)
+    assert job.wait().stdout == "ready\nSIGINT\n"
+    os.close(keyboard)
+    os.close(terminal)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_the_whole_verdict_is_printed_again_when_the_job_is_stopped(jobs, number):
+    jobs.script(scripts.with_main(scripts.INHERITED_LOCK, "hang()"))
+    job = jobs.run("job.py").wait_for("fix: ")
+    os.killpg(job.pid, number)
+    after = job.wait().stderr.partition(f"received {number.name}")[2]
+    assert "error[fork-inherited-lock]" in after and '"keeper"' in after and "fix: " in after
+    assert job.status in (-number, 1)  # datasets may turn the interrupt into an error of its own
+    assert job.report["outcome"] == "interrupted"
+    assert [finding["kind"] for finding in job.findings] == ["fork-inherited-lock"]
+
+
+def test_ctrl_c_names_a_stall_that_is_not_yet_a_hang(jobs):
+    jobs.script(scripts.GATED)
+    job, latest = jobs.run("job.py"), jobs.folder / "out/latest.jsonl"
+    wait_until(lambda: latest.exists() and '"quiet":4.' in latest.read_text(), "four quiet seconds")
+    os.killpg(job.pid, signal.SIGINT)
+    assert [(finding["kind"], finding["rows"]) for finding in job.wait().findings] == [("blocked-io", [37])]
+
+
+def test_the_record_outlives_sigkill_of_everything(jobs):
+    script = jobs.script(scripts.with_main(scripts.INHERITED_LOCK, "hang()"))
+    job = jobs.run("job.py").wait_for("fix: ")
+    job.kill()
+    line = scripts.marked_line(script)
+    script.unlink()
+    (job.out / "report.json").unlink()
+
+    again = jobs.mapdoctor("report", "out").wait()
+    assert (again.status, again.report["outcome"]) == (0, "unfinished")
+    assert f"{line} |     with LOCK:" in again.stdout and "keeper" in scripts.text_of(again.findings[0])
+    assert jobs.mapdoctor("report", "out", "--fail-on", "error").wait().status == 1
