@@ -3,7 +3,6 @@ import resource
 
 import pytest
 from hypothesis import settings
-
 from jobs import Jobs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -112,7 +112,12 @@ def test_a_wrong_pid_gets_a_clear_error(jobs):
     ended = subprocess.Popen(["true"])
     ended.wait()
     sleeper = jobs.start("sleep", "100")
-    for pid, cause in [(ended.pid, "no process"), (-5, "no process"), (10**30, "no process"), (sleeper.pid, "not a Python")]:
+    for pid, cause in [
+        (ended.pid, "no process"),
+        (-5, "no process"),
+        (10**30, "no process"),
+        (sleeper.pid, "not a Python"),
+    ]:
         attach = jobs.mapdoctor("attach", "--", pid).wait()
         assert attach.status == 2 and cause in attach.stderr and "Traceback" not in attach.stderr
 

@@ -88,7 +88,9 @@ def test_an_oversized_row_is_named_inside_its_running_batch():
     (finding,) = job.findings()
     assert (finding.kind, finding.rows, finding.batch) == ("oversized-example", [1240], (1200, 1300))
     assert "9,000 times the median" in finding.headline and 'column "text"' in text_of(finding)
-    assert finding.fix.index("text[:2560]") < finding.fix.index("--rebalance") and "no fork deadlock" in text_of(finding)
+    assert finding.fix.index("text[:2560]") < finding.fix.index("--rebalance") and "no fork deadlock" in text_of(
+        finding
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,9 @@ def test_joining_the_characters_of_one_string_is_told_from_other_joins(line, joi
 
 def test_a_large_row_that_is_quick_and_a_slow_first_call_everywhere_are_healthy():
     assert Map(peaks=[Peak(5, 900_000, "text")]).finish(4, 4).findings() == []
-    assert Map().add(seen.SlowCall("0", 0, 1, 7, t=7), seen.SlowCall("1", 1000, 1, 7, t=7)).finish(8, 8).findings() == []
+    assert (
+        Map().add(seen.SlowCall("0", 0, 1, 7, t=7), seen.SlowCall("1", 1000, 1, 7, t=7)).finish(8, 8).findings() == []
+    )
     (finding,) = Map().add(seen.SlowCall("1", 1000, 1, 7, t=7)).finish(1, 8).findings()
     assert (finding.kind, finding.rows) == ("slow-row", [1000])
 
@@ -142,10 +146,15 @@ def test_only_steady_growth_is_a_leak(megabytes, grows):
     for t, amount in enumerate(megabytes, 1):
         job.beat(0, t, 10 * t, memory=amount * 10**6)
     assert [finding.kind for finding in job.findings()] == ["memory-growth"] * grows
-    assert all("runs out in 10 s, before the map ends" in text_of(each) and "container" in text_of(each) for each in job.findings())
+    assert all(
+        "runs out in 10 s, before the map ends" in text_of(each) and "container" in text_of(each)
+        for each in job.findings()
+    )
 
 
-@pytest.mark.parametrize(("seconds_at", "decays"), [(lambda x: 20 * x * x, True), (lambda x: 4 * x + 30 * max(0, x - 0.5), False)])
+@pytest.mark.parametrize(
+    ("seconds_at", "decays"), [(lambda x: 20 * x * x, True), (lambda x: 4 * x + 30 * max(0, x - 0.5), False)]
+)
 def test_a_steady_rise_in_cost_is_decay_and_one_step_is_not(seconds_at, decays):
     job = Map(1, cores=1)
     for done in range(50, 1000, 50):
@@ -153,7 +162,9 @@ def test_a_steady_rise_in_cost_is_decay_and_one_step_is_not(seconds_at, decays):
     assert [finding.kind for finding in job.finish(seconds_at(1)).findings()] == ["throughput-decay"] * decays
 
 
-@pytest.mark.parametrize(("workers", "cores", "advice"), [(2, 16, "pass num_proc=16"), (2, 2, None), (16, 2, "pass num_proc=2")])
+@pytest.mark.parametrize(
+    ("workers", "cores", "advice"), [(2, 16, "pass num_proc=16"), (2, 2, None), (16, 2, "pass num_proc=2")]
+)
 def test_num_proc_advice_goes_both_ways(workers, cores, advice):
     job, waited = Map(workers, cores), 40 * max(0, 1 - cores / workers)
     for worker in range(workers):
@@ -166,7 +177,10 @@ def test_num_proc_advice_goes_both_ways(workers, cores, advice):
 def test_many_small_maps_share_one_finding():
     job = Map().finish(0.01, 0.01)
     for n in range(30):
-        job.add(replace(job.run.operations["op"].started, op=f"op{n}", t=n), events.Spawned(n, PARENT, "worker", "fork", f"op{n}", t=n))
+        job.add(
+            replace(job.run.operations["op"].started, op=f"op{n}", t=n),
+            events.Spawned(n, PARENT, "worker", "fork", f"op{n}", t=n),
+        )
         job.add(events.OperationEnded(f"op{n}", t=n + 0.5))
     (finding,) = job.findings()
     assert (finding.kind, len(finding.operations)) == ("slow-startup", 31)

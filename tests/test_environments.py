@@ -51,7 +51,9 @@ def test_as_pid_1_sigterm_reaches_the_job(jobs):
 @needs_namespaces
 def test_without_proc_evidence_or_py_spy_a_deadlock_is_likely(jobs):
     """A process that is not dumpable hides its waits and its memory, as macOS and gVisor do."""
-    script = jobs.script(scripts.with_main(scripts.INHERITED_LOCK, "__import__('ctypes').CDLL(None).prctl(4, 0)\nhang()"))
+    script = jobs.script(
+        scripts.with_main(scripts.INHERITED_LOCK, "__import__('ctypes').CDLL(None).prctl(4, 0)\nhang()")
+    )
     job = jobs.start(*AS_USER, *MAPDOCTOR, "run", "--out", "out", "--stall-after", "3", "--on-hang", "abort", "job.py")
     (finding,) = job.wait().findings
     assert (job.status, finding["kind"], finding["confidence"]) == (124, "fork-inherited-lock", "likely")

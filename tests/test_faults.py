@@ -47,7 +47,9 @@ def wait_for_gate(jobs, job):
 
 
 def has_recorded(job, text):
-    return any(path.exists() and text in path.read_text() for path in (job.out / "record.jsonl", job.out / "latest.jsonl"))
+    return any(
+        path.exists() and text in path.read_text() for path in (job.out / "record.jsonl", job.out / "latest.jsonl")
+    )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -114,7 +116,9 @@ def paused_for(job, phase):
     """Whether the supervisor has seen the pause outlast the stall threshold."""
     latest = job.out / "latest.jsonl"
     beats = [json.loads(line) for line in latest.read_text().splitlines()] if latest.exists() else []
-    return job.status is not None or any(each.get("phase") == phase and each.get("quiet", 0) > STALL_AFTER + 1 for each in beats)
+    return job.status is not None or any(
+        each.get("phase") == phase and each.get("quiet", 0) > STALL_AFTER + 1 for each in beats
+    )
 
 
 @pytest.mark.parametrize("pause", ["suspended", "frozen with its supervisor", "pdb", "clock jump"])

@@ -33,7 +33,9 @@ class Notebook:
             content = message["content"]
             if message["parent_header"].get("msg_id") == self._cell:
                 data = content.get("data", {})
-                self.output += content.get("text") or content.get("ename") or data.get("text/html") or data.get("text/plain", "")
+                self.output += (
+                    content.get("text") or content.get("ename") or data.get("text/html") or data.get("text/plain", "")
+                )
                 if content.get("execution_state") == "idle":
                     break
         return self.output

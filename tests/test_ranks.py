@@ -37,7 +37,15 @@ def free_port():
 
 
 def torchrun(port, *options):
-    return ["--", "torchrun", "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1", *options, "job.py"]
+    return [
+        "--",
+        "torchrun",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        "--local-addr=127.0.0.1",
+        *options,
+        "job.py",
+    ]
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])

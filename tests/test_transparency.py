@@ -82,7 +82,13 @@ def test_death_by_signal_is_passed_on(jobs):
 def test_a_job_without_datasets_loads_next_to_nothing(jobs):
     jobs.script("import sys; print(*sys.modules)")
     plain, watched = (set(job.wait().stdout.split()) for job in (jobs.python("job.py"), jobs.run("job.py")))
-    assert {name.partition(".")[0] for name in watched - plain} <= {"mapdoctor", "sitecustomize", "__future__", "importlib", "warnings"}
+    assert {name.partition(".")[0] for name in watched - plain} <= {
+        "mapdoctor",
+        "sitecustomize",
+        "__future__",
+        "importlib",
+        "warnings",
+    }
 
 
 def test_the_users_own_sitecustomize_and_datasets_modules_still_work(jobs):

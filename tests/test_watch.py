@@ -52,7 +52,9 @@ def test_nested_and_repeated_blocks_report_their_own_operations(jobs, inside_run
     job = (jobs.run if inside_run else jobs.python)("job.py").wait()
     assert job.status == 0, job.stderr
     assert json.loads(job.stdout) == [[["first", 10], ["second", 10]], [["second", 10]], [["third", 10]]]
-    assert [each["function"] for each in json.loads((jobs.folder / "inner/report.json").read_text())["operations"]] == ["second"]
+    assert [each["function"] for each in json.loads((jobs.folder / "inner/report.json").read_text())["operations"]] == [
+        "second"
+    ]
     assert list(jobs.temporary.glob("mapdoctor-*")) == []
     if inside_run:
         assert len(job.report["operations"]) == 5
@@ -114,7 +116,10 @@ def test_the_verdict_is_printed_when_the_process_is_killed_inside_the_block(jobs
 
 
 def test_bad_options_name_the_cause(tmp_path, monkeypatch):
-    with pytest.raises(mapdoctor.MapdoctorError, match="on_hang must be wait or abort, not 'stop'"), mapdoctor.watch(on_hang="stop"):
+    with (
+        pytest.raises(mapdoctor.MapdoctorError, match="on_hang must be wait or abort, not 'stop'"),
+        mapdoctor.watch(on_hang="stop"),
+    ):
         pass
     (tmp_path / "file").touch()
     with pytest.raises(mapdoctor.MapdoctorError, match="it is a file"), mapdoctor.watch(out=tmp_path / "file"):

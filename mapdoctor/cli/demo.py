@@ -31,7 +31,9 @@ def main(args: argparse.Namespace) -> int:
     folder = run_folder.new_folder("demo-")
     for script in Path(demo.__file__).parent.glob("*_job.py"):
         shutil.copy(script, folder)  # out of the package, so that its lines count as the user's own
-    environment = {name: value for name, value in os.environ.items() if name not in map(options.variable, options.NAMES)}
+    environment = {
+        name: value for name, value in os.environ.items() if name not in map(options.variable, options.NAMES)
+    }
     surprises = []
     for number, (title, name, arguments, status, kind) in enumerate(_STEPS, 1):
         command = ["mapdoctor", "run", "--out", name, *arguments]

@@ -100,7 +100,11 @@ class TaskWatchdog(Watchdog):
             self.call_ended(moved)
             self.hold("", now)
             self.since = moved
-        elif covered or pulse.phase == "yielded" or (now - self.since > 0.5 and not self._in_users_code(pulse) and self._activity.seen([self.pid], now)):
+        elif (
+            covered
+            or pulse.phase == "yielded"
+            or (now - self.since > 0.5 and not self._in_users_code(pulse) and self._activity.seen([self.pid], now))
+        ):
             self.since = now
         self.pulse, self._read = pulse, now
         age = now - self.task.started.t

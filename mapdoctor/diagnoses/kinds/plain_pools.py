@@ -33,15 +33,14 @@ def _has_operation_at(run: Run, process: Process, look: Look, unfinished: set[Pr
     if process.spawned and process.spawned.op:
         return True
     return (
-        (process in unfinished
+        process in unfinished
         and any(
             look in each.looks
             or any(look in task.looks for task in each.tasks if task.last and task.last.phase != "yielded")
             for each in run.operations.values()
             if each.process is process and each.started.kind != "stream"
-        ))
-        or any(look in stalls.looks_in_stall(task) for task in run.tasks.values() if task.process is process)
-    )
+        )
+    ) or any(look in stalls.looks_in_stall(task) for task in run.tasks.values() if task.process is process)
 
 
 def _site(worker: Process) -> Frame | None:
