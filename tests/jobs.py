@@ -70,6 +70,15 @@ class Job:
         assert text in self.stdout + self.stderr, f"ended without {text!r}:\n{self.stderr[-3000:]}"
         return self
 
+    def beats(self):
+        """The heartbeats that the supervisor has written down so far."""
+        found = []
+        for name in ("record.jsonl", "latest.jsonl"):
+            with contextlib.suppress(FileNotFoundError):
+                lines = (self.out / name).read_text().splitlines(keepends=True)
+                found += [json.loads(line) for line in lines if line.startswith('{"is":"Beat"') and line.endswith("\n")]
+        return found
+
     def descendants(self):
         return psutil.Process(self.pid).children(recursive=True)
 

@@ -23,11 +23,32 @@ def start_and_wait_for_workers(jobs, script):
         pytest.param(scripts.with_main(scripts.INHERITED_LOCK, "hang()"), "fork-inherited-lock", [], id="lock"),
         pytest.param(
             """
+            import threading, time
+            from datasets import Dataset
+            LOCK = threading.Lock()
+            LOCK.acquire()
+            def label(row):
+                with LOCK:  # here
+                    return row
+            def let_go():
+                while threading.active_count() < 4:  # until the pool has its threads
+                    time.sleep(0.05)
+                LOCK.release()
+            threading.Thread(target=let_go).start()
+            Dataset.from_dict({"n": range(120)}).map(label, num_proc=2)
+            """,
+            "fork-inherited-lock",
+            [],
+            id="holder gone",
+        ),
+        pytest.param(
+            """
             import re
             from datasets import Dataset
             titles = ["a b"] * 1000
             titles[637] = "word " * 50 + "?"
-            Dataset.from_dict({"title": titles}).filter(lambda r: bool(re.match(r"(\\w+\\s?)+$", r["title"])), num_proc=2)  # here
+            ds = Dataset.from_dict({"title": titles})
+            ds.filter(lambda row: bool(re.match(r"(\\w+\\s?)+$", row["title"])), num_proc=2)  # here
             """,
             "stuck-row",
             [637],
@@ -63,7 +84,7 @@ def start_and_wait_for_workers(jobs, script):
             id="executor",
         ),
     ],
-)  # fmt: skip
+)
 def test_attach_to_a_worker_finds_kind_line_and_row(jobs, source, kind, rows):
     script = jobs.script(source)
     job = start_and_wait_for_workers(jobs, script)

@@ -47,8 +47,8 @@ def test_a_flag_wins_over_its_variable(monkeypatch):
 
 def test_fail_on_sets_the_status(tmp_path):
     lines = (ROOT / "tests/formats/record-1/record.jsonl").read_text().splitlines(keepends=True)
-    first_end = next(number for number, line in enumerate(lines) if "OperationEnded" in line)
-    for kept, statuses in [(lines[:3], [0, 0, 0]), (lines[: first_end + 1], [0, 1, 0]), (lines, [0, 1, 1])]:
+    second_map = max(number for number, line in enumerate(lines) if "OperationStarted" in line)
+    for kept, statuses in [(lines[:3], [0, 0, 0]), (lines[:second_map], [0, 1, 0]), (lines, [0, 1, 1])]:
         (tmp_path / "record.jsonl").write_text("".join(kept))
         flags = [[], ["--fail-on", "warning"], ["--fail-on", "error"]]
         assert [main(["report", str(tmp_path), *each]) for each in flags] == statuses

@@ -1,6 +1,5 @@
 """Whatever happens to mapdoctor itself, the job's result and status stay the same, and a pause is no hang."""
 
-import json
 import os
 import shutil
 import signal
@@ -46,12 +45,6 @@ def wait_for_gate(jobs, job):
     return psutil.Process(int(waiting.read_text()))
 
 
-def has_recorded(job, text):
-    return any(
-        path.exists() and text in path.read_text() for path in (job.out / "record.jsonl", job.out / "latest.jsonl")
-    )
-
-
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_job_is_unharmed(jobs, fault, mode):
@@ -61,7 +54,7 @@ def test_the_job_is_unharmed(jobs, fault, mode):
     if fault in MOUNTS:
         if not has_namespaces:
             pytest.skip("needs unshare and user namespaces")
-        spoil = f"until [ -e waiting ]; do sleep 0.05; done; until {MOUNTS[fault]} || [ -e out/filler ]; do :; done; touch spoilt"
+        spoil = f"until [ -e waiting ]; do sleep 0.05; done; until {MOUNTS[fault]} || [ -e out/filler ]; do :; done"
         shell = f'mkdir out; mount -t tmpfs -o size=256k none out; ({spoil}) 2>/dev/null & exec "$@"'
         command = ["unshare", "-Urm", "sh", "-c", shell, "sh", *command]
     elif fault == "stderr closed":
@@ -74,7 +67,7 @@ def test_the_job_is_unharmed(jobs, fault, mode):
     if fault in MOUNTS:
         job.wait_for("cannot write to")
     else:
-        wait_until(lambda: has_recorded(job, '"row":37'), "the supervisor to see the row")
+        wait_until(lambda: any(beat.get("row") == 37 for beat in job.beats()), "the supervisor to see the row")
         DURING.get(fault, id)(job)
     assert worker.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     (jobs.folder / "go").touch()
@@ -114,10 +107,8 @@ STALL_AFTER = 3
 
 def paused_for(job, phase):
     """Whether the supervisor has seen the pause outlast the stall threshold."""
-    latest = job.out / "latest.jsonl"
-    beats = [json.loads(line) for line in latest.read_text().splitlines()] if latest.exists() else []
     return job.status is not None or any(
-        each.get("phase") == phase and each.get("quiet", 0) > STALL_AFTER + 1 for each in beats
+        each.get("phase") == phase and each.get("quiet", 0) > STALL_AFTER + 1 for each in job.beats()
     )
 
 
@@ -129,13 +120,14 @@ def test_a_pause_is_no_hang(jobs, pause):
     arguments = ["--stall-after", STALL_AFTER, "--on-hang", "abort", "job.py", pause]
     job = jobs.run(*arguments, stdin=subprocess.PIPE, env={"PYTHONPATH": jobs.folder / "site"})
     wait_for_gate(jobs, job)
-    wait_until(lambda: has_recorded(job, '"Beat"'), "the first heartbeat")
+    wait_until(job.beats, "the first heartbeat")
 
     if pause == "pdb":
         wait_until(lambda: paused_for(job, "debugger"), "a long stay in pdb")
     elif pause == "clock jump":
         (jobs.folder / "jump").touch()
-        wait_until(lambda: has_recorded(job, '"done":1') and has_recorded(job, '"done":6'), "more heartbeats")
+        jumped = job.beats()[-1]["t"]
+        wait_until(lambda: job.status is not None or job.beats()[-1]["t"] > jumped + STALL_AFTER, "more heartbeats")
     else:
         os.killpg(job.pid, signal.SIGSTOP)
         if pause == "suspended":

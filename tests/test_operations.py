@@ -36,16 +36,34 @@ CASES = [
     pytest.param("ds.map(on_row)", [57], None, marks=core, id="no pool"),
     pytest.param("ds.map(on_row, num_proc=1)", [57], None, id="one worker"),
     pytest.param("ds.map(on_batch, batched=True, batch_size=15, num_proc=2)", [], [55, 70], marks=core, id="batched"),
-    pytest.param("DatasetDict(a=ds.select([0]), b=ds).filter(lambda r: check(r['n']), num_proc=2)", [57], None, marks=core, id="filter"),
-    pytest.param("ds.filter(lambda b: on_batch(b)['ok'], batched=True, batch_size=10)", [], [50, 60], id="batched filter"),
+    pytest.param(
+        "DatasetDict(a=ds.select([0]), b=ds).filter(lambda r: check(r['n']), num_proc=2)",
+        [57],
+        None,
+        marks=core,
+        id="filter",
+    ),
+    pytest.param(
+        "ds.filter(lambda b: on_batch(b)['ok'], batched=True, batch_size=10)", [], [50, 60], id="batched filter"
+    ),
     pytest.param("ds.map(on_row_async, num_proc=2)", [57], None, marks=has_async, id="async"),
     pytest.param("multiprocess.set_start_method('spawn'); ds.map(on_row, num_proc=2)", [57], None, id="spawn"),
-    pytest.param("multiprocess.set_start_method('forkserver'); ds.map(on_row, num_proc=2)", [57], None, id="forkserver"),
-    pytest.param("Dataset.from_generator(generate, gen_kwargs={'parts': [0, 40]}, num_proc=2)", [], None, marks=core, id="builder"),
+    pytest.param(
+        "multiprocess.set_start_method('forkserver'); ds.map(on_row, num_proc=2)", [57], None, id="forkserver"
+    ),
+    pytest.param(
+        "Dataset.from_generator(generate, gen_kwargs={'parts': [0, 40]}, num_proc=2)",
+        [],
+        None,
+        marks=core,
+        id="builder",
+    ),
     pytest.param("list(ds.to_iterable_dataset().map(on_row).map(lambda r: r))", [57], None, marks=core, id="stream"),
-    pytest.param("list(ds.to_iterable_dataset().map(on_batch, batched=True, batch_size=25))", [], [50, 75], id="batched stream"),
+    pytest.param(
+        "list(ds.to_iterable_dataset().map(on_batch, batched=True, batch_size=25))", [], [50, 75], id="batched stream"
+    ),
     pytest.param("ds.select([0]).map(lambda row: {'inner': len(ds.map(on_row))})", [57], None, id="map inside a map"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("call", "rows", "batch"), CASES)
@@ -82,8 +100,12 @@ WAITS = {
     "flock": ("[fcntl.flock(f, fcntl.LOCK_EX) for f in [open('x.lock', 'w'), open('x.lock')]]", "blocked-io", "x.lock"),
     "unknown": ("signal.pause()", "stalled", "without progress"),
     "leaked lock": ("LOCK.acquire(); LOCK.acquire()", "deadlock", "no cure"),
-    "own executor": ("with ThreadPoolExecutor(1) as e: e.submit(lambda: e.submit(int).result()).result()", "deadlock", "proved"),
-}  # fmt: skip
+    "own executor": (
+        "with ThreadPoolExecutor(1) as e: e.submit(lambda: e.submit(int).result()).result()",
+        "deadlock",
+        "proved",
+    ),
+}
 
 
 @pytest.mark.parametrize(("statement", "kind", "mention"), WAITS.values(), ids=WAITS)

@@ -48,15 +48,27 @@ Dataset.from_dict({"n": range(4)}).to_json("out.jsonl", num_proc=2, batch_size=1
 """
 HANGS = {
     "multiprocessing lock": ("hold_lock(); FORK.Pool(2).map(take_lock, range(4))", "fork-inherited-lock", "keeper"),
-    "multiprocess threads": ("use_threads(1); multiprocess.Pool(2).map(use_threads, range(4))", "fork-lost-threads", "executor"),
-    "futures lock": ("hold_lock(); list(ProcessPoolExecutor(2, FORK).map(take_lock, range(4)))", "fork-inherited-lock", "keeper"),
-    "process lock": ("hold_lock(); p = FORK.Process(target=take_lock, args=[1]); p.start(); p.join()", "fork-inherited-lock", "keeper"),
+    "multiprocess threads": (
+        "use_threads(1); multiprocess.Pool(2).map(use_threads, range(4))",
+        "fork-lost-threads",
+        "executor",
+    ),
+    "futures lock": (
+        "hold_lock(); list(ProcessPoolExecutor(2, FORK).map(take_lock, range(4)))",
+        "fork-inherited-lock",
+        "keeper",
+    ),
+    "process lock": (
+        "hold_lock(); p = FORK.Process(target=take_lock, args=[1]); p.start(); p.join()",
+        "fork-inherited-lock",
+        "keeper",
+    ),
     "killed worker": ("FORK.Pool(2).map(die, range(4))", "worker-died", "SIGKILL"),
     "to_json": (TO_JSON, "worker-died", "SIGKILL"),
     "exception": ("FORK.Pool(2).map(raise_odd, range(4))", "lost-task", "receives results"),
     "exit": ("FORK.Pool(2).map(os._exit, [0])", "lost-task", "in the middle"),
     "main process": ("LOCK.acquire(); take_lock(1)", "deadlock", "main process"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("main", "kind", "mention"), HANGS.values(), ids=HANGS)

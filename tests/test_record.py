@@ -64,7 +64,7 @@ def test_a_newer_format_and_a_stranger_are_refused(tmp_path, capsys):
 def test_a_truncated_record_is_used_up_to_the_cut(tmp_path_factory, length):
     report = rendered(tmp_path_factory.mktemp("cut"), SAMPLE[:length])
     whole_lines = SAMPLE[:length].rpartition(b"\n")[0]
-    assert len(report["operations"]) == whole_lines.count(b'"is":"OperationStarted"')
+    assert len(report["operations"]) == whole_lines.count(b'"kind":"map"') + whole_lines.count(b'"kind":"build"')
 
 
 @given(st.lists(st.tuples(st.integers(0, len(SAMPLE) - 1), st.binary(max_size=8)), min_size=1, max_size=30))

@@ -66,8 +66,8 @@ def test_the_whole_verdict_is_printed_again_when_the_job_is_stopped(jobs, number
 
 def test_ctrl_c_names_a_stall_that_is_not_yet_a_hang(jobs):
     jobs.script(scripts.GATED)
-    job, latest = jobs.run("job.py"), jobs.folder / "out/latest.jsonl"
-    wait_until(lambda: latest.exists() and '"quiet":4.' in latest.read_text(), "four quiet seconds")
+    job = jobs.run("job.py")
+    wait_until(lambda: any(beat.get("quiet", 0) > 4 for beat in job.beats()), "four quiet seconds")
     os.killpg(job.pid, signal.SIGINT)
     assert [(finding["kind"], finding["rows"]) for finding in job.wait().findings] == [("blocked-io", [37])]
 

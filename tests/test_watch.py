@@ -1,7 +1,9 @@
 """`with mapdoctor.watch():`"""
 
+import contextlib
 import json
 
+import psutil
 import pytest
 import scripts
 from jobs import wait_until
@@ -67,7 +69,8 @@ def test_blocks_share_one_supervisor_and_work_before_datasets_is_imported(jobs):
             with mapdoctor.watch() as run:
                 from datasets import Dataset
                 Dataset.from_dict({"n": [1]}).map(dict)
-            print(json.loads(open(run.report.folder / "record.jsonl").readline())["supervisor"], len(run.report.operations))
+            header = json.loads(open(run.report.folder / "record.jsonl").readline())
+            print(header["supervisor"], len(run.report.operations))
     """)
     lines = jobs.python("job.py").wait().stdout.splitlines()
     assert len(lines) == 3 and len(set(lines)) == 1 and lines[0].endswith(" 1")
@@ -111,7 +114,8 @@ def test_the_verdict_is_printed_when_the_process_is_killed_inside_the_block(jobs
     job.process.wait()
     log = wait_until(lambda: "mapdoctor explain" in job.stderr and job.stderr, "the summary")
     for worker in workers:
-        worker.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
     assert log.count("fix: ") == 2
 
 

@@ -118,6 +118,15 @@ def _memory(pid: int, address: int, length: int) -> bytes:
     return b""
 
 
+def integer_in_cell(pid: int, address: int) -> int | None:
+    """The small integer in a closure's cell, as CPython up to 3.11 lays them out. Later ones need no cell there."""
+    with contextlib.suppress(struct.error):
+        (content,) = struct.unpack("16xQ", _memory(pid, address, 24))
+        digits, first = struct.unpack("16xqI", _memory(pid, content, 28))
+        return {0: 0, 1: first}.get(digits)
+    return None
+
+
 def code_ranges(pid: int) -> list[tuple[int, int, str]]:
     rows = re.findall(r"^(\w+)-(\w+) ..x. \S+ \S+ \S+\s+(/.*)$", _text(f"/proc/{pid}/maps"), re.MULTILINE)
     return [(int(low, 16), int(high, 16), os.path.basename(path)) for low, high, path in rows]
@@ -141,7 +150,9 @@ def describe_wait(pid: int, state: ThreadState, code: list[tuple[int, int, str]]
         return Wait(name, target=descriptor_target(pid, struct.unpack("i", polled)[0]))
     if name == "select" and not first:  # how Python 3.10 sleeps
         return Wait("sleep")
-    return Wait("poll" if name in ("select", "epoll") else name, name not in ("child", "open", "signal"))
+    if name == "child":
+        return Wait(name, False, owner=first if 2 < first < 1 << 22 else None)  # waitid's first argument is no pid
+    return Wait("poll" if name in ("select", "epoll") else name, name not in ("open", "signal"))
 
 
 def _caller(pid: int, state: ThreadState, code: list[tuple[int, int, str]]) -> str:

@@ -1,4 +1,4 @@
-"""Stacks from py-spy: one process at a time, with a deadline, and without pausing it unless native frames are wanted."""
+"""Stacks from py-spy: one process at a time, with a deadline, and without pausing it except for native frames."""
 
 import contextlib
 import json

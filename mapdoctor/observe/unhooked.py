@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from mapdoctor.observe import procfs
 from mapdoctor.observe.pyspy import PySpy, PythonThread
 from mapdoctor.wire import events
 from mapdoctor.wire.frames import Frame, is_user_file
@@ -132,7 +133,7 @@ class Unhooked:
 
     def sample(self, children: list[int], deadline: float) -> Iterator[events.Event | Sample]:
         """Look at the parent, and at as many children as time allows, those seen least first."""
-        parent = self._spy.dump(self.pid, variables=True)
+        parent = self._dump(self.pid)
         if not parent:
             return
         dumps = {}
@@ -140,7 +141,7 @@ class Unhooked:
             children, key=lambda pid: self._tasks[pid].samples if pid in self._tasks else pid in self._known
         ):
             if self._known.get(pid, True) and time.monotonic() < deadline:
-                dumps[pid] = self._spy.dump(pid, variables=True)
+                dumps[pid] = self._dump(pid)
         workers = {pid: threads for pid, threads in dumps.items() if is_pool_worker(threads)}
         yield from self._follow_operation(parent, workers)
         for pid, threads in dumps.items():
@@ -151,6 +152,14 @@ class Unhooked:
         if self._operation:
             for pid, threads in {self.pid: parent, **workers}.items():
                 yield from self._follow_task(self._operation, pid, threads)
+
+    def _dump(self, pid: int) -> list[PythonThread]:
+        threads = self._spy.dump(pid, variables=True)
+        for variables in (variables for thread in threads for variables in thread.variables):
+            # A filter's own counter is in a cell, of which py-spy shows only the address.
+            if cell := re.fullmatch(r"<cell at (0x\w+)>", variables.get("i", "")):
+                variables["i"] = str(procfs.integer_in_cell(pid, int(cell[1], 16)))
+        return threads
 
     def _follow_operation(
         self, parent: list[PythonThread], workers: dict[int, list[PythonThread]]

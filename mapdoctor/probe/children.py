@@ -1,4 +1,4 @@
-"""Reports the processes that `multiprocessing` and `multiprocess` start, and how they end: only a parent learns that."""
+"""Reports the processes that `multiprocessing` and `multiprocess` start, and their ends, which only a parent sees."""
 
 import functools
 import os

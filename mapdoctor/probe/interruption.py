@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 from mapdoctor.probe import state
 from mapdoctor.wire.errors import HangError
@@ -21,7 +21,9 @@ def _exit_hung(_: int) -> None:
 
 @contextlib.contextmanager
 def allowed(probe: state.Probe) -> Iterator[None]:
-    def interrupt(*_: Any) -> None:
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        if frame and frame.f_code.co_name == "_exit_hung":  # this one was pending, and its first bytecode runs it
+            os._exit(HUNG)
         abort = probe.exchange.fetch(Abort, os.getpid()) or Abort("the job hangs", "")
         probe.interrupted, probe.hang = True, HangError(abort.headline, abort.fix)
         probe.exchange.post(Done(), f"interrupt.{os.getpid()}")

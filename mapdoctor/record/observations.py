@@ -89,7 +89,7 @@ class Wait:
     timed: bool = True
     private: bool = False  # a futex that no other process can wake
     address: int = 0
-    owner: int | None = None  # the thread that holds it, if it is a pthread mutex
+    owner: int | None = None  # the thread that holds a pthread mutex, or the child that is waited for
     library: str = ""  # the shared library that asked for the wait, Python and libc aside
     target: str = ""  # the socket, pipe or file
 

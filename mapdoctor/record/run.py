@@ -109,6 +109,10 @@ class Operation:
         return f"{verb or started.kind}({started.function})" if started.function else verb or started.kind
 
     @property
+    def split(self) -> str | None:
+        return self.started.key or self.started.split
+
+    @property
     def seconds(self) -> float:
         return max(0.0, self.until - self.started.t)
 
@@ -157,6 +161,10 @@ class Run:
     @property
     def seconds(self) -> float:
         return max(0.0, self.now - self.header.t)
+
+    def clock(self, t: float) -> float:
+        """Seconds since 1970, by which the times of several nodes can be compared."""
+        return self.header.clock + t - self.header.t
 
     def source(self, frame: Frame | None) -> seen.SourceLine | None:
         return self.lines.get((frame.file, frame.line)) if frame else None

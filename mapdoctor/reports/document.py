@@ -69,7 +69,7 @@ def _operation(run: Run, operation: Operation) -> dict[str, Any]:
         "where": _where(operation.site),
         "host": run.header.host,
         "rank": operation.process.rank,
-        "split": started.split,
+        "split": operation.split,
         "status": status_of(operation),
         "num_proc": started.num_proc,
         "batch_size": started.batch_size,

@@ -31,7 +31,7 @@ class Verdict:
             if (operation.started.kind != "open" or operation in named)
             and (self.block is None or self.block in operation.started.blocks)
         ]
-        return sorted(pairs, key=lambda pair: pair[0].header.clock + pair[1].started.t - pair[0].header.t)
+        return sorted(pairs, key=lambda pair: pair[0].clock(pair[1].started.t))
 
     @property
     def loud(self) -> list[Finding]:
@@ -64,13 +64,14 @@ class Verdict:
     @property
     def summary(self) -> str:
         """One line, such as "no problems found in 2 operations (4,000 rows, 3.1 s)"."""
-        operations = [operation for _, operation in self.operations]
+        operations = self.operations
         counts = [(severity, sum(each.severity == severity for each in self.findings)) for severity in SEVERITIES]
         found = words.listed(words.count(number, severity) for severity, number in counts if number)
         if not self.loud:
             found = f"no problems and {found}" if found else "no problems found"
         if not operations:
             return f"{found}; no datasets operation was seen"
-        rows = words.count(sum(map(timing.rows_done, operations)), "row")
-        seconds = words.duration(sum(operation.seconds for operation in operations))
+        rows = words.count(sum(timing.rows_done(operation) for _, operation in operations), "row")
+        busy = timing.union((run.clock(each.started.t), run.clock(each.until)) for run, each in operations)
+        seconds = words.duration(sum(stop - start for start, stop in busy))
         return f"{found} in {words.count(len(operations), 'operation')} ({rows}, {seconds})"

@@ -78,9 +78,9 @@ class Profiler:
             if quiet > 0.4 and sampled < 1.5 and quiet > 5 * (timing.typical_call(operation) or 0):
                 return each
             ended = [other.until for other in operation.tasks if other.ended]
-            if quiet <= 0.4 and 2 * len(ended) >= len(operation.tasks) and sum(task.samples.values()) < 3:
-                if now - min(ended) > max(0.3, operation.seconds / 10):
-                    return each
+            goes_on = 2 * len(ended) >= len(operation.tasks) and now - min(ended) > max(0.3, operation.seconds / 10)
+            if quiet <= 0.4 and goes_on and sum(task.samples.values()) < 3:
+                return each
         return None
 
     def _start(self, watchdog: TaskWatchdog, seconds: int, now: float) -> None:

@@ -90,7 +90,8 @@ class OperationStarted(Event):
     rows: int | None = None
     num_proc: int | None = None
     batch_size: int | None = None  # None unless the user's function takes batches; 0 for a whole shard
-    split: str | None = None
+    split: str | None = None  # the one that it was loaded as
+    key: str | None = None  # in the DatasetDict whose method was called
     columns: dict[str, str] = field(default_factory=dict)  # name -> "text", "list", "Image", "Audio" ... or "other"
     mentioned: list[str] = field(default_factory=list)  # the columns that the function names
     is_async: bool = False

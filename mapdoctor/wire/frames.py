@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from types import FrameType, TracebackType
 from typing import NamedTuple
 
-_OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+# Not by where this copy lies, since a record may have been made by another.
+_OWN = re.compile(r"/mapdoctor/((boot|probe|rebalance|wire)/|(sizes|watching)\.py$)")
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/src/(datasets|transformers)/|^<frozen ")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _DEEPEST = 200
@@ -25,11 +26,12 @@ class Frame(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(file: str) -> bool:
-    return not (file.startswith(_OWN) or _LIBRARY.search(file))
+    return not (is_probe_file(file) or _LIBRARY.search(file))
 
 
+@functools.lru_cache(maxsize=4096)
 def is_probe_file(file: str) -> bool:
-    return file.startswith(_OWN)
+    return bool(_OWN.search(file))
 
 
 def user_frame(stack: Sequence[Frame]) -> Frame | None:

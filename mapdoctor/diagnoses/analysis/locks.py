@@ -103,6 +103,7 @@ def explain(run: Run, process: Process, look: Look, thread: ThreadLook) -> Cause
         _held_within(run, look, thread, stack, taking, lock)
         or _held_at_fork(run, process, thread, stack, taking, lock)
         or _lost_threads(run, process, look, thread, stack)
+        or _taken_from_the_start(run, process, lock)
         or _unexplained(process, look, thread, lock)
     )
 
@@ -115,7 +116,8 @@ def _held_within(
     holder = _holding_frame(run, stack, lock, taking.file) if taking else None
     if holder or (owner and owner == thread.tid):
         evidence = f"the same thread took {name} in {_at(holder)}, and takes it again before releasing it"
-        remedy = f"make {name} a threading.RLock, or release it before the call that takes it again"
+        recursive = f"make {name} {'a threading.RLock' if lock else 'recursive'}"
+        remedy = f"{recursive}, or release it before the call that takes it again"
         return Cause("deadlock", "a lock that the waiting thread itself holds", [evidence], remedy)
     for other in look.threads:
         holder = _holding_frame(run, other.stack, lock, taking.file) if taking and other is not thread else None
@@ -235,6 +237,19 @@ def _shared_name(run: Run, stack: list[Frame], other: ThreadAtFork) -> str:
             if re.search(rf"\b{name}\.(put|put_nowait|set|get|notify|notify_all|task_done|set_result)\(", text):
                 return name
     return ""
+
+
+def _taken_from_the_start(run: Run, process: Process, lock: str) -> Cause | None:
+    """Without a snapshot at the fork, the holder may have let go, or ended, long before mapdoctor came."""
+    tasks = [task for task in run.tasks.values() if task.process is process]
+    if not (lock and process.forked and process.forked.inferred and tasks) or any(each.progress.done for each in tasks):
+        return None
+    evidence = [
+        f"no thread of the worker holds {lock}, and it waits in its very first call, so it was born with it taken",
+        "the thread that held it at the fork has since let go in the parent; `mapdoctor run` would name it",
+    ]
+    remedy = f"let the threads that use {lock} finish before the workers start"
+    return Cause("fork-inherited-lock", "a lock that nobody can release", evidence, remedy, False)
 
 
 def _unexplained(process: Process, look: Look, thread: ThreadLook, lock: str) -> Cause:

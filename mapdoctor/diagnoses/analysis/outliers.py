@@ -42,7 +42,7 @@ def size_against_median(operation: Operation, peak: Peak) -> str:
 
 
 def find(operation: Operation) -> list[Outlier]:
-    """Slowest first. A slow first call is taken for a model load, unless its row is oversized or other workers' was quick."""
+    """Slowest first. A slow first call counts only if its row is oversized, or the other workers' was quick."""
     typical = timing.typical_call(operation)
     found = []
     for task in operation.tasks:

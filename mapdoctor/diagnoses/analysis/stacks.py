@@ -21,7 +21,7 @@ def own_frames(stack: Sequence[Frame]) -> list[Frame]:
         index
         for index, frame in enumerate(stack)
         if (frame.function == "_bootstrap" and frame.file.endswith("process.py"))
-        or (is_probe_file(frame.file) and "rebalance" in frame.file)
+        or "/mapdoctor/rebalance/" in frame.file
     ]
     return [frame for frame in stack[born[-1] + 1 if born else 0 :] if not is_probe_file(frame.file)]
 

@@ -2,10 +2,13 @@
 
 import bisect
 import statistics
+from collections.abc import Iterable
+from typing import TypeVar
 
 from mapdoctor.record.run import Operation, Task
 from mapdoctor.wire.events import Peak
 
+Number = TypeVar("Number", int, float)
 PARTS = {
     "hashing": "hashing",
     "startup": "pickling and start-up",
@@ -15,6 +18,17 @@ PARTS = {
     "idle": "idle workers",
     "shutdown": "shutdown",
 }
+
+
+def union(spans: Iterable[tuple[Number, Number]]) -> list[tuple[Number, Number]]:
+    """Spans of rows or of time, in order, with those that touch made one."""
+    merged: list[tuple[Number, Number]] = []
+    for start, stop in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
+        elif start < stop:
+            merged.append((start, stop))
+    return merged
 
 
 def lanes(operation: Operation) -> dict[int, list[Task]]:

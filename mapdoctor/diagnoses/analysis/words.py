@@ -15,7 +15,7 @@ def duration(seconds: float) -> str:
     if seconds < 119.5:
         return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
     minutes = round(seconds / 60)
-    return f"{minutes} min" if minutes < 120 else f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min" if minutes < 120 else f"{minutes // 60} h {minutes % 60} min".removesuffix(" 0 min")
 
 
 def size(amount: float) -> str:
@@ -78,11 +78,11 @@ def call(rows: list[int], batch: tuple[int, int] | None) -> str:
 
 def origin(operation: Operation, row: int) -> list[str]:
     """How to find a row again."""
-    found, split = operation.origins.get(row), operation.started.split
-    places = []
+    found, split, key = operation.origins.get(row), operation.started.split, operation.started.key
+    places = [f'in split "{key}" of the DatasetDict'] if key not in (None, split) else []
     if found and found.split_position is not None and split:
         places.append(f'row {found.split_position} of split "{split.partition("[")[0]}"')
-    elif split:
+    elif split and not places:
         places.append(f'in split "{split}"')
     if found and found.data_file:
         place = f"line {found.data_line}" if found.data_line else f"row {found.data_position}"

@@ -87,5 +87,5 @@ def _changed(operation: Operation, now: Fingerprinted, before: Fingerprinted, wh
     else:
         suspects = words.listed(name for name in now.values if name not in now.settings) or "a captured object"
         headline = f"{operation.name} missed the cache, because using {suspects} changes its state"
-        fix = "call the function once before the first map, so that it is hashed in its final state, or pass new_fingerprint"
+        fix = "call the function once before the first map, so that its final state is hashed, or pass new_fingerprint"
         yield _finding(operation, "likely", headline, evidence, fix)

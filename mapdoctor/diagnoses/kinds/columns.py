@@ -71,10 +71,11 @@ def _encoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
         return
     if "PIL" in kind:
         why = "datasets compresses each new PIL image as PNG"
-        fix = f'encode "{column}" yourself in a quick format (JPEG, or PNG with compress_level=1), return {{"bytes": ..., "path": None}}, and pass features with Image()'
+        fix = f'encode "{column}" yourself in a quick format (JPEG, or PNG with compress_level=1), '
+        fix += 'return {"bytes": ..., "path": None}, and pass features with Image()'
     elif kind.startswith("list of"):
         why = "Python lists are converted one element at a time"
-        fix = f'return "{column}" as NumPy arrays, without .tolist(); for a fixed shape, declare an Array2D or Array3D feature'
+        fix = f'return "{column}" as NumPy arrays, without .tolist(); for a fixed shape, declare an Array2D feature'
     elif "Tensor" in kind or "ndarray" in kind:
         why = "arrays are converted to nested lists one by one"
         fix = f'declare "{column}" as an Array2D, Array3D or Array4D feature, or return flat arrays'

@@ -40,6 +40,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     waited = sum(task.progress.waited for task in operation.tasks) / workers
     if threads >= 1.75 and threads * workers >= 1.75 * cores and gates.matters(operation, waited, 0.25, 1.0):
         each = max(1, int(cores // workers))
+        limits = f"OMP_NUM_THREADS={each}, torch.set_num_threads({each}) or threadpool_limits({each})"
         yield Finding(
             "oversubscription",
             "warning",
@@ -48,9 +49,9 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
             stacks.hottest_line(operation),
             [
                 f"each of its {words.count(workers, 'worker')} has about {threads:.0f} threads ready to run",
-                f"a worker waits for a core {words.share(waited * workers, seconds)} of the time, while other threads spin",
+                f"a worker waits for a core {words.share(waited * workers, seconds)} of the time, while others spin",
             ],
-            f"allow each worker {words.count(each, 'thread')}: OMP_NUM_THREADS={each}, torch.set_num_threads({each}) or threadpool_limits({each})",
+            f"allow each worker {words.count(each, 'thread')}: {limits}",
             seconds_lost=waited,
             explains=("num-proc", "straggler", "throughput-decay", "slow-row"),
         )
@@ -74,7 +75,8 @@ def _advice(operation: Operation, cores: float, workers: int, seconds: float, th
         and operation.process.rank is None
     ):
         lost = whole * (1 - workers / usable)
-        headline = f"{operation.name} computes in {words.count(workers, 'process', 'processes')}, and leaves {words.count(usable - workers, 'core')} idle"
+        processes, idle = words.count(workers, "process", "processes"), words.count(usable - workers, "core")
+        headline = f"{operation.name} computes in {processes}, and leaves {idle} idle"
         evidence.append(f"using them could save up to {words.duration(lost)}")
         yield Finding(
             "num-proc",

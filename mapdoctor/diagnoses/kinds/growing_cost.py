@@ -118,9 +118,8 @@ def _superlinear(run: Run, operation: Operation, in_function: float) -> Iterator
         ]
         evidence += [f"it goes over all that came before for each of a batch's {rows:,} rows"] if fix else []
         if measured and confirmed:
-            evidence.append(
-                f"a byte costs {words.times(measured[1])} as much in a full batch as in the last one, of {measured[0]:,} rows"
-            )
+            last = f"the last one, of {measured[0]:,} rows"
+            evidence.append(f"a byte costs {words.times(measured[1])} as much in a full batch as in {last}")
         yield Finding(
             "superlinear-batch",
             "warning",
@@ -183,11 +182,12 @@ def _decay(run: Run, operation: Operation) -> Iterator[Finding]:
     costs = max(rising.values(), key=lambda each: each[-1] / each[0])
     where = stacks.hottest_line(operation)
     searches = re.search(r"\bin \w|\.(index|count|remove)\(", run.statement(where))
+    ratio = words.times(costs[-1] / costs[0])
     yield Finding(
         "throughput-decay",
         "warning",
         "proved",
-        f"{operation.name} slows down as it goes: its latest rows cost {words.times(costs[-1] / costs[0])} as much as its first",
+        f"{operation.name} slows down as it goes: its latest rows cost {ratio} as much as its first",
         where,
         [
             f"cost per byte, by quarter of the rows: {', '.join(f'{cost / costs[0]:.1f}' for cost in costs)}",

@@ -47,24 +47,12 @@ def _growth(task: Task) -> _Growth | None:
         [beat.memory for beat in beats if part <= 5 * (beat.t - beats[0].t) / span <= part + 1] for part in range(5)
     ]
     floors = [min(stretch) for stretch in stretches if stretch]
-    growth = (
-        _Growth(
-            task,
-            floors[0],
-            min(beats[-1].memory, 2 * floors[-1] - floors[-2]),
-            span,
-            beats[-1].progress.done - beats[0].progress.done,
-        )
-        if len(floors) > 3
-        else None
-    )
-    if (
-        growth
-        and growth.bytes > _GROWTH
-        and all(later - earlier > 0.04 * growth.bytes for earlier, later in pairwise(floors))
-    ):
-        return growth
-    return None
+    if len(floors) < 4:
+        return None
+    last = min(beats[-1].memory, 2 * floors[-1] - floors[-2])
+    growth = _Growth(task, floors[0], last, span, beats[-1].progress.done - beats[0].progress.done)
+    is_steady = all(later - earlier > 0.04 * growth.bytes for earlier, later in pairwise(floors))
+    return growth if growth.bytes > _GROWTH and is_steady else None
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
@@ -74,27 +62,21 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     worst = max(growing, key=lambda growth: growth.bytes)
     task = worst.task
     per_row = f", or {words.size(worst.bytes / worst.rows)} a row" if worst.rows > 0 else ""
-    evidence = [
-        f"from {words.size(worst.first)} to {words.size(worst.last)} in {words.duration(worst.seconds)}{per_row}; mapped files aside"
-    ]
-    runs_out = False
+    rise = f"from {words.size(worst.first)} to {words.size(worst.last)} in {words.duration(worst.seconds)}"
+    evidence, runs_out = [f"{rise}{per_row}; mapped files aside"], False
     if run.memory:
         pace = sum(growth.bytes / growth.seconds for growth in growing)
         seconds, left = run.memory.available / pace, timing.remaining(operation)
         limit = f"the {'container' if run.memory.contained else 'machine'}'s {words.size(run.memory.limit)}"
+        share = words.share(sum(growth.bytes for growth in growing), run.memory.limit)
         runs_out = operation.running and (left is None or seconds < left)
-        evidence.append(
-            f"that is {words.share(sum(growth.bytes for growth in growing), run.memory.limit)} of {limit}, over all workers"
-        )
+        verb = "runs out in" if operation.running else "would have run out in another"
         ending = ", before the map ends" if runs_out and left else ""
-        evidence.append(
-            f"at this pace, memory {'runs' if operation.running else 'would have run'} out in {'' if operation.running else 'another '}{words.duration(seconds)}{ending}"
-        )
+        evidence.append(f"that is {share} of {limit}, over all workers")
+        evidence.append(f"at this pace, memory {verb} {words.duration(seconds)}{ending}")
     written = task.costs.written if task.costs else 0
-    severity, fix = (
-        "warning",
-        "bound what the function keeps between rows, such as a cache or a list: functools.lru_cache(maxsize=...) does that",
-    )
+    severity = "warning"
+    fix = "bound what the function keeps between rows, such as a list or a cache: functools.lru_cache(maxsize=...)"
     if not operation.started.on_disk and written > worst.bytes / 3:
         evidence.append(f"its output, {words.size(written)}, stays in memory, because the dataset has no cache files")
         severity, fix = "warning" if runs_out else "note", "pass cache_file_name=..., or load the dataset from disk"

@@ -69,9 +69,15 @@ def _proof(run: Run, process: Process, look: Look, subject: str, pids: list[int]
         )
 
 
-def _waits_for_child(look: Look | None) -> bool:
+def _waits_for(run: Run, parent: Process, child: Process) -> bool:
+    look = _last_look(parent)
     main = stacks.thread_of(look) if look else None
-    return bool(main and any(stacks.has_frame(main.stack[-6:], file) for file in ("/multiprocess", "/subprocess.py")))
+    if not main or not main.wait:
+        return False
+    if main.wait.call == "child":
+        return main.wait.owner == child.pid
+    only_child = not any(each.parent == parent.pid and each.alive for each in run.processes.values() if each != child)
+    return only_child and not main.wait.timed and stacks.has_frame(main.stack[-3:], "/subprocess.py")
 
 
 def _deadlocked_alone(run: Run, process: Process, look: Look) -> Iterator[Finding]:
@@ -79,7 +85,7 @@ def _deadlocked_alone(run: Run, process: Process, look: Look) -> Iterator[Findin
     parent = run.processes.get(process.parent or 0)
     is_main = parent is None or not parent.python or not parent.alive or stalls.is_rank(run, process)
     is_main = is_main and not process.spawned and not process.forked
-    if locks.is_deadlocked(look, in_operation=False) and (is_main or (parent and _waits_for_child(_last_look(parent)))):
+    if locks.is_deadlocked(look, in_operation=False) and (is_main or (parent and _waits_for(run, parent, process))):
         rank = f"rank {process.rank}" if stalls.is_rank(run, process) else "the job's main process"
         yield from _proof(run, process, look, f"{rank if is_main else f'process {process.pid}'} waits", [process.pid])
 

@@ -26,7 +26,7 @@ _NOTED_AFTER, _WARNED_AFTER = 3.0, 60.0
 
 def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
     waits = [
-        (process, look, run.header.clock + look.t - run.header.t)
+        (process, look, run.clock(look.t))
         for run in runs
         for process in run.processes.values()
         if process.rank is not None and stalls.is_rank(run, process)
@@ -34,7 +34,7 @@ def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
     ]
     for run in runs if waits else []:
         for operation in run.operations.values():
-            begin = run.header.clock + operation.started.t - run.header.t
+            begin = run.clock(operation.started.t)
             during = {
                 process: look
                 for process, look, clock in waits

@@ -1,10 +1,11 @@
 """What `rebalance` did, and what it declined to do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from mapdoctor.diagnoses.analysis import timing, words
 from mapdoctor.diagnoses.finding import NOTES, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.events import Rebalanced
 
 EXPLANATIONS = {
     "rebalanced": Explanation(
@@ -48,20 +49,18 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         evidence = list(dict.fromkeys(each.detail for each in declined))
         fix = declined[0].remedy or "nothing: the result equals stock's"
         yield Finding("not-rebalanced", "note", "proved", f"{operation.name} {how}", operation.site, evidence, fix)
-    yield from _done(run, operation)
+    yield from _done(operation)
 
 
-def _done(run: Run, operation: Operation) -> Iterator[Finding]:
+def _done(operation: Operation) -> Iterator[Finding]:
     deeds, evidence = [], []
     if (moves := operation.actions("moved", "giant")) and not operation.actions("unsplit"):
         for action, text in (("moved", "moved {} to idle workers"), ("giant", "ran {} first for being so large")):
-            rows = _distinct_rows([(each.start, each.stop) for each in moves if each.action == action])
+            rows = sum(map(len, _merged(each for each in moves if each.action == action)))
             deeds += [text.format(words.count(rows, "row"))] if rows else []
-        spans = [
-            f"{each.start} to {each.stop - 1}" if each.stop - each.start > 1 else str(each.start) for each in moves
-        ]
-        evidence.append(f"rows {words.listed(dict.fromkeys(spans), 6)}")
-        if operation.succeeded and (saved := _saved(run, operation)) > 0.05 * operation.seconds:
+        spans = [f"{each[0]} to {each[-1]}" if len(each) > 1 else str(each[0]) for each in _merged(moves)]
+        evidence.append(f"those are rows {words.listed(spans, 6)}")
+        if operation.succeeded and (saved := _saved(operation)) > 0.05 * operation.seconds:
             took = f"it took {words.duration(operation.seconds)}"
             evidence.append(
                 f"{took}; with stock's shards it would take about {words.duration(operation.seconds + saved)}"
@@ -83,14 +82,12 @@ def _done(run: Run, operation: Operation) -> Iterator[Finding]:
         yield Finding("rebalanced", "note", "proved", headline, operation.site, evidence, "nothing to do")
 
 
-def _distinct_rows(spans: list[tuple[int, int]]) -> int:
-    total = reached = 0
-    for start, stop in sorted(spans):
-        total, reached = total + max(0, stop - max(start, reached)), max(reached, stop)
-    return total
+def _merged(moves: Iterable[Rebalanced]) -> list[range]:
+    """Rows that have moved may move again."""
+    return [range(start, stop) for start, stop in timing.union((each.start, each.stop) for each in moves)]
 
 
-def _saved(run: Run, operation: Operation) -> float:
+def _saved(operation: Operation) -> float:
     by_shard: dict[int, float] = {}
     for task in operation.tasks:
         if task.succeeded:

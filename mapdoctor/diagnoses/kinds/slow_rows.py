@@ -76,7 +76,7 @@ def _is_working(run: Run, outlier: Outlier) -> bool:
 
 def _at_stake(operation: Operation, lost: float) -> str:
     return (
-        f"that is {words.share(lost, operation.seconds)} of the map's {words.duration(operation.seconds)}"
+        f"the delay is {words.share(lost, operation.seconds)} of the map's {words.duration(operation.seconds)}"
         + " so far" * operation.running
     )
 
@@ -87,8 +87,10 @@ def _line(operation: Operation, group: list[Outlier]) -> Frame | None:
 
 
 def _took(operation: Operation, outlier: Outlier) -> str:
-    verb = "has taken" if outlier.running and outlier.task.running else "took"
-    return f"{verb} {words.duration(outlier.seconds)} in {operation.name}" + " so far" * (verb != "took")
+    spent = f"{words.duration(outlier.seconds)} in {operation.name}"
+    if not outlier.running:
+        return f"took {spent}"
+    return f"has taken {spent} so far" if outlier.task.running else f"had not finished after {spent}"
 
 
 def _batch(operation: Operation, outlier: Outlier) -> tuple[int, int] | None:

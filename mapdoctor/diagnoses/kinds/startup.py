@@ -56,8 +56,9 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         )
     elif largest:
         because = f", hashing and pickling {largest[0][0]}"
-        fix = f"do not capture {largest[0][0]}: load it inside the function, once in each worker, or pass only the part that is needed"
-    headline = f"{operation.name} spends {words.duration(lost)}, or {words.share(lost, operation.seconds)}, before its first row{because}"
+        fix = f"do not capture {largest[0][0]}: load it inside the function, once in each worker, or pass only a part"
+    spent = f"{words.duration(lost)}, or {words.share(lost, operation.seconds)}"
+    headline = f"{operation.name} spends {spent}, before its first row{because}"
     yield Finding(
         "slow-startup",
         "warning",
@@ -93,15 +94,15 @@ def _many_pools(run: Run, operations: list[Operation]) -> Iterator[Finding]:
     lost, first = total - in_one_process, operations[0]
     if lost >= 2 and lost >= 0.5 * total and lost >= 0.1 * run.seconds:
         rows = sum(operation.started.rows or 0 for operation in operations) // len(operations)
+        calls = f"{len(operations)} small calls of {first.name}"
+        took = f"they took {words.duration(total)} with {words.count(rows, 'row')} each"
         yield Finding(
             "slow-startup",
             "warning",
             "proved",
-            f"{len(operations)} small calls of {first.name} spend {words.share(lost, total)} of their time starting and stopping pools",
+            f"{calls} spend {words.share(lost, total)} of their time starting and stopping pools",
             first.site,
-            [
-                f"they took {words.duration(total)} with {words.count(rows, 'row')} each, and one process would need about {words.duration(in_one_process)}"
-            ],
+            [f"{took}, and one process would need about {words.duration(in_one_process)}"],
             "leave out num_proc here, or concatenate the datasets and map once",
             seconds_lost=lost,
             operations=operations,

@@ -92,9 +92,8 @@ def _finding(
     if left and operation.started.rows and (done := timing.rows_done(operation)) and not operation.inferred:
         by_rows = operation.seconds * (operation.started.rows - done) / done
         if abs(by_rows - left) > 0.3 * left:
-            evidence.append(
-                f"by its remaining bytes, {words.duration(left)} are left; counting rows, as the progress bar does, gives {words.duration(by_rows)}"
-            )
+            bar = f"counting rows, as the progress bar does, gives {words.duration(by_rows)}"
+            evidence.append(f"by its remaining bytes, {words.duration(left)} are left; {bar}")
     tense = "save" if left else "have saved"
     evidence += [
         f"even shards would {tense} {words.duration(saved)}, or {words.share(saved, whole)}",

@@ -94,7 +94,8 @@ def _lost_task(operation: Operation, look: Look) -> Finding | None:
         if task.ended and (failure := task.ended.failure):
             rows, batch = stalls.call_of(operation, task, task.ended.row) if task.ended.row is not None else ([], None)
             where = stacks.blamed_line(operation, failure.stack)
-            headline = f"{operation.name} waits for ever, because the {failure.type} raised on {words.call(rows, batch)} never arrived"
+            error = f"the {failure.type} raised on {words.call(rows, batch)}"
+            headline = f"{operation.name} waits for ever, because {error} never arrived"
             evidence += [f"the parent could not rebuild the {failure.type} from its pickle", *words.message(failure)]
             fix = f"mend that error, and let {failure.type}(*error.args) work, or give the class a __reduce__"
             return Finding("lost-task", "error", "proved", headline, where, evidence, fix, rows, batch, hang=True)

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import itertools
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -86,12 +88,22 @@ def _announce_transform(operation: Operation, arguments: dict[str, Any]) -> None
         num_proc=_whole(arguments.get("num_proc")) or None,
         batch_size=_whole(arguments.get("batch_size", 1000)) if arguments.get("batched") else None,
         split=str(dataset.split) if dataset.split is not None else None,
+        key=_key_in_dict(dataset),
         columns=columns,
         mentioned=[name for name in columns if name in ([named] if isinstance(named, str) else named)],
         is_async=inspect.iscoroutinefunction(function),
         on_disk=in_files or operation.kind == "save",
         reordered_by=storage.reordering_of(dataset),
     )
+
+
+def _key_in_dict(dataset: Any) -> str | None:
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 8):
+        if frame.f_code.co_filename.endswith("/dataset_dict.py") and isinstance(
+            owner := frame.f_locals.get("self"), dict
+        ):
+            return next((str(key) for key, each in owner.items() if each is dataset), None)
+    return None
 
 
 def _whole(value: Any) -> int:

@@ -36,7 +36,7 @@ def operations(shown: Sequence[tuple[Run, Operation]], workers: Sequence[Worker]
         own = [worker for worker in workers if worker.operation is operation]
         facts = [
             words.count(timing.width(operation), "worker") if operation.pooled and own else "",
-            f'split "{operation.started.split}"' if operation.started.split else "",
+            f'split "{operation.split}"' if operation.split else "",
             operation.site.place if operation.site else "",
         ]
         name = Text.assemble(

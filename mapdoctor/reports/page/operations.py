@@ -112,7 +112,7 @@ def _cells(row: _Row, longest: float, several_nodes: bool) -> Html:
     facts = [
         first.site.place if first.site else "",
         words.count(len(members), "call") if len(members) > 1 else "",
-        f'split "{first.started.split}"' if first.started.split and len(members) == 1 else "",
+        f'split "{first.split}"' if first.split and len(members) == 1 else "",
         f"rank {ranks[0]}" if len(ranks) == 1 else f"{len(ranks)} ranks" if ranks else "",
         hosts[0] if len(hosts) == 1 else f"{len(hosts)} nodes" if hosts else "",
         f"{done:,} of {total:,} rows"
