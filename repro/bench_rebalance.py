@@ -5,9 +5,7 @@
 Every figure is a ratio to a stock run on the same machine, and the best of `--repeat` runs. Run it on an idle machine.
 """
 
-import argparse
 import contextlib
-import os
 import resource
 import subprocess
 import sys
@@ -17,7 +15,9 @@ import time
 from pathlib import Path
 
 import datasets
+import psutil
 import pyarrow as pa
+from benchmarks import main
 from datasets import Dataset
 
 import mapdoctor
@@ -136,8 +136,6 @@ dataset.cleanup_cache_files()
 
 def peak_of_job(path, rebalance):
     """The most anonymous memory that any one process of the job held."""
-    import psutil
-
     door = [Path(sys.executable).with_name("mapdoctor"), "run", "--rebalance", "--out", f"{path}.out", "--"]
     command = [*(door if rebalance else []), sys.executable, "-c", MEMORY_JOB, path]
     job, peak = psutil.Popen(command, stderr=subprocess.DEVNULL), 0
@@ -151,20 +149,5 @@ def peak_of_job(path, rebalance):
     return peak
 
 
-def main():
-    parts = {part.__name__: part for part in (skew, tokenizer, overhead, memory)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help=", ".join(parts))
-    parser.add_argument("--repeat", type=int, default=3)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    datasets.disable_progress_bars()
-    print(f"datasets {datasets.__version__}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
-    for name in arguments.parts or parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](folder, arguments.repeat)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, [skew, tokenizer, overhead, memory], repeat=3)

@@ -1,0 +1,151 @@
+"""Measure what watching costs, beside plain `python`, in one run.
+
+    python repro/bench_watch.py [job] [supervisor] [blocks] [rows] [workers] [maps] [day]
+
+Run it on an idle machine.
+"""
+
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import datasets
+import psutil
+import pyarrow as pa
+from benchmarks import main
+
+import mapdoctor
+from mapdoctor.wire import codec
+
+MAPDOCTOR = [sys.executable, "-m", "mapdoctor"]
+JOB = """
+import resource, sys, time, datasets
+datasets.disable_progress_bars()
+ds = datasets.load_from_disk(sys.argv[1])
+started = time.monotonic()
+{work}
+ds.cleanup_cache_files()
+cpu = sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+print(time.monotonic() - started, cpu)
+"""
+TRIVIAL = "ds.map(lambda row: {'m': row['n'] + 1}, num_proc=2)"
+
+
+@dataclass
+class Cost:
+    seconds: float  # of the work, without the job's imports
+    cpu: float  # of the job and its workers, with the imports
+    supervisor_share: float = 0.0  # of a core, with py-spy and the supervisor's own start and last report
+    supervisor_memory: int = 0
+    record: int = 0
+
+    def __str__(self):
+        supervisor = f"supervisor {self.supervisor_share:5.1%} of a core and {self.supervisor_memory / 1e6:.0f} MB"
+        return f"{self.seconds:6.1f} s; {supervisor}; record {self.record / 1e3:,.0f} kB"
+
+
+def measure(folder, rows, work, watched):
+    data, script, out = folder / f"data-{rows}", folder / "job.py", Path(tempfile.mkdtemp(dir=folder))
+    if not data.exists():
+        datasets.Dataset(pa.table({"n": pa.array(range(rows))}), fingerprint=str(rows)).save_to_disk(data)
+    script.write_text(JOB.format(work=work))
+    command = [*([*MAPDOCTOR, "run", "--out", out] if watched else [sys.executable]), script, data]
+    supervisor, used, memory, started = None, 0.0, 0, time.monotonic()
+    with tempfile.TemporaryFile("w+") as log:
+        job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log)
+        while job.poll() is None:
+            time.sleep(0.05)
+            with contextlib.suppress(OSError, ValueError, psutil.Error):
+                if supervisor is None:
+                    with open(out / "record.jsonl") as record:
+                        supervisor = psutil.Process(json.loads(record.readline())["supervisor"])
+                used, memory = max(used, sum(supervisor.cpu_times()[:4])), max(memory, supervisor.memory_info().rss)
+        if job.returncode:
+            log.seek(0)
+            sys.exit(f"the job ended with status {job.returncode}:\n{log.read()}")
+    figures = map(float, job.communicate()[0].split())
+    record = (out / "record.jsonl").stat().st_size if watched else 0
+    return Cost(*figures, used / (time.monotonic() - started), memory, record)
+
+
+def job(folder, repeat):
+    print(f"CPU of the job on trivial rows, under `mapdoctor run` over plain python: median of {repeat} pairs (range)")
+    for name, rows, work in (
+        ("map, 2 workers", 400_000, TRIVIAL),
+        ("map, no pool", 200_000, "ds.map(lambda row: {'m': row['n'] + 1})"),
+        ("batched map", 10_000_000, "ds.map(lambda batch: {'m': batch['n']}, batched=True, num_proc=2)"),
+        ("filter", 3_000_000, "ds.filter(lambda row: row['n'] % 2, num_proc=2)"),
+        ("streaming map", 200_000, "sum(1 for _ in ds.to_iterable_dataset().map(lambda row: {'m': row['n'] + 1}))"),
+    ):
+        ratios = []
+        for turn in range(repeat):  # each goes first in turn
+            cpu = {watched: measure(folder, rows, work, watched).cpu for watched in (turn % 2 == 0, turn % 2 == 1)}
+            ratios.append(cpu[True] / cpu[False])
+        print(f"  {name:16} {statistics.median(ratios):.3f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+def supervisor(folder, repeat):
+    print("A healthy job of 8 workers")
+    for name, work in (("sleeping", "time.sleep(0.01)"), ("computing", "{'m': sum(range(100_000))}")):
+        print(f"  {name:10} {measure(folder, 48_000, f'ds.map(lambda row: {work}, num_proc=8)', True)}")
+
+
+def blocks(folder, repeat):
+    seconds = []
+    for _ in range(21):
+        started = time.monotonic()
+        with mapdoctor.watch(out=tempfile.mkdtemp(dir=folder)):
+            pass
+        seconds.append(time.monotonic() - started)
+    print(f"An empty watch() block: the first {seconds[0]:.2f} s, later ones {statistics.median(seconds[1:]):.3f} s")
+
+
+def compare(folder, label, rows, work):
+    plain, watched = (measure(folder, rows, work, each) for each in (False, True))
+    print(f"  {label:>10,}   plain {plain.seconds:6.1f} s   watched {watched}")
+
+
+def rows(folder, repeat):
+    print("Rows, mapped one by one by 2 workers")
+    for count in (1_000_000, 10_000_000):
+        compare(folder, count, count, TRIVIAL)
+
+
+def workers(folder, repeat):
+    print("Workers, each with 300 rows that sleep for 0.1 s")
+    for count in (16, 128):
+        compare(folder, count, 300 * count, f"ds.map(lambda row: time.sleep(0.1), num_proc={count})")
+
+
+def maps(folder, repeat):
+    print("Maps of 1,000 rows in one script")
+    for count in (100, 1000):
+        compare(folder, count, 1000, f"for k in range({count}): ds.map(lambda row: {{'m': k}}, keep_in_memory=True)")
+
+
+def day(folder, repeat):
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from day_long import day_long
+
+    print("`mapdoctor report` on a synthetic record of 128 workers")
+    for hours in (2.4, 24):
+        with open(folder / "record.jsonl", "wb") as file:
+            file.writelines(map(codec.encode, day_long(seconds=hours * 3600)))
+        started, peak = time.monotonic(), 0
+        report = psutil.Popen([*MAPDOCTOR, "report", folder], stdout=subprocess.DEVNULL)
+        while report.poll() is None:
+            peak = max(peak, report.memory_info().rss)
+            time.sleep(0.02)
+        record, page = ((folder / name).stat().st_size / 1e6 for name in ("record.jsonl", "report.html"))
+        cost = f"{time.monotonic() - started:.1f} s and {peak / 1e6:.0f} MB"
+        print(f"  {hours:4} h   record {record:.0f} MB; {cost}; page {page:.2f} MB")
+
+
+if __name__ == "__main__":
+    main(__doc__, [job, supervisor, blocks, rows, workers, maps, day], repeat=7)
