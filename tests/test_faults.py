@@ -149,7 +149,7 @@ def test_a_pause_is_no_hang(jobs, pause):
 RENAMED = """
 import os, datasets
 from pathlib import Path
-target = Path("site/datasets")
+target = Path("site-packages/datasets")
 for source in Path(datasets.__file__).parent.rglob("*.py"):
     copy = target / source.relative_to(Path(datasets.__file__).parent)
     copy.parent.mkdir(parents=True, exist_ok=True)
@@ -161,9 +161,9 @@ def test_a_renamed_private_name_gives_one_warning_and_a_diagnosis_from_stacks(jo
     jobs.script(RENAMED, "rename.py")
     assert jobs.python("rename.py").wait().status == 0
     jobs.script(scripts.GATED)
-    job = jobs.run("--rebalance", "--stall-after", "2", "job.py", env={"PYTHONPATH": jobs.folder / "site"})
+    job = jobs.run("--rebalance", "--stall-after", "2", "job.py", env={"PYTHONPATH": jobs.folder / "site-packages"})
     job.wait_for("error[blocked-io]")
     assert job.findings[0]["rows"] == [37]
     (jobs.folder / "go").touch()
     assert (job.wait().status, job.stdout) == (7, scripts.GATED_RESULT)
-    assert job.stderr.count("_map_single") == 1
+    assert job.stderr.count("_map_single") == 1 and "worker-died" not in job.stderr

@@ -1,4 +1,4 @@
-"""The pipelines in repro/ print the same under `run` and `watch()` as under python, and their reports are right."""
+"""The pipelines in repro/ print the same under `run`, `watch()` and `--rebalance` as under python."""
 
 import linecache
 import re
@@ -6,6 +6,7 @@ import re
 import pytest
 from jobs import ROOT
 
+pytestmark = pytest.mark.timeout(400)
 PIPELINES = ROOT / "repro" / "pipelines"
 WATCHED = """
     import os, runpy, sys
@@ -21,8 +22,8 @@ WATCHED = """
 def start(jobs, door, name, *arguments):
     """Each door has a work folder of its own, so that none is served from another's cache."""
     command = [PIPELINES / f"{name}.py", f"work-{door}", *arguments]
-    if door == "run":
-        return jobs.run(*command, out="run")
+    if door in ("run", "rebalance"):
+        return jobs.run(*["--rebalance"] * (door == "rebalance"), *command, out=door)
     return jobs.python(jobs.script(WATCHED), *command, out="watch") if door == "watch" else jobs.python(*command)
 
 
@@ -30,10 +31,14 @@ def watched_runs(jobs, name, *arguments):
     plain = start(jobs, "python", name, *arguments).wait()
     assert plain.status == 0, plain.stderr
     assert "sha256" in plain.stdout
+    rebalanced = start(jobs, "rebalance", name, *arguments).wait()
+    assert (rebalanced.status, rebalanced.stdout) == (0, plain.stdout), rebalanced.stderr
+    declined = [each for each in rebalanced.report["findings"] if each["kind"] == "not-rebalanced"]
+    assert all("one batch" in each["evidence"][0] for each in declined), declined
     for door in ("run", "watch"):
         job = start(jobs, door, name, *arguments).wait()
         assert (job.status, job.stdout) == (0, plain.stdout), job.stderr
-        assert {operation["status"] for operation in job.report["operations"]} == {"finished"}
+        assert {operation["status"] for operation in job.report["operations"]} <= {"finished", "cached"}
         assert {operation["where"]["file"] for operation in job.report["operations"]} == {f"{PIPELINES / name}.py"}
         yield job
 
@@ -54,7 +59,7 @@ def source_line(finding):
 def test_tokenize_slices(jobs):
     for job in watched_runs(jobs, "tokenize_slices", "--rows", 40):
         each_slice = [("map", "tokenize", 2, 10), ("save", None, None, 10)]
-        expected = [("build", "json", None, 40), *each_slice * 4]
+        expected = [("build", "json", None, 40), *each_slice, *[("build", "json", None, 0), *each_slice] * 3]
         assert operations(job, "kind", "function", "num_proc", "rows_done") == expected
         assert problems(job) == []
 

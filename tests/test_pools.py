@@ -25,8 +25,7 @@ def hold_lock():
     held.wait()
 
 def take_lock(n):
-    with LOCK:
-        return n
+    with LOCK: return n
 
 def use_threads(n):
     return THREADS.submit(abs, n).result()

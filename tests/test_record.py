@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -78,9 +79,9 @@ def test_damaged_bytes_give_a_report_or_a_clear_error(tmp_path_factory, damage):
         assert content.partition(b"\n")[0] != LINES[0]
 
 
-@given(st.randoms(use_true_random=False))
-def test_lost_lines_and_absurd_values_give_a_report(tmp_path_factory, random):
-    random.seed(random.random())
+@given(st.integers())
+def test_lost_lines_and_absurd_values_give_a_report(tmp_path_factory, seed):
+    random = Random(seed)
 
     def mutated(value):
         if random.random() < 0.02:

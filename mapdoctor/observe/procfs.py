@@ -118,13 +118,10 @@ def _memory(pid: int, address: int, length: int) -> bytes:
     return b""
 
 
-def integer_in_cell(pid: int, address: int) -> int | None:
-    """The small integer in a closure's cell, as CPython up to 3.11 lays them out. Later ones need no cell there."""
-    with contextlib.suppress(struct.error):
-        (content,) = struct.unpack("16xQ", _memory(pid, address, 24))
-        digits, first = struct.unpack("16xqI", _memory(pid, content, 28))
-        return {0: 0, 1: first}.get(digits)
-    return None
+def list_length(pid: int, address: int) -> int | None:
+    """Of a CPython list, whose length follows its reference count and its type."""
+    head = _memory(pid, address, 24)
+    return struct.unpack("16xq", head)[0] if len(head) == 24 else None
 
 
 def code_ranges(pid: int) -> list[tuple[int, int, str]]:

@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from mapdoctor.observe import permissions
+from mapdoctor.observe import permissions, procfs
 from mapdoctor.wire.events import Limitation
 from mapdoctor.wire.frames import Frame
 
@@ -31,6 +31,7 @@ class PythonThread:
     stack: list[Frame] = field(default_factory=list)
     native: list[str] = field(default_factory=list)
     variables: list[dict[str, str]] = field(default_factory=list)  # for each frame, on request. Never recorded
+    addresses: list[dict[str, int]] = field(default_factory=list)  # of those variables' values
 
 
 def _executable() -> str | None:
@@ -89,8 +90,9 @@ class PySpy:
                 output, complaint = process.communicate(timeout=_DEADLINE)
                 threads = [_thread(each) for each in json.loads(output)]
             except subprocess.TimeoutExpired:
+                starved = procfs.running_threads(process.pid)  # a busy machine deserves another try
                 _end(process)
-                self._failed("does not answer", 0 if native else _MOST_FAILURES // 2)
+                self._failed("does not answer", 0 if native else _MOST_FAILURES // (2 if starved else 1))
                 break
             except (ValueError, KeyError, TypeError, AttributeError):
                 self._note_complaint(pid, process.returncode, complaint.decode(errors="replace"))
@@ -166,5 +168,6 @@ def _thread(data: dict[str, Any]) -> PythonThread:
         else:
             thread.stack.insert(0, _unqualified(Frame(str(frame["filename"]), int(frame["line"]), str(frame["name"]))))
             thread.variables.insert(0, {each["name"]: each["repr"] or "" for each in frame.get("locals") or []})
+            thread.addresses.insert(0, {each["name"]: int(each["addr"]) for each in frame.get("locals") or []})
     del thread.native[12:]
     return thread

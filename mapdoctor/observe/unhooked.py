@@ -19,7 +19,7 @@ from mapdoctor.wire.heartbeat import WRITING, Pulse
 from mapdoctor.wire.options import Options
 
 _KINDS = {"map": "map", "filter": "filter", "save_to_disk": "save", "download_and_prepare": "build"}
-_SHARD_LOOPS = ("_save_to_disk_single", "_prepare_split_single")
+_SHARD_LOOPS = ("_map_single", "_save_to_disk_single", "_prepare_split_single")
 
 
 @dataclass
@@ -93,10 +93,10 @@ def _position(thread: PythonThread) -> _Position | None:
         if not _in_datasets(frame):
             if position and position.function is None and is_user_file(frame.file):
                 position.function = frame
-        elif position is None and (frame.function.startswith("_map_single") or frame.function in _SHARD_LOOPS):
+        elif position is None and (frame.function in _SHARD_LOOPS or "num_examples_progress_update" in variables):
             position = _Position(0, None, 1, _number(variables.get("_time")), None, False)
             position.step = int(_number(variables.get("batch_size")) or 1)
-        elif position and "apply_function" in frame.function and _number(variables.get("indices")) is not None:
+        elif position and "offset" in variables and _number(variables.get("indices")) is not None:
             position.offset = int(_number(variables.get("offset")) or 0)
             position.row = position.offset + int(_number(variables["indices"]) or 0)
             position.step = position.step if variables["indices"].startswith("[") else 1
@@ -128,6 +128,7 @@ class Unhooked:
         self._operation: events.OperationStarted | None = None
         self._tasks: dict[int, _Task] = {}
         self._known: dict[int, bool] = {}  # whether each child is a pool's worker
+        self._workers: list[int] = []  # of the latest pool
         self._stages: set[str] = set()
         self._count = 0
 
@@ -153,12 +154,20 @@ class Unhooked:
             for pid, threads in {self.pid: parent, **workers}.items():
                 yield from self._follow_task(self._operation, pid, threads)
 
+    def ended_with(self, pid: int) -> Iterator[events.Event]:
+        """A process that left between two samples, with no sign of a fault, has finished its work."""
+        if pid in self._tasks:
+            yield self._end_task(pid)
+        if pid == self.pid and self._operation and not self._tasks:
+            yield events.OperationEnded(self._operation.op)
+
     def _dump(self, pid: int) -> list[PythonThread]:
         threads = self._spy.dump(pid, variables=True)
-        for variables in (variables for thread in threads for variables in thread.variables):
-            # A filter's own counter is in a cell, of which py-spy shows only the address.
-            if cell := re.fullmatch(r"<cell at (0x\w+)>", variables.get("i", "")):
-                variables["i"] = str(procfs.integer_in_cell(pid, int(cell[1], 16)))
+        for thread in threads:
+            for frame, variables, addresses in zip(thread.stack, thread.variables, thread.addresses):
+                # Up to Python 3.11 a filter's own counter is in a cell, which py-spy does not show.
+                if "indices_from_mask" in frame.function and "mask" in addresses:
+                    variables["i"] = str(procfs.list_length(pid, addresses["mask"]))
         return threads
 
     def _follow_operation(
@@ -166,7 +175,9 @@ class Unhooked:
     ) -> Iterator[events.Event]:
         found = next(filter(None, map(self._operation_in, parent)), None)
         known = self._operation
-        pool_changed = workers and self._tasks and not any(psutil.pid_exists(pid) for pid in self._tasks)
+        if known and (not found or found.callers != known.callers):  # a read of a moving stack can come out short
+            found = next(filter(None, map(self._operation_in, self._dump(self.pid))), None)
+        pool_changed = workers and self._workers and not any(map(psutil.pid_exists, self._workers))
         if known and (not found or pool_changed or (found.kind, found.callers) != (known.kind, known.callers)):
             yield from (self._end_task(pid) for pid in list(self._tasks))
             yield events.OperationEnded(known.op)
@@ -181,6 +192,7 @@ class Unhooked:
             found.t = min(map(_started_at, workers), default=found.t)
             self._operation = found
             yield found
+        self._workers = list(workers) or self._workers
         if self._operation:
             functions = {frame.function for thread in parent for frame in thread.stack if "/pool.py" in frame.file}
             stage = "collected" if functions & {"join", "terminate"} else "dispatched" if workers else ""
@@ -229,7 +241,9 @@ class Unhooked:
     ) -> Iterator[events.Event | Sample]:
         thread, position = next(((each, found) for each in threads if (found := _position(each))), (None, None))
         if thread is None or position is None:
-            yield from [self._end_task(pid)] if pid in self._tasks else []
+            # While it reports its progress, the shard's own frame is not on the stack.
+            is_idle = not any(_in_datasets(frame) for each in threads for frame, _ in _own_part(each))
+            yield from [self._end_task(pid)] if pid in self._tasks and is_idle else []
             return
         if pid not in self._tasks:
             if position.row is None and operation.kind in ("map", "filter") and not position.writing:

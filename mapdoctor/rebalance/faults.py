@@ -51,6 +51,13 @@ def bad_batch(lost: Lost, rows: range) -> BadRowError:
     )
 
 
+def all_rows_bad(lost: Lost, count: int) -> MapdoctorError:
+    return MapdoctorError(
+        f"no row has passed, and on a shard's first {count} the worker {lost.how}, so the rows are not at fault",
+        "see the report for what the function waits for or dies of" + (", or raise --row-timeout" * lost.timed_out),
+    )
+
+
 def hopeless(lost: Lost, phase: int, what: str, tries: int) -> MapdoctorError:
     remedy = "run it once without num_proc to see the fault in the main process"
     if lost.out_of_memory:

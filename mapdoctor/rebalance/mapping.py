@@ -32,6 +32,7 @@ from mapdoctor.rebalance.shards import Shard
 _MOST_ROWS_TO_WEIGH = 50_000_000  # above this the sizes cost more than they can save
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.02  # between looks at the workers
 _DOUBT_SECONDS = 1.0
+_MOST_BAD_FIRST_ROWS = 8
 _PROMISE = "pass --assume-stateless if no result depends on {}"
 
 
@@ -250,6 +251,11 @@ class _Map:
     def _condemn(self, shard: Shard, row: int, lost: Lost) -> None:
         rows = shard.in_dataset(range(row, row + 1))
         if self._options.on_bad_row != "skip":
+            if lost.timed_out:  # a death or a hang is a finding already
+                self._crew.note("overdue", rows, detail=lost.how)
             raise faults.bad_row(lost, rows.start)
         shard.dropped.append(row)
+        none_passed = self._rows_done() <= sum(len(each.dropped) for each in self._shards)
+        if none_passed and {*range(_MOST_BAD_FIRST_ROWS)} <= {*shard.dropped}:
+            raise faults.all_rows_bad(lost, _MOST_BAD_FIRST_ROWS)
         self._crew.note("dropped", rows, detail=f"its worker {lost.how}")

@@ -8,7 +8,9 @@ import contextlib
 import functools
 import gc
 import io
+import os
 import pickle
+import re
 import sys
 import types
 from collections import deque
@@ -76,6 +78,10 @@ def lineage(kind: Any) -> frozenset[str]:
 @functools.lru_cache(maxsize=4096)
 def _names_of(classes: tuple[type, ...]) -> frozenset[str]:
     return frozenset(f"{each.__module__}.{each.__qualname__}" for each in classes)
+
+
+def is_inert(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _INERT or not _INERT_CLASSES.isdisjoint(lineage(kind))
 
 
 def _seen(*parts: Any) -> None:
@@ -154,13 +160,26 @@ class Reach(pickle.Pickler):
         self.codes.append(code)
         self.names.update(dict.fromkeys(names))
         self._add_globals(function.__globals__, names)
-        if "globals" in names:
-            self._add_globals(function.__globals__, [x for x in code.co_consts if isinstance(x, str)])
+        self._add_by_text(function, names)
         package = function.__globals__.get("__package__")
         for name in (*names, *(f"{package}.{name}" for name in names if package)):  # it may import them itself
             if isinstance(module := sys.modules.get(name), types.ModuleType):
                 self._module(module)
         return function.__qualname__, function.__defaults__, function.__kwdefaults__, vars(function)
+
+    def _add_by_text(self, function: types.FunctionType, names: tuple[str, ...]) -> None:
+        """What the code looks up by a string as it runs."""
+        namespace = function.__globals__
+        texts = [x for code in codes_in(function.__code__) for x in code.co_consts if isinstance(x, str)]
+        if "globals" in names:  # a name may be put together, so any that begins or ends with one of the texts
+            parts = tuple(filter(None, texts))
+            self._add_globals(namespace, [x for x in list(namespace) if x.startswith(parts) or x.endswith(parts)])
+            self._add_globals(namespace, [x for x, each in list(namespace.items()) if _is_users_function(each)])
+        if {"eval", "query"} & {*names}:
+            self._add_globals(namespace, re.findall(r"\w+", " ".join(texts)))
+        if {"environ", "getenv"} & {*names}:
+            named = [x for x in texts if x.isidentifier()]
+            self._queue.append(Variable("the environment", [(x, os.environ.get(x)) for x in named]))
 
     def _class(self, kind: type) -> Any:
         if not is_users_class(kind):
@@ -169,6 +188,9 @@ class Reach(pickle.Pickler):
         for name, value in list(vars(kind).items()):
             if not name.startswith("__") or isinstance(value, types.FunctionType):
                 self._queue.append(Variable(f"`{kind.__name__}.{name}`", value))
+        subclasses: list[type] = type.__subclasses__(kind) if "__subclasses__" in self.names else []
+        for each in filter(is_users_class, reversed(subclasses)):  # the fork server makes them from last to first
+            self._add_globals(vars(sys.modules[each.__module__]), [each.__name__])
         return kind.__qualname__, kind.__bases__
 
     def _module(self, module: types.ModuleType) -> str:
@@ -181,6 +203,10 @@ class Reach(pickle.Pickler):
         else:
             self.libraries.add(name)
         return name
+
+
+def _is_users_function(value: Any) -> bool:
+    return type(value) is types.FunctionType and is_users(value.__globals__)
 
 
 def _iterates(value: Any) -> bool:
@@ -220,7 +246,7 @@ def _contents(value: Any) -> Any:
         return value.truncation, value.padding, len(value.get_added_tokens_decoder())
     if "_thread._local" in family:
         return value.__dict__
-    if kind.__module__.partition(".")[0] in _INERT or not _INERT_CLASSES.isdisjoint(family):
+    if is_inert(kind):
         return None
     if "torch.Tensor" in family:
         with contextlib.suppress(Exception):

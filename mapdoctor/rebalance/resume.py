@@ -4,18 +4,28 @@ A fingerprint names an imported function without looking inside, so the key also
 """
 
 import contextlib
+import datetime
+import enum
+import functools
+import numbers
+import re
 import sys
 import types
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from mapdoctor.probe.operations import Operation
 from mapdoctor.rebalance import stock
-from mapdoctor.rebalance.reach import Reach, codes_in, is_users_class, user_modules
+from mapdoctor.rebalance.reach import Reach, codes_in, is_inert, is_users_class, user_modules
 
 _MOST_ITEMS = 10_000
 _DEEPEST = 6
+_LARGEST_ARRAY = 1 << 28
+_CONTAINERS = dict | list | tuple | set | frozenset
+_VALUES = (str, bytes, numbers.Number, type(None), range, enum.Enum, PurePath, datetime.date, datetime.timedelta)
 
 
 def key(operation: Operation, job: stock.Job) -> str | None:
@@ -40,13 +50,23 @@ def _code(code: types.CodeType) -> str:
 
 
 def _stable(value: Any, budget: list[int], depth: int = 0) -> str:
-    """A form that is the same in every process. Large and foreign objects count by their type alone."""
-    if type(value) in (str, bytes, int, float, complex, bool, type(None)):
-        return ascii(value)
+    """A form that is the same in every process. A large container counts by its length alone."""
     name = type(value).__name__
-    if is_users_class(type(value)) or name in ("Namespace", "SimpleNamespace"):
+    if isinstance(value, _VALUES):
+        return ascii(value)
+    if isinstance(value, re.Pattern):
+        return ascii((value.pattern, value.flags))
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject and value.nbytes < _LARGEST_ARRAY:
+        return f"{value.dtype}{value.shape}{xxhash.xxh3_64_hexdigest(value.tobytes())}"
+    if isinstance(value, functools.partial):
+        value = [value.args, value.keywords]
+    elif is_users_class(type(value)) or name in ("Namespace", "SimpleNamespace"):
         value = getattr(value, "__dict__", None)
-    if not isinstance(value, dict | list | tuple | set | frozenset) or depth > _DEEPEST:
+    elif not isinstance(value, _CONTAINERS | types.ModuleType | type) and not is_inert(type(value)):
+        # Of a library's object, such as a tokenizer or a configuration, the plain public settings.
+        settings = getattr(value, "__dict__", {}).items()
+        value = {key: each for key, each in settings if isinstance(each, _VALUES) and not str(key).startswith("_")}
+    if not isinstance(value, _CONTAINERS) or depth > _DEEPEST:
         return name
     if len(value) > budget[0]:
         return f"{name} of {len(value)}"

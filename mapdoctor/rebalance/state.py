@@ -9,10 +9,19 @@ from typing import Any
 
 from mapdoctor.rebalance.reach import Reach, user_modules
 
+
+def _torch_state(torch: Any) -> bytes | None:
+    """None before its first draw, as before its import: a tokenizer may import torch in the middle of a map."""
+    state = torch.get_rng_state()
+    return (
+        None if state.equal(torch.Generator().manual_seed(torch.initial_seed()).get_state()) else bytes(state.numpy())
+    )
+
+
 _GENERATORS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "random": ("the global generator of `random`", lambda _: random.getstate()),
     "numpy.random": ("NumPy's global random generator", lambda module: module.get_state(legacy=False)),
-    "torch": ("torch's global random generator", lambda module: module.get_rng_state().numpy().tobytes()),
+    "torch": ("torch's global random generator", _torch_state),
 }
 
 
@@ -23,7 +32,6 @@ class StateWatch:
         """Without roots, the user has promised that no state matters."""
         self.moved = False
         self._roots, self._report = roots, report
-        self._generators = [name for name in _GENERATORS if name in sys.modules]
         self._module_count, self._modules = len(sys.modules), set(user_modules())
         started = time.monotonic()
         self._before = self._look()
@@ -33,7 +41,8 @@ class StateWatch:
         if self._roots is None:
             return []
         try:
-            generators = {_GENERATORS[name][0]: _GENERATORS[name][1](sys.modules[name]) for name in self._generators}
+            modules = sys.modules
+            generators = {label: modules.get(name) and get(modules[name]) for name, (label, get) in _GENERATORS.items()}
             reach = Reach(generators | self._roots)
         except Exception:
             return None

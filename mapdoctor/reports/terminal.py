@@ -60,6 +60,8 @@ def summary_lines(verdict: Verdict, folder: Path | None, repeat: bool = False) -
     statuses = [run.ended.status for run in verdict.runs if run.ended and run.ended.status]
     if verdict.outcome == "failed" and statuses and verdict.runs[0].header.door == "run":
         outcome = f"the job {words.status(statuses[0])}; "
+    elif verdict.outcome == "failed" and not all(operation.succeeded for _, operation in verdict.operations):
+        outcome = "an operation did not finish; "
     head: Line = [("mapdoctor: ", "bold"), (outcome + verdict.summary, "")]
     if not verdict.loud:
         return [[*head, (f"; report in {folder}" if folder else "", "dim")]]

@@ -167,15 +167,19 @@ class Observer:
         process = self._run.process(pid)
         if process.gone:
             return
+        failed = process.exited and process.exited.status and not process.exited.requested
+        crash_stack, oom_kill = [], None
+        if failed or not process.exited:
+            kills = limits.oom_kills()
+            crash_stack = fallback.crash_stack(self._exchange, pid)
+            oom_kill = None if kills is None or self._oom_kills is None else kills > self._oom_kills
+        if not (failed or crash_stack or oom_kill or self._run.signalled):
+            for ended in [event for unhooked in self._unhooked.values() for event in unhooked.ended_with(pid)]:
+                self._take(ended)
         for watchdog in [each for each in self._tasks.values() if each.pid == pid]:
             self._retire(watchdog, None)
         self._lulls = {op: lull for op, lull in self._lulls.items() if lull.operation.process is not process}
-        gone = seen.ProcessGone(pid)
-        if not (process.exited and (process.exited.requested or not process.exited.status)):
-            kills = limits.oom_kills()
-            gone.crash_stack = fallback.crash_stack(self._exchange, pid)
-            gone.oom_kill = None if kills is None or self._oom_kills is None else kills > self._oom_kills
-        self._recorder.keep(gone)
+        self._recorder.keep(seen.ProcessGone(pid, crash_stack, oom_kill))
         for kind in ("started", "stacks", "Replace"):
             self._exchange.discard(kind, pid)
         for forgets in (self._unhooked, self._first_seen):

@@ -219,6 +219,7 @@ class Rebalanced(Event):
     replaced   worker `pid` died, hung or timed out, and its rows are retried
     forkserver the remaining work runs from the fork server
     dropped    row `start` was skipped as a bad row
+    overdue    row `start` ran past the row timeout, which ended the operation
     resumed    `stop - start` rows came from a checkpoint
     unsplit    shards stay whole; `detail` says why
     rebuilt    machinery was made anew, or left behind, for the fork server

@@ -105,6 +105,35 @@ CARRIED = {
         "def f(n): return n + (isinstance(d, D) and d.e is E.A)",
         "",
     ),
+    "a frozen dataclass": (
+        "import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass C: x: int\nc = C(1)\ndef f(n): return n + c.x",
+        "",
+    ),
+    "an enum with attributes": (
+        "import enum\nclass E(enum.Enum):\n A = (1, 2)\n def __init__(self, a, b): self.by = a\n"
+        "def f(n): return n + E.A.by",
+        "",
+    ),
+    "a generic class": (
+        "import typing\nT = typing.TypeVar('T')\nclass B(typing.Generic[T]): by = 1\ndef f(n): return n + B[int]().by",
+        "",
+    ),
+    "single dispatch": (
+        "import functools\n@functools.singledispatch\ndef f(n): return 0\n@f.register\ndef _(n: int): return n + 1",
+        "",
+    ),
+    "a registry of subclasses": (
+        "class B: pass\nclass X(B): by = 1\nclass Y(B): by = 2\ndef f(n): return n + B.__subclasses__()[0].by",
+        "",
+    ),
+    "a name that is put together": (
+        "def by_a(n): return n + 1\ndef f(n): return globals().get('by_' + 'a'[:9], int)(n)",
+        "",
+    ),
+    "a name in a query": (
+        "import pandas\nLIMIT = 1\ndef f(n): return n + len(pandas.DataFrame({'a': [1, 2]}).query('a > @LIMIT'))",
+        "",
+    ),
     "a library's decorator": (
         "import contextlib\n@contextlib.contextmanager\ndef one(): yield 1\ndef f(n):\n with one() as x: return n + x",
         "",
@@ -200,6 +229,24 @@ def test_settings_of_libraries_are_carried(load, tmp_path):
         datasets.enable_caching()
         user.log.handlers.pop().close()
     assert (tmp_path / "log").read_text().split() == ["parent", *["worker"] * 4]
+
+
+def test_a_setter_whose_effect_is_unknown_is_named(load):
+    library = load("class Box: mode = 0\ndef set_mode(mode): Box.mode = mode", library=True)
+    user = load(f"import {library.__name__} as lib\nlib.set_mode(1)\ndef f(n): return lib.Box.mode")
+    with pytest.raises(MapdoctorError, match="set_mode"):
+        served(user.f)
+
+
+def test_the_modes_of_torch_and_pandas_are_carried():
+    torch, pandas = pytest.importorskip("torch"), pytest.importorskip("pandas")
+
+    def modes(n):
+        product = torch.ones(1, 1) @ torch.ones(1, 1)
+        return f"{product.dtype} {product.is_inference()} {pandas.get_option('display.max_rows')}"
+
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16), pandas.option_context("display.max_rows", 7):
+        assert served(modes)[0] == ["torch.bfloat16 True 7"] * 4
 
 
 def test_a_library_that_starts_a_thread_is_not_preloaded(load):

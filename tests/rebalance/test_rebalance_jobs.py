@@ -3,26 +3,7 @@
 import signal
 
 import pytest
-from jobs import ROOT, wait_until
-
-PIPELINES = {
-    "tokenize_slices": 40,
-    "pack_blocks": 200,
-    "pack_streaming": 200,
-    "preference_pairs": 200,
-    "build_from_files": 200,
-}
-
-
-@pytest.mark.parametrize("name", PIPELINES)
-def test_a_pipeline_equals_stock(name, jobs):
-    script, size = ROOT / "repro" / "pipelines" / f"{name}.py", ["--rows", PIPELINES[name]]
-    plain = jobs.python(script, "work-plain", *size).wait()
-    job = jobs.run("--rebalance", script, "work-rebalanced", *size).wait()
-    assert (job.status, job.stdout) == (0, plain.stdout) and "sha256" in plain.stdout, job.stderr
-    declined = [each for each in job.report["findings"] if each["kind"] == "not-rebalanced"]
-    assert all("one batch" in each["evidence"][0] for each in declined), declined
-
+from jobs import wait_until
 
 INHERITED_LOCK = """
     import threading
@@ -46,6 +27,27 @@ def test_a_fork_deadlock_is_cured_and_stays_in_the_report(jobs):
     job = jobs.run("--rebalance", "--stall-after", 10, jobs.script(INHERITED_LOCK)).wait()
     assert (job.status, job.stdout) == (0, "[0, 2, 4, 6]\n"), job.stderr
     assert (job.findings[0]["kind"], job.findings[0]["severity"]) == ("fork-inherited-lock", "warning")
+
+
+def test_a_row_timeout_is_an_error_finding(jobs):
+    source = """
+        import datasets, time
+        datasets.Dataset.from_dict({"n": [0, 99]}).map(lambda row: time.sleep(row["n"]), num_proc=2)
+    """
+    job = jobs.run("--rebalance", "--row-timeout", 2, jobs.script(source)).wait()
+    assert job.status == 1 and "BadRowError: row 1" in job.stderr
+    assert [(each["kind"], each["severity"], each["rows"]) for each in job.report["findings"]] == [
+        ("stuck-row", "error", [1])
+    ]
+
+
+def test_skipping_stops_when_no_row_passes(jobs):
+    source = """
+        import datasets, os
+        datasets.Dataset.from_dict({"n": range(999)}).map(lambda row: os._exit(3), num_proc=2)
+    """
+    job = jobs.run("--rebalance", "--retries", 0, "--on-bad-row", "skip", jobs.script(source)).wait()
+    assert job.status == 1 and "the rows are not at fault" in job.stderr
 
 
 WAITS_THEN_DIES = """

@@ -3,18 +3,23 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
+from decimal import Decimal
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from datasets import Dataset
 from rebalance_kit import cut_at, first_time, on_disk, outcome, rebalanced, script, stored, summary, wait_until
 
 from mapdoctor import MapdoctorError
-from mapdoctor.rebalance import journal, spool
+from mapdoctor.rebalance import journal, resume, spool
 from mapdoctor.rebalance.encoding import END_OF_STREAM
+from mapdoctor.wire.options import Options
 
 JOB = """
     import os, time
@@ -111,6 +116,23 @@ def test_a_changed_setting_or_a_refused_cache_starts_again(tmp_path, monkeypatch
     monkeypatch.setitem(SETTINGS, "by", 2)
     result, rows = job.again()
     assert (list(result["out"]), rows) == (list(range(100)), 0)
+
+
+@pytest.mark.parametrize("make", [re.compile, Path, Decimal, lambda text: np.array([int(text)]), "environment"])
+def test_the_key_covers_small_settings(make, monkeypatch):
+    dataset, setting = Dataset.from_dict({"n": [1]}), None
+    job = {
+        "shard": dataset,
+        "function": lambda row: (setting, os.getenv("YEAR")),
+        "fn_kwargs": {},
+        "cache_file_name": "",
+    }
+    keys = []
+    for year in ("2001", "2001", "2002"):
+        monkeypatch.setenv("YEAR", year if make == "environment" else "")
+        setting = None if make == "environment" else make(year)
+        keys.append(resume.key(SimpleNamespace(dataset=dataset, options=Options()), job))
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_a_newer_checkpoint_is_refused_and_kept(tmp_path):

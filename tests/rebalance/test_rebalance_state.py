@@ -1,6 +1,7 @@
 """A function with state is not split, and one without is."""
 
 import importlib
+import os
 import random
 import uuid
 
@@ -74,7 +75,13 @@ def in_a_child(shard, function):
         return pool.apply(lambda: list(shard.map(function)["out"]))
 
 
+def count_in_the_environment(row):
+    os.environ["COUNTED"] = os.environ.get("COUNTED", "") + "x"
+    return {"out": len(os.environ["COUNTED"])}
+
+
 STATEFUL = {
+    "environment": lambda: count_in_the_environment,
     "SEEN": lambda: deduplicate,
     "count": counter,
     "seen": late_state,

@@ -12,6 +12,7 @@ from mapdoctor.wire.frames import Frame, is_user_file, user_frame
 
 _TIMERS = {"SIGALRM", "SIGVTALRM", "SIGPROF"}
 _TAKES = re.compile(r"^(?:async )?with\s+\(?\s*([\w.]+)(?:\(\)|\[\w+\])?\s*[:,]|([\w.]+)(?:\(\)|\[\w+\])?\.acquire\(")
+_ONE_LINE_WITH = re.compile(r"(async )?with\b[^#\n]*:[ \t]*[^\s#]")
 _WAITS = re.compile(r"([\w.]+)\.(?:get|put|wait|wait_for|result|join)\(")
 _POOL_LIBRARIES = ((r"lib[gi]?omp", "OpenMP"), (r"libtbb", "TBB"), (r"rayon", "rayon"), (r"tokio", "tokio"))
 _EXECUTOR, _EVENT_LOOP = ("/futures/thread.py", "_worker"), ("/asyncio/base_events.py", "run_forever")
@@ -60,13 +61,15 @@ def _last_part(name: str) -> str:
     return re.sub(r"\(\)|\[\w+\]", "", name).rpartition(".")[2]
 
 
-def _holding_frame(run: Run, stack: Sequence[Frame], lock: str, file: str) -> Frame | None:
+def _holding_frame(run: Run, stack: Sequence[Frame], lock: str, taking: Frame) -> Frame | None:
     """The frame that has taken a lock of this name. `self.lock` in another file is another lock."""
-    for frame in reversed(stack):
+    waiting = max((index for index, frame in enumerate(stack) if frame == taking), default=None)
+    for index, frame in reversed(list(enumerate(stack))):
         line = run.source(frame)
-        for held in line.holds if line else []:
-            if _last_part(held) == _last_part(lock) and (frame.file == file or not lock.startswith("self.")):
-                return frame
+        held = [name for name in (line.holds if line else []) if _last_part(name) == _last_part(lock)]
+        still_entering = index == waiting and bool(_ONE_LINE_WITH.match(run.statement(frame)))
+        if len(held) > still_entering and (frame.file == taking.file or not lock.startswith("self.")):
+            return frame
     return None
 
 
@@ -113,20 +116,20 @@ def _held_within(
 ) -> Cause | None:
     owner = thread.wait.owner if thread.wait else None
     name = lock or "the mutex"
-    holder = _holding_frame(run, stack, lock, taking.file) if taking else None
+    holder = _holding_frame(run, stack, lock, taking) if taking else None
     if holder or (owner and owner == thread.tid):
         evidence = f"the same thread took {name} in {_at(holder)}, and takes it again before releasing it"
         recursive = f"make {name} {'a threading.RLock' if lock else 'recursive'}"
         remedy = f"{recursive}, or release it before the call that takes it again"
         return Cause("deadlock", "a lock that the waiting thread itself holds", [evidence], remedy)
     for other in look.threads:
-        holder = _holding_frame(run, other.stack, lock, taking.file) if taking and other is not thread else None
+        holder = _holding_frame(run, other.stack, lock, taking) if taking and other is not thread else None
         if holder or (owner and owner == other.tid):
             waits = _at(user_frame(other.stack))
             evidence = f'thread "{other.name or other.tid}" of the same process holds {name}, and waits in {waits}'
             remedy = "take locks in one order in every thread, and do not wait while holding one"
             return Cause("deadlock", "a lock that another waiting thread holds", [evidence], remedy)
-    caller = _holding_frame(run, thread.stack, lock, taking.file) if taking else None
+    caller = _holding_frame(run, thread.stack, lock, taking) if taking else None
     if caller:  # one of the parent's frames, beneath the worker's own
         evidence = f"the code that started the workers holds {name} itself, in {_at(caller)}, and waits for them"
         return Cause("deadlock", "a lock that the caller holds", [evidence], f"release {name} before the call")
@@ -149,7 +152,7 @@ def _held_at_fork(
         if owner and other.native_id == owner:
             return cause(other, None, f"the mutex names that thread ({owner}) as its owner; {copied}")
     for other in others:
-        if taking and (frame := _holding_frame(run, other.stack, lock, taking.file)):
+        if taking and (frame := _holding_frame(run, other.stack, lock, taking)):
             return cause(other, frame, f"it held {lock}; {copied}")
     for other in others:
         exact = [name for name, at in other.locked.items() if at and at == address]

@@ -178,8 +178,14 @@ def remaining(operation: Operation) -> float | None:
     return max(known)
 
 
+def finished_unseen(operation: Operation) -> int:
+    """How many workers were already idle when mapdoctor came."""
+    return max(0, len(operation.workers) - len(lanes(operation))) if operation.inferred and operation.tasks else 0
+
+
 def rows_done(operation: Operation) -> int:
     done = sum(task.progress.done for task in operation.tasks)
+    done += finished_unseen(operation) * (operation.started.rows or 0) // (operation.started.num_proc or 1)
     return min(done, operation.started.rows or done)
 
 

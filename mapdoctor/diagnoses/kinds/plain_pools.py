@@ -103,8 +103,9 @@ def _awaits_idle_pool(parent: Process, workers: list[Process]) -> Look | None:
     main = stacks.thread_of(look) if look else None
     if not (look and main and main.wait and not main.wait.timed and stacks.has_frame(main.stack[-4:], "/pool.py")):
         return None
-    seen = [(each, _last_look(each)) for each in workers if not each.gone or each.gone.t > look.t]
-    threads = [stacks.thread_of(found) if found else None for _, found in seen]
+    born = [each for each in workers if each.spawned and each.spawned.t < look.t]
+    seen = [_last_look(each) for each in born if not each.gone or each.gone.t > look.t]
+    threads = [stacks.thread_of(found) if found else None for found in seen]
     idle = all(
         thread and stacks.has_frame(stacks.own_frames(thread.stack)[:3], "/queues.py", "get") for thread in threads
     )

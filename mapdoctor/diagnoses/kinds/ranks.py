@@ -22,6 +22,7 @@ EXPLANATIONS = {
 }
 
 _NOTED_AFTER, _WARNED_AFTER = 3.0, 60.0
+_MOST_OF_A_JOB = 10.0  # seconds that are worth a warning in a job that does little else
 
 
 def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
@@ -41,10 +42,10 @@ def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
                 if process is not operation.process and begin <= clock <= begin + operation.seconds + 1
             }
             if during and operation.started.kind != "stream":
-                yield from _finding(operation, during)
+                yield from _finding(run, operation, during)
 
 
-def _finding(operation: Operation, waiting: dict[Process, Look]) -> Iterator[Finding]:
+def _finding(run: Run, operation: Operation, waiting: dict[Process, Look]) -> Iterator[Finding]:
     timeout, left = operation.started.barrier_timeout, timing.remaining(operation)
     whole = operation.seconds + (left or 0.0)
     too_late = bool(timeout and not operation.succeeded and whole > 0.95 * timeout)
@@ -72,9 +73,8 @@ def _finding(operation: Operation, waiting: dict[Process, Look]) -> Iterator[Fin
         if too_late
         else ""
     )
-    severity = (
-        "error" if too_late and not operation.running else "warning" if too_late or whole > _WARNED_AFTER else "note"
-    )
+    is_long = whole > _WARNED_AFTER or whole > max(_MOST_OF_A_JOB, (run.seconds - operation.seconds) / 2)
+    severity = "error" if too_late and not operation.running else "warning" if too_late or is_long else "note"
     confidence = "likely" if too_late and operation.running else "proved"
     yield Finding(
         "rank-waiting",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.analysis import stacks, timing, words
 from mapdoctor.diagnoses.finding import NOTES, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.events import Rebalanced
@@ -43,13 +43,33 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         headline = f"{operation.name} dropped {words.count(len(rows), 'bad row')}: {words.listed(rows)}"
         evidence = [f"row {each.start}: {each.detail}" for each in dropped[:5]]
         fix = "look at those rows, and mend them or the function; the result has a fingerprint of its own"
-        yield Finding("rows-dropped", "warning", "proved", headline, operation.site, evidence, fix, rows)
+        severity = "note" if operation.running else "warning"  # told once, when the list is whole
+        yield Finding("rows-dropped", severity, "proved", headline, operation.site, evidence, fix, rows)
+    for overdue in operation.actions("overdue"):
+        yield _overdue(operation, overdue)
     if declined := operation.actions("unsplit", "stock"):
         how = "ran as stock datasets runs it" if declined[0].action == "stock" else "kept its shards whole"
         evidence = list(dict.fromkeys(each.detail for each in declined))
         fix = declined[0].remedy or "nothing: the result equals stock's"
         yield Finding("not-rebalanced", "note", "proved", f"{operation.name} {how}", operation.site, evidence, fix)
-    yield from _done(operation)
+    if operation.running or operation.succeeded:
+        yield from _done(operation)
+
+
+def _overdue(operation: Operation, overdue: Rebalanced) -> Finding:
+    row = overdue.start
+    samples = stacks.pooled_samples(task.samples_by_row.get(row, {}) for task in operation.tasks)
+    return Finding(
+        "stuck-row",
+        "error",
+        "likely",
+        f"row {row} {overdue.detail} in {operation.name}",
+        stacks.hottest_line(operation, samples),
+        ["mapdoctor ended its worker, and raised BadRowError", *words.usual_call(operation)],
+        "mend that row or this line, raise the row timeout, or drop such rows with --on-bad-row skip",
+        [row],
+        explains=("slow-row", "straggler"),
+    )
 
 
 def _done(operation: Operation) -> Iterator[Finding]:

@@ -25,7 +25,7 @@ _SHOWN_SHARDS = 5
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     lanes = timing.lanes(operation)
-    idle = max(0, len(operation.workers) - len(lanes)) if operation.inferred else 0  # done before mapdoctor came
+    idle = timing.finished_unseen(operation)
     failed = any(
         task.ended and task.ended.failure and task.ended.failure.type not in stalls.INTERRUPTIONS
         for task in operation.tasks

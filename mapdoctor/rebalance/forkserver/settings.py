@@ -8,90 +8,17 @@ import logging
 import re
 import sys
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from mapdoctor.probe.imports import when_imported
+from mapdoctor.rebalance.forkserver import modes
 from mapdoctor.rebalance.forkserver.sources import dotted, is_stored, sources_of
 from mapdoctor.rebalance.reach import user_modules
 
-Accessors = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
-
-
-def _pair(getter: str, setter: str) -> Accessors:
-    return lambda module: getattr(module, getter)(), lambda module, value: getattr(module, setter)(value)
-
-
-def _set_thread_pools(module: Any, limits: dict[str, int]) -> None:
-    module.threadpool_limits(limits)
-
-
-def _plain_filters(module: Any) -> list[Any]:
-    return [each for each in module.filters if each[2].__module__ == "builtins"]
-
-
-def _set_filters(module: Any, filters: list[Any]) -> None:
-    others = [each for each in module.filters if each[2].__module__ != "builtins"]
-    warnings.resetwarnings()
-    module.filters += [*others, *filters]
-
-
-# Those that live in C or in another thread's view, where no look at the source finds their values.
-_KNOWN: list[tuple[str, Accessors]] = [
-    ("sys", (lambda module: module.argv, lambda module, value: setattr(module, "argv", value))),
-    ("sys", _pair("getrecursionlimit", "setrecursionlimit")),
-    ("socket", _pair("getdefaulttimeout", "setdefaulttimeout")),
-    ("csv", _pair("field_size_limit", "field_size_limit")),
-    ("decimal", _pair("getcontext", "setcontext")),
-    (
-        "locale",
-        (lambda module: module.setlocale(module.LC_ALL), lambda module, to: module.setlocale(module.LC_ALL, to)),
-    ),
-    ("warnings", (_plain_filters, _set_filters)),
-    ("numpy", (lambda module: module.geterr(), lambda module, value: module.seterr(**value))),
-    ("numpy", (lambda module: module.get_printoptions(), lambda module, value: module.set_printoptions(**value))),
-    ("pyarrow", _pair("cpu_count", "set_cpu_count")),
-    ("torch", _pair("get_num_threads", "set_num_threads")),
-    ("torch", _pair("is_grad_enabled", "set_grad_enabled")),
-    ("torch", _pair("get_float32_matmul_precision", "set_float32_matmul_precision")),
-    ("torch", (lambda m: str(m.get_default_dtype())[6:], lambda m, name: m.set_default_dtype(getattr(m, name)))),
-    (
-        "torch",
-        (
-            lambda module: bytearray(module.get_rng_state().numpy()),
-            lambda module, state: module.set_rng_state(module.frombuffer(state, dtype=module.uint8)),
-        ),
-    ),
-    ("numpy.random", (lambda module: module.get_state(legacy=False), lambda module, state: module.set_state(state))),
-    ("cv2", _pair("getNumThreads", "setNumThreads")),
-    (
-        "threadpoolctl",
-        (lambda m: {each["prefix"]: each["num_threads"] for each in m.threadpool_info()}, _set_thread_pools),
-    ),
-]
 _SETTER = re.compile(r"_?(set|enable|disable|use|configure|register|allow)(_|$|[A-Z])")
 _MUTATORS = {"update", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear", "setdefault"}
 _NOT_CARRIED = (("os", "environ"), ("sys",), ("logging",), ("warnings",), ("mapdoctor",), ("multiprocess",))
 _ATOMS = (str, bytes, int, float, bool, type(None))
-
-
-def known() -> dict[int, Any]:
-    found = {}
-    for index, (module, (get, _)) in enumerate(_KNOWN):
-        with contextlib.suppress(KeyError, AttributeError):  # not imported, or the user's own module of that name
-            found[index] = get(sys.modules[module])
-    return found
-
-
-def apply_known(values: dict[int, Any]) -> None:
-    for index, value in values.items():
-        module, (_, put) = _KNOWN[index]
-        when_imported(module, functools.partial(_put, put, module, value))
-
-
-def _put(put: Callable[[Any, Any], Any], module: str, value: Any) -> None:
-    put(sys.modules[module], value)
 
 
 class Change(NamedTuple):
@@ -123,7 +50,22 @@ class Change(NamedTuple):
 
 
 def changes() -> dict[Change, Any]:
-    users, found = user_modules(), {}
+    found = {}
+    for change, is_call in _in_source():
+        with contextlib.suppress(Exception):  # the statement has not run, or its target is of another kind
+            found.update({each: each.value() for each in (_set_by(change) if is_call else [change])})
+    return found
+
+
+def setters_not_followed() -> Iterator[Change]:
+    for change, is_call in _in_source():
+        with contextlib.suppress(AttributeError):
+            if is_call and not modes.COVERED.search(change.path[-1].lower()) and not any(_set_by(change)):
+                yield change
+
+
+def _in_source() -> Iterator[tuple[Change, bool]]:
+    users = user_modules()
     for module in users.values():
         trees = [source.tree for source in sources_of(vars(module))]
         aliases = {name: path for tree in trees for name, path in _facts(tree)[0]}
@@ -131,10 +73,7 @@ def changes() -> dict[Change, Any]:
             path = aliases[path[0]] + path[1:]
             cut = next((n for n in range(len(path) - 1, 0, -1) if ".".join(path[:n]) in sys.modules), 0)
             if cut and ".".join(path[:cut]) not in users and not any(path[: len(x)] == x for x in _NOT_CARRIED):
-                change = Change(".".join(path[:cut]), path[cut:], how == "altered")
-                with contextlib.suppress(Exception):  # the statement has not run, or its target is of another kind
-                    found.update({each: each.value() for each in (_set_by(change) if how == "called" else [change])})
-    return found
+                yield Change(".".join(path[:cut]), path[cut:], how == "altered"), how == "called"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,12 +5,14 @@ top level never runs twice, and neither an edit on disk nor a setting changed si
 """
 
 import dis
+import enum
 import functools
 import marshal
 import os
 import pickle
 import sys
 import types
+import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ import pyarrow as pa
 
 from mapdoctor.probe.imports import when_imported
 from mapdoctor.rebalance import cargo
-from mapdoctor.rebalance.forkserver import machinery, remaking, settings
+from mapdoctor.rebalance.forkserver import machinery, modes, remaking, settings
 from mapdoctor.rebalance.forkserver.machinery import Unfaithful
 from mapdoctor.rebalance.reach import Reach, Variable, codes_in, is_users, is_users_class, user_modules
 from mapdoctor.wire.errors import MapdoctorError
@@ -51,6 +53,25 @@ def _namespace(name: str) -> dict[str, Any]:
     return vars(sys.modules[name])
 
 
+def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
+
+
+def _reduce_class(kind: type) -> Any:
+    make, arguments, state, _, _, set_state = cloudpickle.cloudpickle._dynamic_class_reduce(kind)
+    members = kind.__members__.items() if issubclass(kind, enum.Enum) else ()
+    attributes = {name: {key: x for key, x in vars(each).items() if not key.endswith("_")} for name, each in members}
+    return make, arguments, (set_state, state, attributes), None, None, _restore_class
+
+
+def _restore_class(kind: Any, state: tuple[Any, Any, dict[str, dict[str, Any]]]) -> None:
+    """cloudpickle makes an enum's members without running its __init__."""
+    state[0](kind, state[1])
+    for name, attributes in state[2].items():
+        vars(kind[name]).update(attributes)
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: Any, packer: "_Packer") -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -62,12 +83,16 @@ class _Pickler(cloudpickle.Pickler):
         packer, kind = self._packer, type(value)
         if id(value) in packer.remade:
             return packer.remade[id(value)]
+        if kind is types.FunctionType and value.__globals__ is vars(functools) and hasattr(value, "registry"):
+            return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register
+        if kind is typing.TypeVar and value.__module__ in packer.modules:
+            return cloudpickle.cloudpickle._make_typevar, cloudpickle.cloudpickle._decompose_typevar(value)
         if kind is types.FunctionType and (is_users(value.__globals__) or value.__module__ in packer.modules):
             return self._dynamic_function_reduce(value)
         if issubclass(kind, type) and is_users_class(value):
             if vars(sys.modules[value.__module__]).get(value.__name__) is value:
                 self.classes.append(value)
-            return cloudpickle.cloudpickle._dynamic_class_reduce(value)
+            return _reduce_class(value)
         if kind is types.CodeType:  # cloudpickle would drop the file's name, which tracebacks and reports need
             return marshal.loads, (marshal.dumps(value),)
         if kind is types.ModuleType and value in packer.modules.values():
@@ -118,7 +143,7 @@ class _Packer:
             pickler.dump(len(variables))
             for variable in variables:
                 pickler.dump((variable.namespace and variable.namespace["__name__"], variable.name, variable.value))
-            pickler.dump((load, settings.known(), settings.logging_setup(self.note)))
+            pickler.dump((load, modes.read(), settings.logging_setup(self.note)))
             pickler.dump(pickler.classes)
 
     def _versions(self) -> dict[str, str]:
@@ -162,10 +187,21 @@ class _Packer:
         self.note(f"{variable.label} was made anew by running {os.path.basename(recipe.place)} again")
 
     def _does(self, operation: str, name: str) -> bool:
-        codes = (each for code in self.reach.codes for each in codes_in(code) if name in each.co_names)
+        # A dataclass's own __hash__ only serves sets and dicts.
+        own = (code for code in self.reach.codes if code.co_name != "__hash__")
+        codes = (each for code in own for each in codes_in(code) if name in each.co_names)
         return any(
             (each.opname, each.argval) == (operation, name) for code in codes for each in dis.get_instructions(code)
         )
+
+    def check_settings(self) -> None:
+        libraries = {name.partition(".")[0] for name in self.libraries}
+        for setter in settings.setters_not_followed():
+            if setter.module.partition(".")[0] in libraries and setter.path[-1] not in self.reach.names:
+                raise MapdoctorError(
+                    f"{setter.label} cannot be carried to the fork server: mapdoctor cannot tell what that call set",
+                    "make that call inside the function too, or remove what makes fork hang",
+                )
 
     def check_hash_seed(self) -> None:
         is_random = os.environ.get("PYTHONHASHSEED", "random") in ("", "random")
@@ -182,6 +218,7 @@ def pack(code: Any, jobs: Any, roots: dict[str, Any], folder: str) -> Shipment:
     try:
         packer = _Packer(roots, folder)
         packer.check_hash_seed()
+        packer.check_settings()
         try:
             packer.write(path, (code, jobs))
         except OSError:
@@ -248,6 +285,6 @@ def _unpack(path: str) -> Any:
         if _version(name) not in (None, version):
             why = f"the job imported version {version}, and {_version(name)} is installed now"
             raise MapdoctorError(f"`{name}` cannot be carried to the fork server: {why}", "restart the job")
-    settings.apply_known(known)
+    modes.apply(known)
     settings.apply_logging(logging_setup)
     return loaded
