@@ -98,6 +98,11 @@ WAITS = {
     "child": ("subprocess.Popen(['yes'], stdout=subprocess.PIPE).wait()", "blocked-io", "full pipe"),
     "retry": ("while True: time.sleep(0.05)", "blocked-io", "retry loop"),
     "flock": ("[fcntl.flock(f, fcntl.LOCK_EX) for f in [open('x.lock', 'w'), open('x.lock')]]", "blocked-io", "x.lock"),
+    "sqlite": (
+        "[c.execute('begin exclusive') for c in [sqlite3.connect('x.db', 999) for _ in 'ab']]",
+        "blocked-io",
+        "retries",
+    ),
     "unknown": ("signal.pause()", "stalled", "without progress"),
     "leaked lock": ("LOCK.acquire(); LOCK.acquire()", "deadlock", "no cure"),
     "own executor": (
@@ -111,7 +116,7 @@ WAITS = {
 @pytest.mark.parametrize(("statement", "kind", "mention"), WAITS.values(), ids=WAITS)
 def test_waits_are_told_apart_and_a_bystander_thread_is_not_blamed(jobs, statement, kind, mention):
     head = """
-        import fcntl, signal, subprocess, threading, time
+        import fcntl, signal, sqlite3, subprocess, threading, time
         from concurrent.futures import ThreadPoolExecutor
         from datasets import Dataset
         LOCK, OTHER = threading.Lock(), threading.Lock()
@@ -129,6 +134,25 @@ def test_waits_are_told_apart_and_a_bystander_thread_is_not_blamed(jobs, stateme
     (finding,) = jobs.run("--stall-after", "3", "--on-hang", "abort", "job.py").wait().findings
     assert (finding["kind"], finding["rows"]) == (kind, [7])
     assert mention in scripts.text_of(finding)
+
+
+@has_async
+def test_an_await_that_never_ends_is_named_by_its_line(jobs):
+    script = jobs.script("""
+        import asyncio
+        from datasets import Dataset
+        async def fetch(row):
+            await asyncio.sleep(0)
+            if row["n"] == 7:
+                await asyncio.Event().wait()  # here
+        Dataset.from_dict({"n": range(20)}).map(fetch)
+    """)
+    (finding,) = jobs.run("--stall-after", "2", "--on-hang", "abort", "job.py").wait().findings
+    assert (finding["kind"], finding["rows"], finding["where"]["line"]) == (
+        "blocked-io",
+        [7],
+        scripts.marked_line(script),
+    )
 
 
 def test_a_stall_that_ends_is_no_longer_an_error(jobs):

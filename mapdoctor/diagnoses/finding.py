@@ -30,6 +30,7 @@ class Finding:
     hang: bool = False  # the job waits on it now, and will not go on
     pids: list[int] = field(default_factory=list)  # the processes that are stuck
     fork_at_fault: bool = False
+    curable: bool = True  # false where the fork server would hang in the same way
     explains: tuple[str, ...] = ()  # kinds that are mere symptoms of this one, in the same operation
 
     @property

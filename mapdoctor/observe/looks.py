@@ -109,7 +109,7 @@ def _wanted_file_locks(look: Look, spy: PySpy) -> list[tuple[str, str]]:
     wanted = [thread.wait.target for thread in look.threads if thread.wait and thread.wait.call == "flock"]
     polls = any("/filelock/" in frame.file for thread in look.threads for frame in thread.stack)
     if not wanted and not polls:
-        return []
+        return _open_files_locked_by_others(look)
     # filelock closes the file between its tries, so only its variables name it.
     for thread in spy.dump(look.pid, variables=True) if polls else []:
         for frame, variables in zip(thread.stack, thread.variables):
@@ -118,6 +118,16 @@ def _wanted_file_locks(look: Look, spy: PySpy) -> list[tuple[str, str]]:
     holders = dict(procfs.file_lock_holders())
     wanted = wanted or [file for file in holders if file.endswith(".lock") and holders[file] != look.pid][:3]
     return [(file, _holder(holders.get(file))) for file in dict.fromkeys(wanted)]
+
+
+def _open_files_locked_by_others(look: Look) -> list[tuple[str, str]]:
+    """SQLite and the like sleep between their tries at a lock."""
+    with contextlib.suppress(psutil.Error, OSError):
+        if any(thread.stack and thread.wait and thread.wait.call == "sleep" for thread in look.threads):
+            opened = {each.path for each in psutil.Process(look.pid).open_files()}
+            held = [(file, pid) for file, pid in procfs.file_lock_holders() if file in opened and pid != look.pid]
+            return [(file, _holder(pid)) for file, pid in dict.fromkeys(held)][:3]
+    return []
 
 
 def _holder(pid: int | None) -> str:

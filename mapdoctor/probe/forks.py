@@ -36,16 +36,22 @@ def snapshot() -> list[ThreadAtFork]:
 def _taken_locks(frame: FrameType | None) -> Iterator[tuple[str, int]]:
     """The taken locks that the user's frames name. Scanning the heap instead would copy it into every worker."""
     while frame is not None:
-        if is_user_file(frame.f_code.co_filename):
-            scopes = [frame.f_globals, frame.f_locals]
-            if "self" in scopes[1]:
-                scopes.append(_attributes(scopes[1]["self"]))
-            for name in (frame.f_code.co_names + frame.f_code.co_varnames + frame.f_code.co_freevars)[:_MOST_NAMES]:
-                for scope in scopes:
-                    lock = scope.get(name)
-                    if type(lock) is _thread.LockType and lock.locked():
-                        yield name, _futex_address(lock)
+        for name, lock in named_values(frame):
+            if type(lock) is _thread.LockType and lock.locked():
+                yield name, _futex_address(lock)
         frame = frame.f_back
+
+
+def named_values(frame: FrameType) -> Iterator[tuple[str, Any]]:
+    """The globals, locals and attributes of `self` that a frame of the user's code names."""
+    code = frame.f_code
+    if is_user_file(code.co_filename):
+        scopes = [frame.f_globals, frame.f_locals]
+        if "self" in scopes[1]:
+            scopes.append(_attributes(scopes[1]["self"]))
+        for name in (code.co_names + code.co_varnames + code.co_freevars)[:_MOST_NAMES]:
+            for scope in scopes:
+                yield name, scope.get(name)
 
 
 def _attributes(owner: Any) -> dict[str, Any]:

@@ -13,11 +13,13 @@ from typing import Any
 from mapdoctor.probe import state
 from mapdoctor.probe.operations import Ticket, failure_of
 from mapdoctor.wire import events, limits
+from mapdoctor.wire.frames import is_user_file
 from mapdoctor.wire.heartbeat import (
     CALLS,
     DONE,
     ENTERED,
     FUNCTION_SECONDS,
+    LINE,
     ROW,
     Heartbeat,
     Pulse,
@@ -172,13 +174,13 @@ class Task:
         """Many calls are under way. The row shown is the one that is computing, or else the oldest that waits."""
         slots, clock, step = self.slots, time.monotonic, self.started.step
         self.is_async = True
-        under_way: dict[int, None] = {}
+        under_way: dict[int, Any] = {}
         next_row = 0
         failed = False
 
         def show(row: int) -> None:
             if not failed:
-                slots[ROW] = row + 1.0
+                slots[ROW], slots[LINE] = row + 1.0, _awaiting_line(under_way.get(row))
 
         @types.coroutine
         def stepped(steps: Any, row: int) -> Generator[Any, Any, Any]:
@@ -202,7 +204,8 @@ class Task:
             under_way[row] = None
             slots[ENTERED] = slots[ENTERED] or clock()
             try:
-                result = await stepped(function(*args, **kwargs), row)
+                under_way[row] = function(*args, **kwargs)
+                result = await stepped(under_way[row], row)
             except BaseException:
                 failed = True
                 raise
@@ -232,6 +235,14 @@ class Task:
             slots[ENTERED] = entered = clock()
         slots[FUNCTION_SECONDS] += clock() - entered
         slots[ENTERED] = 0.0
+
+
+def _awaiting_line(coroutine: Any) -> float:
+    while frame := getattr(coroutine, "cr_frame", None):
+        if is_user_file(frame.f_code.co_filename):
+            return float(frame.f_lineno or 0)
+        coroutine = coroutine.cr_await
+    return 0.0
 
 
 _short = reprlib.Repr()

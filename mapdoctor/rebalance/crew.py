@@ -18,6 +18,7 @@ from mapdoctor.rebalance.forkserver import client, shipping
 from mapdoctor.rebalance.messages import CALLING, LOADING, OLDEST, PHASE, POSITION, STOP, TICKS, Channel, Lost
 from mapdoctor.rebalance.worker import Briefing, worker
 from mapdoctor.wire import events, limits
+from mapdoctor.wire.errors import HangError
 from mapdoctor.wire.exchange import Replace
 
 SERVER = "server"  # ours, as opposed to the "forkserver" of multiprocess, which a job may have chosen
@@ -152,6 +153,8 @@ class Crew:
             return Lost("hung")
         if thorough and (order := self._operation.exchange.fetch(Replace, each.pid)):
             self._operation.exchange.discard(Replace.__name__, each.pid)
+            if order.hopeless:
+                raise HangError(*order.hopeless)
             cured = order.fork_at_fault and each.method == "fork" and self._options.start_method == "auto"
             if cured and self._method != SERVER:
                 self._leave_fork()

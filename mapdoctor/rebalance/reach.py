@@ -12,6 +12,7 @@ import os
 import pickle
 import re
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ _TOKENIZER = "transformers.tokenization_utils_base.PreTrainedTokenizerBase"
 _LOOKUPS = {"getattr", "hasattr", "globals", "vars", "eval", "exec"}
 _ATOMS = (str, bytes, int, float, complex, bool, type(None))
 _LARGE_TENSOR = 1 << 20
+LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 CACHED_FUNCTION: type = type(functools.lru_cache(len))
 
 
@@ -99,6 +101,7 @@ class Reach(pickle.Pickler):
         self.names: dict[str, None] = {}  # that this code mentions
         self.modules: dict[str, types.ModuleType] = {}  # the user's own, where the module itself is reached
         self.libraries: set[str] = set()
+        self.locks: list[Any] = []
         self._queue = deque(Variable(label, value) for label, value in roots.items())
         self._globals: set[tuple[int, str]] = set()
         while self._queue:
@@ -146,6 +149,8 @@ class Reach(pickle.Pickler):
         if kind is types.GeneratorType:
             frame = value.gi_frame
             return frame and (frame.f_lasti, dict(frame.f_locals), [x for x in gc.get_referents(value) if _iterates(x)])
+        if kind in LOCKS:
+            self.locks.append(value)
         return kind, _contents(value)
 
     def _function(self, function: types.FunctionType) -> Any:

@@ -13,6 +13,7 @@ from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog, Watchdog
 from mapdoctor.wire.events import Limitation
 from mapdoctor.wire.exchange import Exchange
+from mapdoctor.wire.frames import Frame
 
 _SECONDS_PER_IDLE_LOOK = 4.0  # a look costs about 30 ms, so those made out of mere curiosity stay under 1% of a core
 _SAVED_LOOKS = 4
@@ -111,7 +112,7 @@ class Attention:
         self._allowance_from += _SECONDS_PER_IDLE_LOOK
         return True
 
-    def _look(self, process: Process) -> seen.Look | None:
+    def _look(self, process: Process, awaiting: Frame | None = None) -> seen.Look | None:
         if time.monotonic() > self._deadline:
             return None
         state = self._state(process.pid)
@@ -121,6 +122,8 @@ class Attention:
             if process.checked_in and self._spy.problem:  # our signal has just woken its main thread
                 state.main = procfs.thread_state(process.pid, process.pid)
                 state.sealed = state.proof_sought = [each for each in procfs.thread_states(process.pid) if each.sealed]
+            if awaiting and (main := stacks.thread_of(look)) and stacks.has_frame(main.stack[-1:], "/selectors.py"):
+                main.stack.append(awaiting)
             self._recorder.keep(look)
             if not any(thread.wait or thread.running for thread in look.threads) and not procfs.shows_waits(look.pid):
                 what = "/proc does not show what threads wait for, so a deadlock can be likely but not proved"
@@ -129,7 +132,8 @@ class Attention:
         return look
 
     def _look_at_task(self, watchdog: TaskWatchdog, now: float) -> bool:
-        look = self._look(watchdog.task.process)
+        function, line = watchdog.operation.started.definition, int(watchdog.pulse.line)
+        look = self._look(watchdog.task.process, function._replace(line=line) if function and line else None)
         if look is None:
             return False
         stack = stacks.task_stack(watchdog.task, look)
@@ -166,7 +170,9 @@ class Attention:
         if state.checked != now:
             return False
         is_rank = stalls.is_rank(self._run, process)
-        if process.looks and process.looks[-1].threads and state.since > state.looked and not is_rank:
+        # One that is dying has not got over its hang.
+        lives = state.main and (state.main.running or state.main.call) and not self._run.signalled
+        if lives and process.looks and process.looks[-1].threads and state.since > state.looked and not is_rank:
             self._recorder.keep(seen.Look(process.pid, []))
             return True
         pool = [each for each in others if each.parent == process.pid and stalls.is_plain_worker(each)]

@@ -60,7 +60,8 @@ class Remedies:
         for pid in workers:
             if pid not in self._replacing:
                 self._replacing[pid] = now
-                self._exchange.post(Replace(finding.fork_at_fault), pid)
+                hopeless = None if finding.curable else (finding.headline, finding.fix)
+                self._exchange.post(Replace(finding.fork_at_fault, hopeless), pid)
         return any(now - self._replacing[pid] < _REPLACING_SECONDS for pid in workers)
 
     def _interrupt(self, finding: Finding, operation: Operation | None, now: float) -> None:

@@ -14,7 +14,7 @@ class MapdoctorError(Exception):
 
 
 class HangError(MapdoctorError):
-    """Raised inside `watch(on_hang="abort")` when the job hangs."""
+    """Raised inside `watch(on_hang="abort")` when the job hangs, and under `rebalance` for a hang with no cure."""
 
 
 class BadRowError(MapdoctorError):

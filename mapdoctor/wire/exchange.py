@@ -42,6 +42,7 @@ class Replace:
     """The supervisor's command to `rebalance`: this worker hangs."""
 
     fork_at_fault: bool
+    hopeless: tuple[str, str] | None = None  # a headline and a fix, where a new worker would hang in the same way
 
 
 @dataclass

@@ -17,7 +17,8 @@ DECODE_SECONDS = 4
 WRITE_SECONDS = 5
 DONE = 6  # finished rows, for tasks whose calls vary in size
 ROW = 7  # the running row plus one, for tasks that have many under way
-_SLOTS = struct.Struct("8d")
+LINE = 8  # at which that row's coroutine is suspended, since it is then on no stack
+_SLOTS = struct.Struct("9d")
 
 DECODING, WRITING, YIELDED = 1.0, 2.0, 3.0
 _PHASES = {DECODING: "decode", WRITING: "write", YIELDED: "yielded"}
@@ -56,6 +57,7 @@ class Pulse(NamedTuple):
     write_seconds: float = 0.0
     done: float = 0.0
     row: float = 0.0
+    line: float = 0.0
     preview: str = ""
 
     @property

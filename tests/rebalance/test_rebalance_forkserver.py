@@ -231,6 +231,34 @@ def test_settings_of_libraries_are_carried(load, tmp_path):
     assert (tmp_path / "log").read_text().split() == ["parent", *["worker"] * 4]
 
 
+RELOADING = """
+    import threading, time
+    LOCK, BAD, begun = threading.Lock(), {0}, threading.Event()
+    def reload():
+        with LOCK:
+            BAD.clear()
+            begun.set()
+            time.sleep(SECONDS)
+            BAD.update({1, 2})
+    def f(n):
+        with LOCK:
+            return n in BAD
+    threading.Thread(target=reload, name="reloader", daemon=True).start()
+    begun.wait()
+"""
+
+
+def test_data_is_not_copied_while_another_thread_changes_it(load, monkeypatch):
+    assert served(load(RELOADING.replace("SECONDS", "1")).f)[0] == [False, True, True, False]
+    monkeypatch.setattr("mapdoctor.rebalance.forkserver.quiescence._WHILE_CHANGING", 0.1)
+    module = load(
+        RELOADING.replace("time.sleep(SECONDS)", "go.wait()").replace("def f", "go = threading.Event()\n    def f")
+    )
+    with pytest.raises(MapdoctorError, match='"reloader" is still changing'):
+        served(module.f)
+    module.go.set()
+
+
 def test_a_setter_whose_effect_is_unknown_is_named(load):
     library = load("class Box: mode = 0\ndef set_mode(mode): Box.mode = mode", library=True)
     user = load(f"import {library.__name__} as lib\nlib.set_mode(1)\ndef f(n): return lib.Box.mode")

@@ -41,6 +41,25 @@ def test_a_row_timeout_is_an_error_finding(jobs):
     ]
 
 
+def test_a_thread_that_no_worker_can_have_is_an_error_and_blames_no_row(jobs):
+    source = """
+        import datasets, queue, threading
+        ASKED, ANSWERS = queue.Queue(), queue.Queue()
+        def serve():
+            while True:
+                ANSWERS.put(ASKED.get())
+        def ask(row):
+            ASKED.put(row["n"])
+            return {"n": ANSWERS.get()}
+        threading.Thread(target=serve, daemon=True).start()
+        ask({"n": 0})
+        datasets.Dataset.from_dict({"n": range(9)}).map(ask, num_proc=2)
+    """
+    job = jobs.run("--rebalance", jobs.script(source)).wait()
+    assert job.status == 1 and "HangError" in job.stderr and "bad row" not in job.stderr
+    assert [(each["kind"], each["rows"]) for each in job.findings] == [("fork-lost-threads", [])]
+
+
 def test_skipping_stops_when_no_row_passes(jobs):
     source = """
         import datasets, os

@@ -2,14 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mapdoctor.diagnoses.analysis import stacks, words
 from mapdoctor.diagnoses.analysis.locks import Cause
 from mapdoctor.record.observations import Look, ThreadLook
 from mapdoctor.record.run import Run
-from mapdoctor.wire.frames import user_frame
+from mapdoctor.wire.frames import Frame, user_frame
 
 _NETWORK_FILES = ("/socket.py", "/ssl.py", "/http/client.py", "/urllib3/", "/httpcore/")
+
+
+def in_network_code(stack: Sequence[Frame]) -> bool:
+    return any(stacks.has_frame(stack[-4:], file) for file in _NETWORK_FILES)
 
 
 def is_computing(looks: Sequence[Look], thread: ThreadLook) -> bool:
@@ -27,22 +32,31 @@ def explain(run: Run, look: Look, thread: ThreadLook, asynchronous: bool = False
     def cause(what: str, evidence: list[str], remedy: str) -> Cause:
         return Cause("blocked-io", what, evidence, remedy)
 
-    if look.file_locks and (call == "flock" or stacks.has_frame(stack, "/filelock/")):
+    statement = run.statement(stack[-1] if stack else None)
+    in_native_sleep = call == "sleep" and bool(statement) and "sleep" not in statement
+    if look.file_locks and (call == "flock" or in_native_sleep or stacks.has_frame(stack, "/filelock/")):
         file, holder = look.file_locks[0]
         evidence = [
             f"{name} is held by {by}" if by else f"no process of this machine holds {name}: another node may"
             for name, by in look.file_locks
         ]
-        remedy = f"wait for {holder or 'the job that holds it'}, or end it; or give this job its own cache folder"
-        return cause(f"the file lock {os.path.basename(file)}", evidence, remedy)
+        remedy = f"wait for {holder or 'the job that holds it'}, or end it"
+        if any(f"(pid {pid})" in holder for pid in run.processes):
+            remedy = f"{holder} is part of this job: have it release the lock, or commit, before this call"
+        elif stacks.has_frame(stack[-6:], "/datasets/") or stacks.has_frame(stack, "/huggingface_hub/"):
+            remedy += "; or give this job its own cache folder"
+        return replace(cause(f"the file lock {os.path.basename(file)}", evidence, remedy), curable=False)
     if stacks.has_frame(stack, "/filelock/"):
         return cause("a file lock", ["it tries again and again"], "end the job that holds the lock, or wait for it")
     if stacks.has_frame(stack, "/subprocess.py") or call == "child":
         full = any("full pipe" in child for child in look.children)
         remedy = "read the child's output with communicate() or subprocess.run()" if full else "give the call a timeout"
         return cause("a child process", [f"its child {child}" for child in look.children], remedy)
-    in_network_code = any(stacks.has_frame(stack[-4:], file) for file in _NETWORK_FILES)
-    if target.startswith("socket") or (in_network_code and call != "sleep") or (asynchronous and look.connections):
+    if (
+        target.startswith("socket")
+        or (in_network_code(stack) and call != "sleep")
+        or (asynchronous and look.connections)
+    ):
         peer = target.removeprefix("socket to ") if " to " in target else words.listed(look.connections, 3)
         what = "a connection" if call == "connect" else "an answer" if call != "write" else "a socket to take more data"
         untimed = bool(wait and not wait.timed)
@@ -53,7 +67,12 @@ def explain(run: Run, look: Look, thread: ThreadLook, asynchronous: bool = False
         what = "a pipe" if target.startswith("pipe:") else target or "a file to open"
         evidence = [f"the system call {call} has not returned"]
         return cause(what, evidence, "check what is at the other end (a process, a FIFO or a network mount)")
-    if call == "sleep" or (not wait and "sleep(" in run.statement(stack[-1] if stack else None)):
+    if in_native_sleep:
+        evidence = ["it sleeps inside native code, as a library does between tries"]
+        return cause(
+            "a library's retries to succeed", evidence, "find what this call finds busy, and give it a timeout"
+        )
+    if call == "sleep" or (not wait and "sleep(" in statement):
         lines = [run.source(frame) for frame in stack]
         loops = [head for line in lines if line for head in line.within if head.startswith(("while ", "for "))]
         if (

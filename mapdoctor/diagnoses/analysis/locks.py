@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mapdoctor.diagnoses.analysis import stacks, words
 from mapdoctor.record.observations import Look, ThreadLook
@@ -15,6 +15,7 @@ _TAKES = re.compile(r"^(?:async )?with\s+\(?\s*([\w.]+)(?:\(\)|\[\w+\])?\s*[:,]|
 _ONE_LINE_WITH = re.compile(r"(async )?with\b[^#\n]*:[ \t]*[^\s#]")
 _WAITS = re.compile(r"([\w.]+)\.(?:get|put|wait|wait_for|result|join)\(")
 _POOL_LIBRARIES = ((r"lib[gi]?omp", "OpenMP"), (r"libtbb", "TBB"), (r"rayon", "rayon"), (r"tokio", "tokio"))
+_ONE_THREAD = {"OpenMP": "torch.set_num_threads(1) or OMP_NUM_THREADS=1", "rayon": "TOKENIZERS_PARALLELISM=false"}
 _EXECUTOR, _EVENT_LOOP = ("/futures/thread.py", "_worker"), ("/asyncio/base_events.py", "run_forever")
 
 
@@ -26,6 +27,7 @@ class Cause:
     remedy: str
     certain: bool = True  # the evidence names the cause, and does not merely fit it
     stacks: dict[str, list[Frame]] | None = None
+    curable: bool = True  # by another worker, or by dropping the row
 
 
 def only_monitors(thread: ThreadLook) -> bool:
@@ -95,7 +97,9 @@ def explain(run: Run, process: Process, look: Look, thread: ThreadLook) -> Cause
     """Why a thread waits. Fork is blamed only on evidence that points at a thread of the parent."""
     stack = stacks.own_frames(thread.stack)
     taking = next((frame for frame in stack[:-4:-1] if _taken_name(run, frame)), None)
-    if stacks.has_frame(stack[-1:], "/threading.py", "wait", "join", "_wait_for_tstate_lock"):
+    if stacks.has_frame(stack[-2:-1], "/threading.py", "acquire"):  # a semaphore
+        taking = stack[-3] if len(stack) > 2 and _taken_name(run, stack[-3]) else None
+    elif stacks.has_frame(stack[-1:], "/threading.py", "wait", "join", "_wait_for_tstate_lock"):
         taking = None
     elif stacks.has_frame(stack[-2:], "/threading.py", "__enter__") or stacks.has_frame(stack[-1:], "/logging/"):
         taking = next((frame for frame in stack[-2:-5:-1] if _taken_name(run, frame)), taking)
@@ -186,8 +190,8 @@ def _lost_threads(run: Run, process: Process, look: Look, thread: ThreadLook, st
     library = thread.wait.library if thread.wait else ""
     for pattern, name in _POOL_LIBRARIES:
         if re.search(pattern, " ".join([library, *thread.native])):
-            limit = "torch.set_num_threads(1) or OMP_NUM_THREADS=1" if name == "OpenMP" else "one thread"
-            remedy = f"keep the parent from using {name} before the workers start, or limit it to {limit}"
+            remedy = f"keep the parent from using {name} before the workers start"
+            remedy += f", or allow it one thread, with {_ONE_THREAD[name]}" if name in _ONE_THREAD else ""
             return cause(
                 f"{name} threads", f"the wait is inside {library}, whose {name} pool the parent started", remedy
             )
@@ -199,29 +203,36 @@ def _lost_threads(run: Run, process: Process, look: Look, thread: ThreadLook, st
     def named(threads: list[ThreadAtFork]) -> str:
         return f"thread{'s' * (len(threads) > 1)} " + words.listed((f'"{each.name}"' for each in threads), 3)
 
-    inside = "create it inside the function, so that each worker has its own"
-    if stacks.has_frame(stack, "/futures/_base.py") or stacks.has_frame(stack, "/fsspec/asyn.py", "sync"):
-        for_loop = re.search("threadsafe|loop", " ".join(map(run.statement, stack[-6:])).lower()) or stacks.has_frame(
-            stack, "/fsspec/"
-        )
-        executors, loops = only_in_parent(*_EXECUTOR), only_in_parent(*_EVENT_LOOP)
-        if executors and not (for_loop and loops):
-            return cause("an executor's threads", f"the executor's {named(executors)} ran only in the parent", inside)
-        if loops:
-            return cause("an event loop", f"the loop's {named(loops)} ran only in the parent", inside)
+    def in_worker(name: str, threads: list[ThreadAtFork]) -> tuple[str, str]:
+        remedy = f"create the {name} inside the function, so that each worker has its own"
+        return f"the {name}'s {named(threads)} ran only in the parent", remedy
+
+    for_future = stacks.has_frame(stack, "/futures/_base.py")
+    for_loop = stacks.has_frame(stack, "/fsspec/asyn.py") or "_threadsafe(" in _code(run, stack[-6:])
+    executors, loops = only_in_parent(*_EXECUTOR), only_in_parent(*_EVENT_LOOP)
+    if loops and (for_loop or (for_future and not executors)):
+        return cause("an event loop", *in_worker("loop", loops))
+    if executors and for_future:
+        return cause("an executor's threads", *in_worker("executor", executors))
     if stacks.has_frame(stack[-4:], "/pool.py", "wait", "next") and (pool := only_in_parent("/pool.py", "worker")):
-        return cause("a thread pool", f"the pool's {named(pool)} ran only in the parent", inside)
+        return cause("a thread pool", *in_worker("pool", pool))
     if stacks.has_frame(stack[-1:], "/threading.py") or _WAITS.search(run.statement(stack[-1] if stack else None)):
         for other in others:
             if shared := _shared_name(run, stack, other):
                 evidence = (
                     f'thread "{other.name}" serves {shared} from {_at(user_frame(other.stack))}, only in the parent'
                 )
-                return cause("a thread", evidence, "start that thread inside the function, once in each worker")
+                remedy = "start that thread inside the function, once in each worker"
+                return replace(cause("a thread", evidence, remedy), curable=False)  # a fork server lacks it too
     if library and len([each for each in look.threads if each.stack]) <= 1 and not (thread.wait and thread.wait.owner):
         evidence = f"the wait is inside {library}, and no thread of the worker is at work in it"
         return cause("native threads", evidence, "do not use that library before the workers start", False)
     return None
+
+
+def _code(run: Run, frames: Sequence[Frame]) -> str:
+    functions = [run.function_at(frame) for frame in frames if is_user_file(frame.file)]
+    return "\n".join([*map(run.statement, frames), *(line for each in functions if each for line in each.lines)])
 
 
 def _shared_name(run: Run, stack: list[Frame], other: ThreadAtFork) -> str:
@@ -231,11 +242,7 @@ def _shared_name(run: Run, stack: list[Frame], other: ThreadAtFork) -> str:
         own = [frame for frame in frames if not frame.file.endswith(("/threading.py", "/queue.py"))]
         return {_last_part(name) for frame in own[-1:] for name in _WAITS.findall(run.statement(frame))}
 
-    def code(frames: Sequence[Frame]) -> str:
-        functions = [run.function_at(frame) for frame in frames if is_user_file(frame.file)]
-        return "\n".join(line for function in functions if function for line in function.lines)
-
-    for names, text in ((awaited(stack), code(other.stack)), (awaited(other.stack), code(stack))):
+    for names, text in ((awaited(other.stack), _code(run, stack)), (awaited(stack), _code(run, other.stack))):
         for name in sorted(names):
             if re.search(rf"\b{name}\.(put|put_nowait|set|get|notify|notify_all|task_done|set_result)\(", text):
                 return name

@@ -7,6 +7,7 @@ from mapdoctor.record.run import Operation, Task
 from mapdoctor.wire.events import Peak
 
 OVERSIZED_RATIO = 10
+_EARLY_ROWS = 8
 _SLOW_RATIO = 10
 _SLOW_RATIO_WITH_GIANT = 3
 
@@ -64,7 +65,9 @@ def find(operation: Operation) -> list[Outlier]:
 
 
 def _is_first(operation: Operation, task: Task, row: int) -> bool:
-    return row == task.started.start and task is timing.lanes(operation)[task.worker][0]
+    """The first few rows may be empty, or need no model."""
+    is_early = row - task.started.start < _EARLY_ROWS and not any(call.row < row for call in task.slow_calls)
+    return is_early and task is timing.lanes(operation)[task.worker][0]
 
 
 def _warms_up(operation: Operation, task: Task, row: int) -> bool:
@@ -74,7 +77,7 @@ def _warms_up(operation: Operation, task: Task, row: int) -> bool:
     slow_too = [
         other
         for other in others
-        if not other.progress.calls or any(call.row == other.started.start for call in other.slow_calls)
+        if not other.progress.calls or any(_is_first(operation, other, call.row) for call in other.slow_calls)
     ]
     return 2 * len(slow_too) >= len(others)
 

@@ -67,6 +67,7 @@ def subject(operation: Operation, tasks: list[Task]) -> tuple[str, str]:
     if not operation.pooled or not tasks:
         return operation.name, "s"
     if number > 1 and number >= (operation.started.num_proc or len(operation.tasks)):
+        number = operation.started.num_proc or number  # their replacements are not more workers
         return f"{'both' if number == 2 else f'all {number}'} workers of {operation.name}", ""
     return f"{workers(operation, tasks)} of {operation.name}", "s" if number == 1 else ""
 

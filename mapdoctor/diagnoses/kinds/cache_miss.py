@@ -81,7 +81,7 @@ def _changed(operation: Operation, now: Fingerprinted, before: Fingerprinted, wh
             operation,
             "proved" if unread else "likely",
             headline,
-            evidence + ", and never reads that value" * unread,
+            evidence + "; the function never reads that value" * unread,
             fix,
         )
     else:

@@ -151,7 +151,12 @@ def _decoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
 
 
 def _scattered(operation: Operation) -> Iterator[Finding]:
-    seconds = sum(task.costs.gather for task in operation.tasks if task.costs) / timing.width(operation)
+    costs, workers = [task.costs for task in operation.tasks if task.costs], timing.width(operation)
+    seconds = sum(each.gather for each in costs) / workers
+    if seconds > 0.03 * operation.seconds and operation.started.batch_size is not None:
+        # The columns that a batch passes through reach the writer as a piece for each row.
+        encoding = sum(sum(each.encode.values()) for each in costs) / workers
+        seconds += max(0.0, timing.breakdown(operation)["writing"] - encoding)
     if not gates.matters(operation, seconds, 0.35):
         return
     call = operation.started.reordered_by

@@ -77,6 +77,8 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     written = task.costs.written if task.costs else 0
     severity = "warning"
     fix = "bound what the function keeps between rows, such as a list or a cache: functools.lru_cache(maxsize=...)"
+    if "torch" in run.versions:
+        fix += "; a kept tensor holds its whole graph, unless it was made under torch.no_grad()"
     if not operation.started.on_disk and written > worst.bytes / 3:
         evidence.append(f"its output, {words.size(written)}, stays in memory, because the dataset has no cache files")
         severity, fix = "warning" if runs_out else "note", "pass cache_file_name=..., or load the dataset from disk"

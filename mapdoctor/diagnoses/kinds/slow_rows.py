@@ -185,4 +185,8 @@ def _slow_row(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
     fix = f"call {operation.started.function or 'the function'} on {call} alone, and mend this line"
     if re.search(r"\.(match|fullmatch|search|sub|findall|finditer)\(", run.statement(where)):
         fix += ": a pattern with nested quantifiers backtracks exponentially"
+    samples = worst.task.samples_by_row.get(worst.row)
+    if samples and blocking.in_network_code(max(samples, key=samples.__getitem__)):
+        evidence.append("that time went to waiting for the network")
+        fix = "give the request a shorter timeout, and handle the row when it fails"
     return Finding("slow-row", "warning", "proved", headline, where, evidence, fix, rows, batch)

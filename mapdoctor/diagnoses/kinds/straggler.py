@@ -30,7 +30,8 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         task.ended and task.ended.failure and task.ended.failure.type not in stalls.INTERRUPTIONS
         for task in operation.tasks
     )
-    if len(lanes) + idle < 2 or failed or operation.actions("moved", "giant", "replaced", "forkserver"):
+    suspended = any(task.running and task.last and task.last.phase == "stopped" for task in operation.tasks)
+    if len(lanes) + idle < 2 or failed or suspended or operation.actions("moved", "giant", "replaced", "forkserver"):
         return
     cut_short = not operation.succeeded
     if cut_short and not (idle or any(task.succeeded for task in operation.tasks) or operation.seconds > 30):

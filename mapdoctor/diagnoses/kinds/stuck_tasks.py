@@ -30,7 +30,8 @@ EXPLANATIONS = {
         "inherits the object, which believes that its threads exist, and waits for them.",
         "The wait is proved as for `fork-inherited-lock`. It lies inside a known threading library, or on a future, "
         "queue or event whose thread was only in the parent.",
-        "Rerun with `--rebalance`. Or create the pool inside the function, or do not use it before the map.",
+        "Rerun with `--rebalance`. Or create the pool inside the function, or do not use it before the map. A thread "
+        "of your own has to be started in each worker: `--rebalance` cannot do that, and raises `HangError`.",
     ),
     "deadlock": Explanation(
         CANNOT_FINISH,
@@ -86,8 +87,8 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     for task in sorted(operation.tasks, key=stalls.quiet_of, reverse=True):
         if stuck := _examine(run, operation, task):
             groups.setdefault((stuck.cause.kind, stuck.where), stuck).tasks.append(task)
-        elif task.running and task.last and task.last.phase == "stopped" and task.last.quiet > stalls.REPORTED_AFTER:
-            yield from _suspended(operation, task)
+        elif task.running and task.last and task.last.phase == "stopped":
+            yield from _suspended(operation, task) if task.last.quiet > stalls.report_after(run, operation) else ()
     for stuck in groups.values():
         # A worker that has had no look yet belongs with those that have.
         if stuck.cause.kind != "stalled" or stuck.cause.stacks or len(groups) == 1:
@@ -167,7 +168,7 @@ def _finding(run: Run, operation: Operation, stuck: _Stuck) -> Finding:
     cause, tasks = stuck.cause, stuck.tasks
     subject, ending = words.subject(operation, tasks)
     calls = [stalls.call_of(operation, task) for task in tasks]
-    rows, batch = [row for rows, _ in calls for row in rows], calls[0][1]
+    rows, batch = list(dict.fromkeys(row for rows, _ in calls for row in rows)), calls[0][1]
     quiet = stalls.quiet_of(tasks[0])
     have, call = "has" if ending else "have", words.call(rows[:1], batch)
     at_fault = bool(rows or batch) and not cause.kind.startswith("fork-")
@@ -192,6 +193,7 @@ def _finding(run: Run, operation: Operation, stuck: _Stuck) -> Finding:
     if operation.started.kind == "build":
         evidence += [words.builder_position(operation, task) for task in tasks[:2]]
     fork_at_fault = cause.kind.startswith("fork-")
+    may_get_past = cause.curable and (fork_at_fault or any(task.progress.calls for task in operation.tasks))
     return Finding(
         cause.kind,
         stuck.grade.severity,
@@ -199,7 +201,7 @@ def _finding(run: Run, operation: Operation, stuck: _Stuck) -> Finding:
         headline,
         stuck.where,
         evidence,
-        words.with_rebalance(operation, cause.remedy, cause.kind),
+        words.with_rebalance(operation, cause.remedy, cause.kind) if may_get_past else cause.remedy,
         rows if at_fault else [],
         batch if at_fault else None,
         quiet,
@@ -207,6 +209,7 @@ def _finding(run: Run, operation: Operation, stuck: _Stuck) -> Finding:
         hang=stuck.grade.hang and any(task.running for task in tasks),
         pids=[task.started.pid for task in tasks if task.running],
         fork_at_fault=fork_at_fault,
+        curable=cause.curable or not fork_at_fault,
         explains=_SYMPTOMS,
     )
 

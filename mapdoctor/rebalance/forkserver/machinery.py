@@ -11,9 +11,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from mapdoctor.rebalance.reach import CACHED_FUNCTION, is_users, lineage
+from mapdoctor.rebalance.reach import CACHED_FUNCTION, LOCKS, is_users, lineage
 
-_LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 _NATIVE = {"ctypes.CDLL", "_ctypes.Array", "_ctypes.Structure", "_ctypes.Union", "_ctypes._Pointer", "ctypes.c_void_p"}
 _NATIVE |= {"_ctypes.CFuncPtr", "_ctypes.PyCFuncPtr"}
 _THREAD_POOLS = ("multiprocessing.pool.ThreadPool", "multiprocess.pool.ThreadPool")
@@ -35,9 +34,9 @@ def reduce(value: Any, note: Callable[[str], None]) -> Any:
     """How to pickle a piece of machinery, or NotImplemented for anything else."""
     kind = type(value)
     family = lineage(kind)
-    if kind in _LOCKS:
+    if kind in LOCKS:
         note("locks were made anew, unlocked")
-        return _from_threading, (_LOCKS[kind],)
+        return _from_threading, (LOCKS[kind],)
     if kind is threading.Condition:
         return kind, (value._lock,)
     if kind is threading.Semaphore or kind is threading.BoundedSemaphore:

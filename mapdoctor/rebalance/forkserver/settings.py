@@ -16,7 +16,7 @@ from mapdoctor.rebalance.forkserver.sources import dotted, is_stored, sources_of
 from mapdoctor.rebalance.reach import user_modules
 
 _SETTER = re.compile(r"_?(set|enable|disable|use|configure|register|allow)(_|$|[A-Z])")
-_MUTATORS = {"update", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear", "setdefault"}
+MUTATORS = {"update", "append", "extend", "insert", "add", "pop", "remove", "discard", "clear", "setdefault"}
 _NOT_CARRIED = (("os", "environ"), ("sys",), ("logging",), ("warnings",), ("mapdoctor",), ("multiprocess",))
 _ATOMS = (str, bytes, int, float, bool, type(None))
 
@@ -94,7 +94,7 @@ def _facts(tree: ast.Module) -> tuple[list[tuple[str, tuple[str, ...]]], list[tu
                 node = node.value
             touched.append((dotted(node), "altered"))
         elif isinstance(node, ast.Call) and (path := dotted(node.func)):
-            if path[-1] in _MUTATORS:
+            if path[-1] in MUTATORS:
                 touched.append((path[:-1], "altered"))
             elif _SETTER.match(path[-1]):
                 touched.append((path, "called"))

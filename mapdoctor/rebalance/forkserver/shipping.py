@@ -21,7 +21,7 @@ import pyarrow as pa
 
 from mapdoctor.probe.imports import when_imported
 from mapdoctor.rebalance import cargo
-from mapdoctor.rebalance.forkserver import machinery, modes, remaking, settings
+from mapdoctor.rebalance.forkserver import machinery, modes, quiescence, remaking, settings
 from mapdoctor.rebalance.forkserver.machinery import Unfaithful
 from mapdoctor.rebalance.reach import Reach, Variable, codes_in, is_users, is_users_class, user_modules
 from mapdoctor.wire.errors import MapdoctorError
@@ -142,7 +142,8 @@ class _Packer:
             pickler.dump(list(self._changes.items()))
             pickler.dump(len(variables))
             for variable in variables:
-                pickler.dump((variable.namespace and variable.namespace["__name__"], variable.name, variable.value))
+                namespace = variable.namespace or {}  # another thread may have set it anew since the walk
+                pickler.dump((namespace["__name__"], variable.name, namespace.get(variable.name, variable.value)))
             pickler.dump((load, modes.read(), settings.logging_setup(self.note)))
             pickler.dump(pickler.classes)
 
@@ -216,16 +217,18 @@ class _Packer:
 def pack(code: Any, jobs: Any, roots: dict[str, Any], folder: str) -> Shipment:
     path = os.path.join(folder, "shipment")
     try:
+        quiescence.await_imports()
         packer = _Packer(roots, folder)
         packer.check_hash_seed()
         packer.check_settings()
-        try:
-            packer.write(path, (code, jobs))
-        except OSError:
-            raise
-        except Exception:  # only now is it worth trying each variable by itself
-            packer.remake_what_does_not_pickle()
-            packer.write(path, (code, jobs))
+        with quiescence.locks_taken(packer.reach, packer.note):
+            try:
+                packer.write(path, (code, jobs))
+            except OSError:
+                raise
+            except Exception:  # only now is it worth trying each variable by itself
+                packer.remake_what_does_not_pickle()
+                packer.write(path, (code, jobs))
     except (MapdoctorError, OSError):
         raise
     except Exception as error:
