@@ -1,6 +1,6 @@
 """A record folded into the state of its job. Its size follows operations and workers, not time or rows."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from mapdoctor.record import observations as seen
@@ -90,6 +90,7 @@ class Operation:
     looks: list[seen.Look] = field(default_factory=list)  # at the parent
     rebalanced: list[events.Rebalanced] = field(default_factory=list)
     origins: dict[int, seen.Origin] = field(default_factory=dict)
+    repeat: int = 1  # how many operations its line had begun by then
     paused: float = 0.0
     until: float = 0.0  # when it ended, or was last seen
 
@@ -157,6 +158,7 @@ class Run:
     signalled: events.Signalled | None = None
     ended: events.JobEnded | None = None
     damaged_lines: int = 0
+    _calls_by_site: Counter[Frame | None] = field(default_factory=Counter)
 
     @property
     def seconds(self) -> float:
@@ -191,6 +193,8 @@ class Run:
         self.now = max(self.now, event.t)
         if isinstance(event, events.OperationStarted):
             operation = Operation(event, self.process(event.pid), len(self.operations) + 1, until=event.t)
+            self._calls_by_site[operation.site] += 1
+            operation.repeat = self._calls_by_site[operation.site]
             self.operations[event.op] = self.open_operations[event.op] = operation
         elif isinstance(event, events.Spawned):
             self._apply_to_process(self._reborn(event.pid), event)
