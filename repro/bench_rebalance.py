@@ -17,7 +17,7 @@ from pathlib import Path
 import datasets
 import psutil
 import pyarrow as pa
-from benchmarks import main
+from benchmarks import by_name, main
 from datasets import Dataset
 
 import mapdoctor
@@ -150,4 +150,4 @@ def peak_of_job(path, rebalance):
 
 
 if __name__ == "__main__":
-    main(__doc__, [skew, tokenizer, overhead, memory], repeat=3)
+    main(__doc__, by_name(skew, tokenizer, overhead, memory), repeat=3)

@@ -18,7 +18,7 @@ from pathlib import Path
 import datasets
 import psutil
 import pyarrow as pa
-from benchmarks import main
+from benchmarks import by_name, main
 
 import mapdoctor
 from mapdoctor.wire import codec
@@ -148,4 +148,4 @@ def day(folder, repeat):
 
 
 if __name__ == "__main__":
-    main(__doc__, [job, supervisor, blocks, rows, workers, maps, day], repeat=7)
+    main(__doc__, by_name(job, supervisor, blocks, rows, workers, maps, day), repeat=7)

@@ -8,9 +8,12 @@ from pathlib import Path
 import datasets
 
 
-def main(description, functions, repeat):
+def by_name(*functions):
+    return {function.__name__: function for function in functions}
+
+
+def main(description, parts, repeat):
     """Runs the chosen parts, each in a temporary folder of its own."""
-    parts = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--repeat", type=int, default=repeat)
