@@ -2,11 +2,10 @@
 
     python repro/bench_rebalance.py [skew] [tokenizer] [overhead] [memory]
 
-Every figure is a ratio to a stock run on the same machine, and the best of `--repeat` runs. Run it on an idle machine.
+Each time is a ratio to a stock run on the same machine, and the best of `--repeat` runs. Run it on an idle machine.
 """
 
 import contextlib
-import resource
 import subprocess
 import sys
 import sysconfig
@@ -16,34 +15,29 @@ from pathlib import Path
 
 import datasets
 import psutil
-import pyarrow as pa
 from benchmarks import by_name, main
 from datasets import Dataset
+from side_by_side import cpu_ratio
 
 import mapdoctor
 
 WORKERS, ROWS, IDEAL_SECONDS = 16, 6400, 6.0
 
 
-def cpu_seconds():
-    """Of this process, and of the children that it has waited for."""
-    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-
-
 def measure(transform, rebalance):
-    """Wall and CPU seconds of the map alone, without the start of the supervisor."""
+    """Seconds of the map alone, without the start of the supervisor."""
     with contextlib.ExitStack() as stack:
         if rebalance:
             stack.enter_context(mapdoctor.watch(rebalance=True, out=stack.enter_context(tempfile.TemporaryDirectory())))
-        started, cpu = time.monotonic(), cpu_seconds()
+        started = time.monotonic()
         transform()
-        return time.monotonic() - started, cpu_seconds() - cpu
+        return time.monotonic() - started
 
 
 def best(runs, repeat):
-    """The least wall and CPU time of each (transform, rebalance), taken in turns so that all meet the same load."""
+    """The least time of each (transform, rebalance), taken in turns so that all meet the same load."""
     rounds = [[measure(*run) for run in runs] for _ in range(repeat)]
-    return [tuple(map(min, zip(*times))) for times in zip(*rounds)]
+    return [min(times) for times in zip(*rounds)]
 
 
 def on_disk(dataset, folder):
@@ -78,11 +72,11 @@ def skew(folder, repeat):
         "a hot region of ordinary rows": ([1] * (ROWS // 2) + [22] * (ROWS // 16) + [1] * (ROWS * 7 // 16), False),
         "one giant last row": ([1] * (ROWS - 1) + [ROWS // 18], True),
     }
-    [(even, _)] = best([(shaped("even", [1] * ROWS, True), False)], repeat)
+    [even] = best([(shaped("even", [1] * ROWS, True), False)], repeat)
     print(f"{WORKERS} workers on sleeping rows; stock takes {even:.2f} s on even work")
     for name, (costs, follows_size) in shapes.items():
         transform = shaped(name, costs, follows_size)
-        [(stock, _)], [(ours, _)] = best([(transform, False)], 1), best([(transform, True)], repeat)
+        [stock], [ours] = best([(transform, False)], 1), best([(transform, True)], repeat)
         print(f"  {name:32} stock {stock / even:5.2f}x   rebalance {ours / even:5.2f}x")
 
 
@@ -101,20 +95,18 @@ def tokenizer(folder, repeat):
             uncached(rows, lambda row: encode(row["text"]), num_proc=2, **options)
             for rows in (spread_rows, sorted_rows)
         )
-        (even, _), (stock, _), (ours, _) = best([(spread, False), (by_size, False), (by_size, True)], repeat)
+        even, stock, ours = best([(spread, False), (by_size, False), (by_size, True)], repeat)
         print(f"  {name:14} spread {even:.2f} s; sorted: stock {stock / even:5.2f}x   rebalance {ours / even:5.2f}x")
 
 
 def overhead(folder, repeat):
-    print("CPU time on even, trivial rows, 2 workers")
-    for name, rows, function, options in (
-        ("row by row", 300_000, lambda row: {"m": row["n"] + 1}, {}),
-        ("batches", 10_000_000, lambda batch: {"m": batch["n"]}, {"batched": True}),
+    print(f"CPU of the job on even, trivial rows, over stock's, 2 workers: median of {repeat} pairs (range)")
+    for name, rows, work in (
+        ("row by row", 400_000, "ds.map(lambda row: {'m': row['n'] + 1}, num_proc=2)"),
+        ("batches", 10_000_000, "ds.map(lambda batch: {'m': batch['n']}, batched=True, num_proc=2)"),
+        ("filter", 3_000_000, "ds.filter(lambda row: row['n'] % 2, num_proc=2)"),
     ):
-        dataset = on_disk(Dataset(pa.table({"n": pa.array(range(rows))})), f"{folder}/{name}")
-        transform = uncached(dataset, function, num_proc=2, **options)
-        (_, stock), (_, ours) = best([(transform, False), (transform, True)], repeat)
-        print(f"  {name:14} stock {stock:.2f} s   rebalance {ours / stock:5.3f}x")
+        print(f"  {name:14} {cpu_ratio(folder, rows, work, ['--rebalance'], repeat)}")
 
 
 def memory(folder, repeat):

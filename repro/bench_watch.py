@@ -15,24 +15,22 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import datasets
 import psutil
-import pyarrow as pa
 from benchmarks import by_name, main
+from side_by_side import cpu_ratio, numbers_on_disk
 
 import mapdoctor
 from mapdoctor.wire import codec
 
 MAPDOCTOR = [sys.executable, "-m", "mapdoctor"]
 JOB = """
-import resource, sys, time, datasets
+import sys, time, datasets
 datasets.disable_progress_bars()
 ds = datasets.load_from_disk(sys.argv[1])
 started = time.monotonic()
 {work}
 ds.cleanup_cache_files()
-cpu = sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-print(time.monotonic() - started, cpu)
+print(time.monotonic() - started)
 """
 TRIVIAL = "ds.map(lambda row: {'m': row['n'] + 1}, num_proc=2)"
 
@@ -40,7 +38,6 @@ TRIVIAL = "ds.map(lambda row: {'m': row['n'] + 1}, num_proc=2)"
 @dataclass
 class Cost:
     seconds: float  # of the work, without the job's imports
-    cpu: float  # of the job and its workers, with the imports
     supervisor_share: float = 0.0  # of a core, with py-spy and the supervisor's own start and last report
     supervisor_memory: int = 0
     record: int = 0
@@ -51,9 +48,8 @@ class Cost:
 
 
 def measure(folder, rows, work, watched):
-    data, script, out = folder / f"data-{rows}", folder / "job.py", Path(tempfile.mkdtemp(dir=folder))
-    if not data.exists():
-        datasets.Dataset(pa.table({"n": pa.array(range(rows))}), fingerprint=str(rows)).save_to_disk(data)
+    data = numbers_on_disk(folder / f"data-{rows}", rows)
+    script, out = folder / "job.py", Path(tempfile.mkdtemp(dir=folder))
     script.write_text(JOB.format(work=work))
     command = [*([*MAPDOCTOR, "run", "--out", out] if watched else [sys.executable]), script, data]
     supervisor, used, memory, started = None, 0.0, 0, time.monotonic()
@@ -69,9 +65,8 @@ def measure(folder, rows, work, watched):
         if job.returncode:
             log.seek(0)
             sys.exit(f"the job ended with status {job.returncode}:\n{log.read()}")
-    figures = map(float, job.communicate()[0].split())
     record = (out / "record.jsonl").stat().st_size if watched else 0
-    return Cost(*figures, used / (time.monotonic() - started), memory, record)
+    return Cost(float(job.communicate()[0]), used / (time.monotonic() - started), memory, record)
 
 
 def job(folder, repeat):
@@ -83,11 +78,8 @@ def job(folder, repeat):
         ("filter", 3_000_000, "ds.filter(lambda row: row['n'] % 2, num_proc=2)"),
         ("streaming map", 200_000, "sum(1 for _ in ds.to_iterable_dataset().map(lambda row: {'m': row['n'] + 1}))"),
     ):
-        ratios = []
-        for turn in range(repeat):  # each goes first in turn
-            cpu = {watched: measure(folder, rows, work, watched).cpu for watched in (turn % 2 == 0, turn % 2 == 1)}
-            ratios.append(cpu[True] / cpu[False])
-        print(f"  {name:16} {statistics.median(ratios):.3f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+        print(f"  {name:16} {cpu_ratio(folder, rows, work, [], repeat)}")
+    print(f"  {'plain twice':16} {cpu_ratio(folder, 400_000, TRIVIAL, None, repeat)}")
 
 
 def supervisor(folder, repeat):
@@ -148,4 +140,4 @@ def day(folder, repeat):
 
 
 if __name__ == "__main__":
-    main(__doc__, by_name(job, supervisor, blocks, rows, workers, maps, day), repeat=7)
+    main(__doc__, by_name(job, supervisor, blocks, rows, workers, maps, day), repeat=5)

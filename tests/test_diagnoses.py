@@ -192,7 +192,9 @@ def test_a_small_loss_counts_once_its_line_has_paid_it_often(calls, expected):
     first = job.run.operations["op"]
     for n in range(1, calls + 1):
         op, columns = f"op{n}", {"photo": "Image"}
-        job.add(replace(first.started, op=op, columns=columns, t=n), replace(first.tasks[0].started, task=op, op=op, t=n))
+        job.add(
+            replace(first.started, op=op, columns=columns, t=n), replace(first.tasks[0].started, task=op, op=op, t=n)
+        )
         job.add(events.Costs(op, decode={"photo": 0.45}, t=n), events.TaskEnded(op, events.Progress(1000), t=n + 0.5))
         job.add(events.OperationEnded(op, t=n + 0.5))
     assert [finding.kind for finding in job.findings()] == expected
