@@ -40,12 +40,13 @@ def largest_column(table: pa.Table, row: int) -> str:
 
 
 def table_sizes(table: pa.Table) -> np.ndarray:
-    sizes = np.zeros(table.num_rows, np.int64)
+    """Read-only where all rows have one size."""
+    widths = [_fixed_width(kind) for kind in table.schema.types]
+    sizes = np.broadcast_to(np.int64(sum(filter(None, widths))), table.num_rows)
     stat_files = table.num_rows <= _MOST_FILES
-    for column in table.columns:
-        if (width := _fixed_width(column.type)) is not None:
-            sizes += width
-            continue
+    if None in widths:
+        sizes = sizes.copy()
+    for column in (column for column, width in zip(table.columns, widths) if width is None):
         position = 0
         for chunk in _blocks(column):
             sizes[position : position + len(chunk)] += _array_sizes(chunk, stat_files)

@@ -15,7 +15,7 @@ from mapdoctor.wire.exchange import Layout
 _MOST_ROWS = 100_000_000
 _PEAK_RATIO = 4
 _LARGEST = 16
-_WINDOW = 1 << 22
+_WINDOW = 1 << 18
 
 
 def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -> None:

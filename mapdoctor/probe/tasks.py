@@ -12,6 +12,7 @@ from typing import Any
 
 from mapdoctor.probe import state
 from mapdoctor.probe.operations import Ticket, failure_of
+from mapdoctor.probe.row_timer import RowTimer
 from mapdoctor.wire import events, limits
 from mapdoctor.wire.frames import is_user_file
 from mapdoctor.wire.heartbeat import (
@@ -25,7 +26,13 @@ from mapdoctor.wire.heartbeat import (
     Pulse,
 )
 
-here = threading.local()  # .assignment: what the next shard belongs to; .task: the running Task
+
+class _Here(threading.local):
+    assignment: "Assigned | None" = None  # what the next shard belongs to
+    task: "Task | None" = None
+
+
+here = _Here()
 
 
 class Assigned:
@@ -44,10 +51,6 @@ class Assigned:
             here.assignment = None
 
 
-def current() -> "Task | None":
-    return getattr(here, "task", None)
-
-
 class Task:
     def __init__(self, probe: state.Probe, ticket: Ticket, **details: Any) -> None:
         self.probe = probe
@@ -61,6 +64,15 @@ class Task:
         self.counts_writes = False  # it has no function, so rows count as done when written
         self.is_async = False
         self._costs_due = time.monotonic() + 1
+        self._row_timer: RowTimer | None = None
+
+    @property
+    def in_function(self) -> bool:
+        return bool(self.slots[ENTERED] or self.slots[CALLS] % 1)
+
+    def between_calls(self) -> None:
+        if self._row_timer:
+            self._row_timer.between_calls()
 
     def start(self) -> None:
         started = self.started
@@ -75,9 +87,11 @@ class Task:
             self.probe.exchange.emit(self.costs)
 
     def end(self, error: BaseException | None = None) -> None:
-        started, pulse = self.started, Pulse(*self.slots)
-        if os.getpid() != started.pid:
+        if os.getpid() != self.started.pid:
             return
+        if self._row_timer and not self.slots[ENTERED]:
+            self._row_timer.settle(time.monotonic())
+        started, pulse = self.started, Pulse.of(self.slots)
         progress = events.Progress(
             pulse.rows_done(started.step, started.rows),
             int(pulse.calls),
@@ -93,11 +107,12 @@ class Task:
 
     def run(self, shard: Iterator[Any]) -> Iterator[Any]:
         """Pass on what a shard generator yields. Its last item is marked done."""
-        outer, here.task = current(), self
+        outer, here.task = here.task, self
         self.start()
         ended = False
         try:
             for item in shard:
+                self.between_calls()
                 if item[1] and not ended:
                     # Now, because the pool may end this worker as soon as the result arrives.
                     ended = True
@@ -115,21 +130,17 @@ class Task:
             if not ended:
                 self.end()
 
-    def timed(self, function: Any, size_of: Callable[[Any], int] | None = None, count: bool = True) -> Any:
+    def timed(self, function: Any, size_of: Callable[[Any], int] | None = None, is_plain: bool = False) -> Any:
         """Wrap the user's function. `size_of` gives the rows of a call from its first argument, if they vary."""
         if inspect.iscoroutinefunction(function):
             return self._timed_async(function, size_of)
-        function = self._previewed(function) if count else function
-        slots, clock, costs, total = self.slots, time.monotonic, self.costs, 0.0
+        if self.started.step != 1:
+            return self.timed_batches(function, size_of)
+        self._row_timer = RowTimer(self.slots, has_consumer=self.started.rows is None)  # only a stream has no length
+        return self._row_timer.wrap(self._previewed(function), is_plain)
 
-        def call_on_row(*args: Any, **kwargs: Any) -> Any:
-            nonlocal total
-            slots[ENTERED] = entered = clock()
-            result = function(*args, **kwargs)
-            slots[FUNCTION_SECONDS] = total = total + clock() - entered
-            slots[ENTERED] = 0.0
-            slots[CALLS] += 1.0
-            return result
+    def timed_batches(self, function: Any, size_of: Callable[[Any], int] | None = None, count: bool = True) -> Any:
+        slots, clock, costs = self.slots, time.monotonic, self.costs
 
         def call_on_batch(*args: Any, **kwargs: Any) -> Any:
             rows = size_of(args[0]) if size_of and args else 0
@@ -142,26 +153,28 @@ class Task:
             slots[DONE] += rows
             return result
 
-        return call_on_row if count and self.started.step == 1 else call_on_batch
+        return call_on_batch
 
     def counted(self, predicate: Any, one_argument: bool) -> Any:
         """Wrap a filter's predicate, which `datasets` calls row by row inside its own batches."""
-        predicate, slots = self._previewed(predicate), self.slots
+        predicate, slots, calls = self._previewed(predicate), self.slots, 0.0
 
         def call_with_row(row: Any) -> Any:  # half the cost of passing *args on
+            nonlocal calls
             keep = predicate(row)
-            slots[CALLS] += 1.0
+            slots[CALLS] = calls = calls + 1.0
             return keep
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal calls
             keep = predicate(*args, **kwargs)
-            slots[CALLS] += 1.0
+            slots[CALLS] = calls = calls + 1.0
             return keep
 
         return call_with_row if one_argument else call
 
     def _previewed(self, function: Any) -> Any:
-        if not self.options.show_data or self.started.step != 1:
+        if not self.options.show_data:
             return function
 
         def call(*args: Any, **kwargs: Any) -> Any:

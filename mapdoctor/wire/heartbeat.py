@@ -6,11 +6,12 @@ A store costs tens of nanoseconds and needs no thread, lock or system call.
 import mmap
 import os
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # Indices of the doubles at the start of the file.
-CALLS = 0  # finished calls of the user's function
-ENTERED = 1  # when the running call began, or 0
+CALLS = 0  # finished calls of the user's function, plus UNDER_WAY during one that is not timed
+ENTERED = 1  # when the running call began if it is timed, or 0
 FUNCTION_SECONDS = 2
 ASIDE = 3  # DECODING, WRITING or YIELDED while the task does that, or 0
 DECODE_SECONDS = 4
@@ -18,8 +19,10 @@ WRITE_SECONDS = 5
 DONE = 6  # finished rows, for tasks whose calls vary in size
 ROW = 7  # the running row plus one, for tasks that have many under way
 LINE = 8  # at which that row's coroutine is suspended, since it is then on no stack
-_SLOTS = struct.Struct("9d")
+LAST_TIMED = 9  # when the last timed call ended
+_SLOTS = struct.Struct("10d")
 
+UNDER_WAY = 0.5
 DECODING, WRITING, YIELDED = 1.0, 2.0, 3.0
 _PHASES = {DECODING: "decode", WRITING: "write", YIELDED: "yielded"}
 PREVIEW_BYTES = 448
@@ -60,6 +63,11 @@ class Pulse(NamedTuple):
     line: float = 0.0
     preview: str = ""
 
+    @classmethod
+    def of(cls, slots: Sequence[float], preview: str = "") -> "Pulse":
+        pulse = cls._make((*slots[:LAST_TIMED], preview))
+        return pulse._replace(calls=pulse.calls - UNDER_WAY, entered=slots[LAST_TIMED]) if pulse.calls % 1 else pulse
+
     @property
     def phase(self) -> str:
         return _PHASES.get(self.aside) or ("function" if self.entered else "read")
@@ -88,4 +96,4 @@ def read(path: str) -> Pulse | None:
         os.close(descriptor)
     if len(data) < _SIZE:
         return None
-    return Pulse._make((*_SLOTS.unpack_from(data), data[_SLOTS.size :].rstrip(b"\0").decode(errors="ignore")))
+    return Pulse.of(_SLOTS.unpack_from(data), data[_SLOTS.size :].rstrip(b"\0").decode(errors="ignore"))

@@ -5,9 +5,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from mapdoctor.probe import state, tasks
+from mapdoctor.probe import state
 from mapdoctor.probe.hooks import storage
 from mapdoctor.probe.patches import Patches
+from mapdoctor.probe.tasks import here
 from mapdoctor.wire.heartbeat import ASIDE, CALLS, DECODE_SECONDS, DECODING, DONE, ENTERED, WRITE_SECONDS, WRITING
 
 _WRITES = ("write_batch", "write_table", "write_examples_on_file", "write_rows_on_file", "finalize")
@@ -39,11 +40,12 @@ def with_row_costs(shard: Any, items: Iterator[Any]) -> Iterator[Any]:
 
 def _timed_write(original: Any) -> Any:
     def wrapper(writer: Any, *args: Any, **kwargs: Any) -> Any:
-        task = tasks.current()
+        task = here.task
         # A write inside a write is counted already, and one inside the function is the function's own.
         if task is None or task.slots[ASIDE] or (task.slots[ENTERED] and not task.is_async):
             return original(writer, *args, **kwargs)
         slots, started = task.slots, time.monotonic()
+        task.between_calls()
         slots[ASIDE] = WRITING
         try:
             return original(writer, *args, **kwargs)
@@ -68,7 +70,7 @@ def _naming_column(original: Any) -> Any:
 
 def _timed_encoding(original: Any) -> Any:
     def wrapper(sequence: Any, *args: Any, **kwargs: Any) -> Any:
-        task, column = tasks.current(), getattr(sequence, "_column_name", None)
+        task, column = here.task, getattr(sequence, "_column_name", None)
         if task is None or not isinstance(column, str) or task.slots[ASIDE] != WRITING:
             return original(sequence, *args, **kwargs)
         costs, started = task.costs, time.monotonic()
@@ -95,8 +97,8 @@ def _type_of_values(values: Any) -> str:
 
 def _timed_decoding(original: Any) -> Any:
     def wrapper(row: Any, column: Any) -> Any:
-        task = tasks.current()
-        if task is None or task.slots[ASIDE] or not task.slots[ENTERED]:
+        task = here.task
+        if task is None or task.slots[ASIDE] or not task.in_function:
             return original(row, column)
         slots, started = task.slots, time.monotonic()
         slots[ASIDE] = DECODING
@@ -115,7 +117,7 @@ def _timed_gathering(original: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         started = time.monotonic()
         table = original(*args, **kwargs)
-        if (task := tasks.current()) and not task.slots[ENTERED]:
+        if (task := here.task) and not task.in_function:
             task.costs.gather += time.monotonic() - started
         return table
 

@@ -5,6 +5,7 @@ The user's function is wrapped only here, after the fingerprint is made.
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ def install(probe: state.Probe, datasets: Any) -> None:
 
 def _shard(probe: state.Probe, watch: Callable[..., Iterator[Any]], original: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        assignment, operation = getattr(tasks.here, "assignment", None), operations.current()
+        assignment, operation = tasks.here.assignment, operations.current()
         owner = assignment or operation
         if owner and state.active is probe:
 
@@ -58,9 +59,22 @@ def _map_shard(begin: Begin, original: Any, **kwargs: Any) -> Iterator[Any]:
     if is_row_filter:
         predicate, *settings = function.args
         counted = task.counted(predicate, one_argument=not any(settings[:4]) and not kwargs.get("fn_kwargs"))
-        function = functools.partial(function.func, counted, *settings, **function.keywords)
-    kwargs["function"] = task.timed(function, count=not is_row_filter)
+        masks = functools.partial(_on_plain_columns(function.func), counted, *settings, **function.keywords)
+        kwargs["function"] = task.timed_batches(masks, count=False)
+    else:
+        more_arguments = any(map(kwargs.get, ("with_indices", "with_rank", "input_columns", "fn_kwargs")))
+        kwargs["function"] = task.timed(function, is_plain=not more_arguments and storage.is_read_lazily(shard))
     return costs.with_row_costs(shard, task.run(original(**kwargs)))
+
+
+def _on_plain_columns(masks: Any) -> Any:
+    """A filter's loop reads every column of a lazy batch for each row. A dict is quicker, which pays for the count."""
+    lazy = sys.modules["datasets"].formatting.formatting.LazyBatch
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return masks(*(dict(each) if type(each) is lazy else each for each in args), **kwargs)
+
+    return call
 
 
 def _save_shard(begin: Begin, original: Any, **kwargs: Any) -> Iterator[Any]:

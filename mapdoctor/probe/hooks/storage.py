@@ -30,6 +30,11 @@ def has_mapping(dataset: Any) -> bool:
     return dataset._indices is not None
 
 
+def is_read_lazily(dataset: Any) -> bool:
+    """Whether a map only slices out each row, and leaves all reading to the function."""
+    return dataset._format_type is None and not has_mapping(dataset)
+
+
 def output_table(result: Any, kind: str) -> Any:
     return result._indices.table if kind == "filter" and has_mapping(result) else result.data.table
 

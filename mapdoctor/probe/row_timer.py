@@ -1,0 +1,89 @@
+"""The heartbeat around a function that is called for each row.
+
+Reading the clock twice and storing four numbers would add 5% to a trivial row. So while rows are quick, most calls only
+mark that they run, and the few that are timed stand for them.
+"""
+
+import math
+import time
+from typing import Any
+
+from mapdoctor.wire.heartbeat import CALLS, ENTERED, FUNCTION_SECONDS, LAST_TIMED, UNDER_WAY, WRITE_SECONDS
+
+_QUICK_SECONDS = 100e-6  # for a row, with all that datasets does around the call
+_UNTIMED_CALLS = 250
+_SURPRISE_SECONDS = 0.05
+
+
+class RowTimer:
+    def __init__(self, slots: Any, has_consumer: bool) -> None:
+        self._slots = slots
+        self._has_consumer = has_consumer  # as a stream has, which may take any time between two rows
+        self._counted = self._written = 0.0  # the calls and the seconds of writing when time was last added
+        self._last_seconds = 0.0
+
+    def wrap(self, function: Any, is_plain: bool) -> Any:
+        """`is_plain`: the row is the only argument, and is read inside the call, so nothing else can hang on it."""
+        slots, clock, mark, next_timed = self._slots, time.monotonic, UNDER_WAY, 0.0
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            nonlocal mark, next_timed
+            entered = clock()
+            are_quick = self.settle(entered)
+            slots[ENTERED] = entered
+            result = function(*args, **kwargs)
+            slots[LAST_TIMED] = left = clock()
+            slots[ENTERED] = 0.0
+            slots[FUNCTION_SECONDS] += left - entered
+            slots[CALLS] = self._counted = mark + UNDER_WAY
+            mark, self._last_seconds = mark + 1.0, left - entered
+            if are_quick and left - entered < _QUICK_SECONDS:
+                next_timed = mark + _UNTIMED_CALLS
+            return result
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal mark
+            if mark > next_timed:
+                return timed(*args, **kwargs)
+            slots[CALLS] = mark
+            try:
+                result = function(*args, **kwargs)
+            except BaseException:
+                self._failed()
+                raise
+            slots[CALLS] = mark + UNDER_WAY
+            mark += 1.0
+            return result
+
+        def call_plain(row: Any) -> Any:  # its end is not stored: the next call, write or yield implies it
+            nonlocal mark
+            if mark > next_timed:
+                return timed(row)
+            slots[CALLS] = mark
+            mark += 1.0
+            try:
+                return function(row)
+            except BaseException:
+                self._failed()
+                raise
+
+        return call_plain if is_plain else call
+
+    def _failed(self) -> None:
+        """The call stays the running one while datasets cleans up."""
+        self._slots[ENTERED], self._slots[CALLS] = self._slots[LAST_TIMED], self._slots[CALLS] // 1
+
+    def between_calls(self) -> None:
+        self._slots[CALLS] = float(math.ceil(self._slots[CALLS]))
+
+    def settle(self, now: float) -> bool:
+        """Add the time of the calls since the last timed one. Returns whether those rows were quick."""
+        self.between_calls()
+        slots = self._slots
+        untimed, passed = slots[CALLS] - self._counted, now - slots[LAST_TIMED] - (slots[WRITE_SECONDS] - self._written)
+        self._counted, self._written = slots[CALLS], slots[WRITE_SECONDS]
+        if untimed:
+            # A long wait among quick rows is a slow call: the loop around them does nothing that varies so much.
+            hid_slow_call = passed > _SURPRISE_SECONDS and not self._has_consumer
+            slots[FUNCTION_SECONDS] += passed if hid_slow_call else min(passed, untimed * self._last_seconds)
+        return passed < (untimed + 1) * _QUICK_SECONDS
