@@ -116,6 +116,7 @@ def test_attach_names_openmp(jobs):
     assert "OpenMP" in finding["headline"]
 
 
+@pytest.mark.core
 def test_attach_to_a_healthy_job_gives_rows_and_rates(jobs):
     script = jobs.script("""
         import time

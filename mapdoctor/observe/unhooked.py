@@ -96,8 +96,10 @@ def _position(thread: PythonThread) -> _Position | None:
         elif position is None and (frame.function in _SHARD_LOOPS or "num_examples_progress_update" in variables):
             position = _Position(0, None, 1, _number(variables.get("_time")), None, False)
             position.step = int(_number(variables.get("batch_size")) or 1)
-        elif position and "offset" in variables and _number(variables.get("indices")) is not None:
             position.offset = int(_number(variables.get("offset")) or 0)
+        elif position and "apply_function" in frame.function and _number(variables.get("indices")) is not None:
+            # py-spy shows no cells, and `offset` is one either here or in the shard's loop.
+            position.offset = int(_number(variables.get("offset")) or position.offset)
             position.row = position.offset + int(_number(variables["indices"]) or 0)
             position.step = position.step if variables["indices"].startswith("[") else 1
             called = frames[index + 1][0] if index + 1 < len(frames) else frame
