@@ -1,5 +1,6 @@
 import os
 import resource
+import signal
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,10 @@ from jobs import Jobs
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+# A suite started in the background or by nohup ignores these. Its jobs would inherit that, but not a handler.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

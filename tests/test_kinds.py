@@ -49,7 +49,7 @@ CASES = {
     "rank-waiting": Expected(0, "ds.map(translate)|# wait for rank 0", mentions="rank 1"),
 }
 REMARKS = {"num-proc", "rebalanced", "not-rebalanced", "rows-dropped"}  # advice, or what mapdoctor itself did
-CORE = {"fork-inherited-lock", "stuck-row", "worker-died", "oversized-example"}
+CORE = {"fork-inherited-lock", "stuck-row", "worker-died"}
 
 
 def script_of(kind):

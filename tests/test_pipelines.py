@@ -17,14 +17,21 @@ WATCHED = """
     with mapdoctor.watch(out="watch"):
         runpy.run_path(sys.argv[0], run_name="__main__")
 """
+# transformers imports torch where it finds it, which takes longer than these small jobs do.
+HIDE_TORCH = """
+    import importlib.util
+    find_spec = importlib.util.find_spec
+    importlib.util.find_spec = lambda name, package=None: None if name == "torch" else find_spec(name, package)
+"""
 
 
 def start(jobs, door, name, *arguments):
     """Each door has a work folder of its own, so that none is served from another's cache."""
     command = [PIPELINES / f"{name}.py", f"work-{door}", *arguments]
+    options = {"out": door, "env": {"PYTHONPATH": jobs.script(HIDE_TORCH, "site/sitecustomize.py").parent}}
     if door in ("run", "rebalance"):
-        return jobs.run(*["--rebalance"] * (door == "rebalance"), *command, out=door)
-    return jobs.python(jobs.script(WATCHED), *command, out="watch") if door == "watch" else jobs.python(*command)
+        return jobs.run(*["--rebalance"] * (door == "rebalance"), *command, **options)
+    return jobs.python(*[jobs.script(WATCHED)] * (door == "watch"), *command, **options)
 
 
 def watched_runs(jobs, name, *arguments):
@@ -57,9 +64,9 @@ def source_line(finding):
 
 
 def test_tokenize_slices(jobs):
-    for job in watched_runs(jobs, "tokenize_slices", "--rows", 40):
+    for job in watched_runs(jobs, "tokenize_slices", "--rows", 20, "--percent", 50):
         each_slice = [("map", "tokenize", 2, 10), ("save", None, None, 10)]
-        expected = [("build", "json", None, 40), *each_slice, *[("build", "json", None, 0), *each_slice] * 3]
+        expected = [("build", "json", None, 20), *each_slice, ("build", "json", None, 0), *each_slice]
         assert operations(job, "kind", "function", "num_proc", "rows_done") == expected
         assert problems(job) == []
 

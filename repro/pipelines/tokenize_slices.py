@@ -14,7 +14,7 @@ def tokenize(tokenizer, max_length, example):
 
 
 def main():
-    args = parse_options(__doc__, rows=2000, num_proc=2)
+    args = parse_options(__doc__, rows=2000, num_proc=2, percent=25)
     rng = random.Random(1)
     books = args.rows // 10
     texts = [excerpt(rng, 200, 1000) for _ in range(args.rows - books)]
@@ -24,8 +24,8 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     tokenizer.pad_token = tokenizer.eos_token
 
-    for start in range(0, 100, 25):
-        split = f"train[{start}%:{start + 25}%]"
+    for start in range(0, 100, args.percent):
+        split = f"train[{start}%:{start + args.percent}%]"
         part = load_dataset("json", data_files=corpus, split=split, cache_dir=args.cache)
         part = part.map(partial(tokenize, tokenizer, 128), num_proc=args.num_proc, remove_columns=["text"])
         target = str(args.work / f"tokenized-{start}")
