@@ -25,22 +25,28 @@ def launcher(kind):
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *addresses.split()]
 
 
-def outcome(command, out):
+def outcome(kind, command, out):
+    """The figure that the kind is about, and what was found."""
     job = subprocess.run([sys.executable, "-m", "mapdoctor", "run", "--out", out, "--", *command], capture_output=True)
     if job.returncode:
         sys.exit(f"the job ended with status {job.returncode}:\n{job.stderr.decode()}")
     report = json.loads((out / "report.json").read_bytes())
     maps = [operation for operation in report["operations"] if operation["kind"] in ("map", "filter")]
-    seconds = sum(operation["seconds"] for operation in maps)
-    memory = max(worker["peak_memory"] or 0 for operation in maps for worker in operation["workers"])
+    if kind == "memory-growth":
+        figure = f"{max(worker['peak_memory'] for each in maps for worker in each['workers']) / 1e6:.0f} MB"
+    elif kind == "oversubscription":  # it runs for a fixed time
+        figure = job.stdout.decode().strip()
+    else:
+        seconds = max(sum(each["seconds"] for each in maps if each["rank"] == rank) for rank in (None, 0, 1))
+        figure = f"{seconds:.1f} s"
     found = ", ".join(finding["kind"] for finding in report["findings"] if finding["severity"] != "note")
-    return f"{seconds:5.1f} s {memory / 1e6:5.0f} MB  {found or 'no finding':18}"
+    return f"{figure} ({found or 'no finding'})"
 
 
 def compare(kind, script, folder, repeat):
     for _ in range(repeat):
-        faulty = outcome([*launcher(kind), script], folder / "faulty")
-        print(f"  {faulty} -> {outcome([*launcher(kind), script, '--fixed'], folder / 'fixed')}")
+        faulty, fixed = (outcome(kind, [*launcher(kind), script, *flags], folder) for flags in ([], ["--fixed"]))
+        print(f"  {faulty} -> {fixed}")
 
 
 if __name__ == "__main__":

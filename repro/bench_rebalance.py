@@ -102,7 +102,7 @@ def tokenizer(folder, repeat):
 def overhead(folder, repeat):
     print(f"CPU of the job on even, trivial rows, over stock's, 2 workers: median of {repeat} pairs (range)")
     for name, rows, work in (
-        ("row by row", 400_000, "ds.map(lambda row: {'m': row['n'] + 1}, num_proc=2)"),
+        ("row by row", 1_000_000, "ds.map(lambda row: {'m': row['n'] + 1}, num_proc=2)"),
         ("batches", 10_000_000, "ds.map(lambda batch: {'m': batch['n']}, batched=True, num_proc=2)"),
         ("filter", 3_000_000, "ds.filter(lambda row: row['n'] % 2, num_proc=2)"),
     ):

@@ -72,8 +72,8 @@ def measure(folder, rows, work, watched):
 def job(folder, repeat):
     print(f"CPU of the job on trivial rows, under `mapdoctor run` over plain python: median of {repeat} pairs (range)")
     for name, rows, work in (
-        ("map, 2 workers", 400_000, TRIVIAL),
-        ("map, no pool", 200_000, "ds.map(lambda row: {'m': row['n'] + 1})"),
+        ("map, 2 workers", 1_000_000, TRIVIAL),
+        ("map, no pool", 1_000_000, "ds.map(lambda row: {'m': row['n'] + 1})"),
         ("batched map", 10_000_000, "ds.map(lambda batch: {'m': batch['n']}, batched=True, num_proc=2)"),
         ("filter", 3_000_000, "ds.filter(lambda row: row['n'] % 2, num_proc=2)"),
         ("streaming map", 200_000, "sum(1 for _ in ds.to_iterable_dataset().map(lambda row: {'m': row['n'] + 1}))"),

@@ -18,7 +18,7 @@ from mapdoctor.wire.events import Limitation
 from mapdoctor.wire.frames import Frame
 
 _DEADLINE = 4.0
-_RATE = 50
+_BURST_SAMPLES = 50
 _MOST_FAILURES = 6
 _FRAME = re.compile(r"(.*?) \((.*?)(?::(\d+))?\)")
 
@@ -113,17 +113,19 @@ class PySpy:
             self._failed("cannot read the job")
 
     def burst(self, pid: int, seconds: int, output: str) -> "Burst | None":
-        """Start sampling. Nearly all of py-spy's cost is its start, so a burst costs little more than a dump."""
+        """Start sampling. Its cost goes by the samples, so a longer burst takes no more of them."""
+        rate = _BURST_SAMPLES // seconds
         options = ["--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "raw", "--output", output]
-        command = [self._path, "record", "--pid", str(pid), "--rate", str(_RATE), "--duration", str(seconds), *options]
+        command = [self._path, "record", "--pid", str(pid), "--rate", str(rate), "--duration", str(seconds), *options]
         with contextlib.suppress(OSError):
-            return None if self.problem else Burst(_start(command, subprocess.DEVNULL), seconds, output)
+            return None if self.problem else Burst(_start(command, subprocess.DEVNULL), seconds, rate, output)
         return None
 
 
 class Burst:
-    def __init__(self, process: "subprocess.Popen[bytes]", seconds: int, output: str) -> None:
+    def __init__(self, process: "subprocess.Popen[bytes]", seconds: int, rate: int, output: str) -> None:
         self._process = process
+        self._rate = rate
         self._output = output
         self.started = time.monotonic()
         self._deadline = self.started + seconds + _DEADLINE
@@ -152,7 +154,7 @@ class Burst:
             matches = (_FRAME.fullmatch(part) for part in text.split(";")[1:])
             if samples.isdigit():
                 stack = [Frame(each[2], int(each[3] or 0), each[1]) for each in matches if each]
-                found.append(([_unqualified(frame) for frame in stack], int(samples) / _RATE))
+                found.append(([_unqualified(frame) for frame in stack], int(samples) / self._rate))
         return found
 
 

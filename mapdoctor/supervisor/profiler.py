@@ -55,7 +55,7 @@ class Profiler:
             self._last_close = now
             self._close_bursts[suspect.operation] += 1
             self._start(suspect, 1, now)
-        elif now - max(self._last_routine, self._last_close) > min(_LONGEST_GAP, max(_SHORTEST_GAP, age / 4)):
+        elif now - max(self._last_routine, self._last_close) > min(_LONGEST_GAP, max(_SHORTEST_GAP, age / 3)):
             self._last_routine = now
             self._start(min(ready, key=lambda each: sum(each.task.samples.values())), 1 if age < 2 else 2, now)
 
