@@ -26,7 +26,7 @@ from mapdoctor.wire import events
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.exchange import Done, Exchange, Settings
 
-TICK = 0.15
+_TICK, _CALM_TICK = 0.15, 0.4
 _FROZEN_SECONDS = 2.0
 
 
@@ -55,7 +55,7 @@ class Supervisor:
                 self._tick()
             if not self.run.ended:
                 asleep = time.monotonic()
-                sleep(TICK)
+                sleep(_CALM_TICK if self._observer.is_calm(asleep) else _TICK)
                 woke = time.monotonic()
                 if woke - asleep > _FROZEN_SECONDS or woke - started > 10 * _FROZEN_SECONDS:
                     self._observer.forgive(woke - started)

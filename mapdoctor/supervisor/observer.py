@@ -63,6 +63,11 @@ class Observer:
         if self._spy.problem and self._spy.problem.what not in self._run.limitations and self._run.operations:
             self._recorder.keep(self._spy.problem)
 
+    def is_calm(self, now: float) -> bool:
+        """Work is under way, every task is past its start, and none is in a long call."""
+        tasks = self._tasks.values()
+        return bool(tasks) and all(now - each.task.started.t > 8 and now - each.since < 0.3 for each in tasks)
+
     def snapshot(self) -> None:
         now = time.monotonic()
         self._attention.snapshot(list(self._tasks.values()), list(self._lulls.values()), now)

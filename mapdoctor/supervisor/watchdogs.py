@@ -97,7 +97,8 @@ class TaskWatchdog(Watchdog):
             before.write_seconds,
         ) or (pulse.phase != before.phase and not self.held):
             moved = pulse.entered if self._read < pulse.entered else (self._read + now) / 2
-            self.call_ended(moved)
+            # The call that was last seen running shares the time since with those that followed it.
+            self.call_ended(self._read + (moved - self._read) / max(1.0, pulse.calls - before.calls))
             self.hold("", now)
             self.since = moved
         elif (
