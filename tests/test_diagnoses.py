@@ -75,6 +75,22 @@ def test_when_a_stall_is_told_and_when_it_is_a_hang(done, busy, quiet, options, 
     assert job.verdicts() == expected
 
 
+DYING = seen.Look(pid_of(0), [seen.ThreadLook(pid_of(0), running=True)], t=40.1)
+UNWINDING = replace(DYING, threads=[seen.ThreadLook(pid_of(0), stack=[Frame("/pool.py", 1, "worker")], running=True)])
+INTERRUPTED = events.TaskEnded("0", events.Progress(), events.Failure("KeyboardInterrupt"), t=40.05)
+
+
+@pytest.mark.parametrize(
+    ("timed", "aftermath"),
+    [(False, [DYING]), (True, [DYING]), (False, [UNWINDING]), (True, [UNWINDING, INTERRUPTED])],
+)
+def test_a_signal_to_the_workers_does_not_undo_their_diagnosis(timed, aftermath):
+    job = blocked_on_lock(["LOCK"], 40, replace(FOREVER, timed=timed))
+    (before,) = job.findings()
+    (after,) = job.add(events.Signalled("SIGINT", t=40.01), *aftermath).findings()
+    assert (after.kind, after.confidence, after.where) == ("fork-inherited-lock", before.confidence, LINE)
+
+
 def test_a_cured_hang_stays_as_a_warning():
     job = blocked_on_lock(["LOCK"], rebalance=True)
     job.add(events.Exited(pid_of(0), -9, requested=True, t=2), events.Rebalanced("op", "forkserver", t=2))

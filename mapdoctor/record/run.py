@@ -263,9 +263,10 @@ class Run:
         if any(frame.file.endswith("/distributed_c10d.py") for thread in look.threads for frame in thread.stack[-3:]):
             process.barrier_looks = [*process.barrier_looks, look][-_MOST_BARRIER_LOOKS:]
         for operation in self.open_operations.values():
-            if look.threads:
-                histories += [operation.looks] if operation.process is process else []
-                histories += [task.looks for task in operation.tasks if task.process is process and not task.ended]
+            if operation.process is process and _adds_to(operation.looks, look, operation.lull):
+                histories.append(operation.looks)
+            tasks = (task for task in operation.tasks if task.process is process and not task.ended)
+            histories += [task.looks for task in tasks if _adds_to(task.looks, look, task.last)]
         for looks in histories:
             looks[:] = [*looks, look][-_MOST_LOOKS:]
 
@@ -277,6 +278,7 @@ class Run:
                 operation.stages[event.name] = event
             case events.OperationEnded():
                 operation.ended = event
+                operation.looks = [look for look in operation.looks if look.t <= event.t]
                 self.open_operations.pop(event.op, None)
             case events.Sizes() if len(event.edges) == len(event.cumulative) > 1:
                 operation.sizes = event
@@ -295,6 +297,19 @@ class Run:
             case events.TaskStarted():
                 task = self.tasks[event.task] = Task(event, self.process(event.pid), _worker_number(operation, event))
                 operation.tasks.append(task)
+
+
+def _adds_to(earlier: list[seen.Look], look: seen.Look, stall: seen.Beat | seen.Lull | None) -> bool:
+    """A dying process shows neither stacks nor waits, and that must not hide what its stall was seen to be."""
+    if any(thread.stack or (thread.wait and thread.tid == look.pid) for thread in look.threads):
+        return True
+    explained = (
+        stall
+        and earlier
+        and earlier[-1].t >= stall.t - stall.quiet
+        and any(thread.stack for thread in earlier[-1].threads)
+    )
+    return bool(look.threads) and not explained
 
 
 def _worker_number(operation: Operation, started: events.TaskStarted) -> int:
@@ -317,6 +332,7 @@ def _apply_to_task(task: Task, event: events.Event) -> None:
                 del beats[1:-1:2]
         case events.TaskEnded():
             task.ended = event
+            task.looks = [look for look in task.looks if look.t <= event.t]  # an end is heard of late
         case events.Costs():
             task.costs = event
         case seen.SlowCall():

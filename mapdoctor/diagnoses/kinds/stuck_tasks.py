@@ -102,7 +102,8 @@ def _examine(run: Run, operation: Operation, task: Task) -> _Stuck | None:
         return None
     if exited and not exited.requested and not run.signalled:
         return None  # it died
-    look = looks[-1] if looks else None
+    # A proof stands for the whole stall, even where Ctrl-C has since woken the worker.
+    look = next(filter(locks.is_deadlocked, reversed(looks)), looks[-1] if looks else None)
     thread = stacks.thread_of(look, task.started.thread) if look else None
     stack = stacks.task_stack(task, look) if look else []
     where = stacks.blamed_line(operation, stack)
