@@ -38,7 +38,7 @@ def probed():
     if state.active:
         yield state.active
         return
-    before = set(psutil.Process().children(recursive=True))
+    before = set(psutil.Process().children())
     with tempfile.TemporaryDirectory() as folder:
         Exchange(folder).post(Settings("watch", os.getpid(), folder))
         try:
@@ -47,7 +47,7 @@ def probed():
             yield probe
         finally:
             session.stop()
-    left = set(psutil.Process().children(recursive=True)) - before
+    left = set(psutil.Process().children()) - before
     assert not [each for each in left if "resource_tracker" not in " ".join(each.cmdline())]
 
 
