@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -167,3 +168,35 @@ def test_a_renamed_private_name_gives_one_warning_and_a_diagnosis_from_stacks(jo
     (jobs.folder / "go").touch()
     assert (job.wait().status, job.stdout) == (7, scripts.GATED_RESULT)
     assert job.stderr.count("_map_single") == 1 and "worker-died" not in job.stderr
+
+
+HOOKED_LATE = """
+import os, time
+from mapdoctor.probe import session
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+
+def work(row):
+    open("mapping", "w").close()
+    wait_for("sampled")
+
+hook = session._hook_datasets
+session._hook_datasets = lambda probe: wait_for("sampling") or hook(probe)
+import datasets
+datasets.Dataset.from_dict({"n": [1]}).map(work)
+"""
+
+
+def test_a_map_is_counted_once_when_hooks_go_in_while_stacks_are_sampled(jobs):
+    real = shutil.which("py-spy", path=os.path.dirname(sys.executable)) or "py-spy"
+    spy = jobs.folder / "py-spy"
+    spy.write_text(
+        f'#!/bin/sh\ncd "{jobs.folder}"; [ "$1" = dump ] || exec "{real}" "$@"\n'
+        f'touch sampling; until [ -e mapping ]; do sleep 0.01; done; "{real}" "$@"; touch sampled\n'
+    )
+    spy.chmod(0o755)
+    jobs.script(HOOKED_LATE)
+    job = jobs.run("job.py", env={"MAPDOCTOR_PY_SPY": spy}).wait()
+    assert (job.status, len(job.report["operations"])) == (0, 1), job.stderr

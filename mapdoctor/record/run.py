@@ -33,6 +33,10 @@ class Process:
     def alive(self) -> bool:
         return not (self.exited or self.gone)
 
+    @property
+    def hooked(self) -> bool:
+        return self.checked_in is not None and self.checked_in.hooked
+
 
 @dataclass(eq=False)
 class Task:
@@ -120,7 +124,7 @@ class Operation:
     @property
     def inferred(self) -> bool:
         """Known from stacks alone, so its totals are estimates."""
-        return not (self.process.checked_in and self.process.checked_in.hooked)
+        return not self.process.hooked
 
     @property
     def pooled(self) -> bool:

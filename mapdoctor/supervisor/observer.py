@@ -217,7 +217,7 @@ class Observer:
         attached = self._settings.door == "attach"
         for pid in self.tree:
             process = self._run.process(pid)
-            if process.checked_in and process.checked_in.hooked:
+            if process.hooked:
                 self._unhooked.pop(pid, None)
                 continue
             if not process.python or pid in self._unhooked or self._leader_of(process) is not None:
@@ -243,7 +243,13 @@ class Observer:
         family = [each for pid in self.tree if (each := self._run.process(pid)).python]
         for unhooked in list(self._unhooked.values()):
             children = [each.pid for each in family if self._leader_of(each) is unhooked]
-            for found in unhooked.sample(children, time.monotonic() + 1.5):
+            sampled = list(unhooked.sample(children, time.monotonic() + 1.5))
+            if any(isinstance(each, events.OperationStarted) for each in sampled):
+                self._read_events()  # its hooks may have gone in since, and then they report the operation
+            if self._run.process(unhooked.pid).hooked:
+                self._unhooked.pop(unhooked.pid, None)
+                continue
+            for found in sampled:
                 if isinstance(found, Sample):
                     self._take_sample(found)
                     continue
