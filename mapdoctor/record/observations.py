@@ -56,6 +56,10 @@ class Beat(Event):
     memory: int = 0  # private bytes, without mapped files
     running: int = 1  # threads that are on a core or waiting for one
 
+    @property
+    def quiet_since(self) -> float:
+        return self.t - self.quiet
+
 
 @dataclass(slots=True)
 class Lull(Event):
@@ -63,6 +67,10 @@ class Lull(Event):
 
     op: str
     quiet: float
+
+    @property
+    def quiet_since(self) -> float:
+        return self.t - self.quiet
 
 
 @dataclass(slots=True)

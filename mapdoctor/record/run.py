@@ -308,10 +308,7 @@ def _adds_to(earlier: list[seen.Look], look: seen.Look, stall: seen.Beat | seen.
     if any(thread.stack or (thread.wait and thread.tid == look.pid) for thread in look.threads):
         return True
     explained = (
-        stall
-        and earlier
-        and earlier[-1].t >= stall.t - stall.quiet
-        and any(thread.stack for thread in earlier[-1].threads)
+        stall and earlier and earlier[-1].t >= stall.quiet_since and any(thread.stack for thread in earlier[-1].threads)
     )
     return bool(look.threads) and not explained
 

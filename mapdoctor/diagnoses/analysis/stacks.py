@@ -83,6 +83,6 @@ def hottest_line(operation: Operation, samples: Samples | None = None) -> Frame 
 
 def current_line(task: Task) -> Frame | None:
     """Where a running task was last seen in the user's code."""
-    if task.looks and task.last and task.looks[-1].t >= task.last.t - task.last.quiet:
+    if task.looks and task.last and task.looks[-1].t >= task.last.quiet_since:
         return user_frame(task_stack(task, task.looks[-1]))
     return user_frame(own_frames(task.latest_stack))

@@ -60,12 +60,12 @@ def quiet_of(task: Task) -> float:
 
 def looks_in_stall(task: Task) -> list[Look]:
     last = task.last
-    return [look for look in task.looks if last and quiet_of(task) and look.t >= last.t - last.quiet]
+    return [look for look in task.looks if last and quiet_of(task) and look.t >= last.quiet_since]
 
 
 def looks_in_lull(operation: Operation, looks: list[Look]) -> list[Look]:
     lull = operation.lull
-    return [look for look in looks if lull and lull.quiet and look.threads and look.t >= lull.t - lull.quiet]
+    return [look for look in looks if lull and lull.quiet and look.threads and look.t >= lull.quiet_since]
 
 
 def call_of(operation: Operation, task: Task, row: int | None = None) -> tuple[list[int], tuple[int, int] | None]:

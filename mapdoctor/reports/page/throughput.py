@@ -45,7 +45,7 @@ def _rates(operation: Operation, steps: int, amount: Callable[[Task, int], float
     for task in operation.tasks:
         gained = seen = task.started.t
         had, calls = 0.0, 0
-        points = [(beat.t, beat.t - beat.quiet, beat.progress) for beat in task.beats]
+        points = [(beat.t, beat.quiet_since, beat.progress) for beat in task.beats]
         for now, moment, progress in [*points, (task.until, task.until, task.progress)]:
             # One call took all the time since the last gain. Many calls ran after the last beat that saw none.
             since = seen if progress.calls > calls + 1 and seen < moment else gained

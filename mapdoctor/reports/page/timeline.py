@@ -207,7 +207,7 @@ def _stalls(task: Task, least: float, stuck: bool) -> list[Stall]:
         if final or (beat.quiet >= least and beat.phase != "yielded"):
             rows = _rows(beat.row, task.started.step) if task.started.rows else ""
             if not any(known.start <= beat.t - beat.quiet / 2 <= known.stop for known in found):
-                found.append(Stall(max(task.started.t, beat.t - beat.quiet), beat.t, rows, final))
+                found.append(Stall(max(task.started.t, beat.quiet_since), beat.t, rows, final))
     return found
 
 
