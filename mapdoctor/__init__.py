@@ -6,8 +6,8 @@ watched job imports this package at start-up.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from mapdoctor.api import watch
     from mapdoctor.scanning import scan
-    from mapdoctor.watching import watch
     from mapdoctor.wire.errors import BadRowError, HangError, MapdoctorError
 
 __version__ = "0.1.0"
@@ -17,5 +17,5 @@ __all__ = ["BadRowError", "HangError", "MapdoctorError", "scan", "watch"]
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'mapdoctor' has no attribute {name!r}")
-    home = {"scan": "scanning", "watch": "watching"}.get(name, "wire.errors")
+    home = {"scan": "scanning", "watch": "api"}.get(name, "wire.errors")
     return getattr(__import__(f"mapdoctor.{home}", fromlist=[name]), name)

@@ -128,8 +128,8 @@ dataset.cleanup_cache_files()
 
 def peak_of_job(path, rebalance):
     """The most anonymous memory that any one process of the job held."""
-    door = [Path(sys.executable).with_name("mapdoctor"), "run", "--rebalance", "--out", f"{path}.out", "--"]
-    command = [*(door if rebalance else []), sys.executable, "-c", MEMORY_JOB, path]
+    entry_point = [Path(sys.executable).with_name("mapdoctor"), "run", "--rebalance", "--out", f"{path}.out", "--"]
+    command = [*(entry_point if rebalance else []), sys.executable, "-c", MEMORY_JOB, path]
     job, peak = psutil.Popen(command, stderr=subprocess.DEVNULL), 0
     while job.poll() is None:
         with contextlib.suppress(psutil.Error):

@@ -41,9 +41,9 @@ def one_ratio(folder, rows, script, doors):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
         jobs = [
             stack.enter_context(
-                subprocess.Popen([*door, script, numbers_on_disk(folder / f"{n}-{rows}", rows)], **pipes)
+                subprocess.Popen([*entry_point, script, numbers_on_disk(folder / f"{n}-{rows}", rows)], **pipes)
             )
-            for n, door in enumerate(doors)
+            for n, entry_point in enumerate(doors)
         ]
         if all(job.stdout.readline() for job in jobs):
             for job in jobs:
@@ -59,6 +59,8 @@ def cpu_ratio(folder, rows, work, options, repeat):
     """The median ratio and its range, as text. With `options` of None both jobs are plain, which shows the noise."""
     script = folder / "side_by_side_job.py"
     script.write_text(JOB.format(work=work))
-    door = [] if options is None else ["-m", "mapdoctor", "run", "--out", folder / "out", *options]
-    ratios = [one_ratio(folder, rows, script, [[sys.executable], [sys.executable, *door]]) for _ in range(repeat)]
+    entry_point = [] if options is None else ["-m", "mapdoctor", "run", "--out", folder / "out", *options]
+    ratios = [
+        one_ratio(folder, rows, script, [[sys.executable], [sys.executable, *entry_point]]) for _ in range(repeat)
+    ]
     return f"{statistics.median(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f})"

@@ -35,8 +35,10 @@ def folded(record):
     return run
 
 
-def opening(door="run", host="node-a", rank=None):
-    yield seen.RunStarted(seen.FORMAT, door, "job.py", clock=1.7e9, host=host, mapdoctor="0.1.0", cores=128, t=0.0)
+def opening(entry_point="run", host="node-a", rank=None):
+    yield seen.RunStarted(
+        seen.FORMAT, entry_point, "job.py", clock=1.7e9, host=host, mapdoctor="0.1.0", cores=128, t=0.0
+    )
     yield seen.ProcessSeen(PARENT, 1, rank=rank, t=0.0)
     yield seen.SourceFunction(SCRIPT, 10, SOURCE, t=0.0)
     for number, text in enumerate(SOURCE, 10):

@@ -56,10 +56,10 @@ class Map:
             self.add(events.OperationEnded("op", t=max(seconds)))
         return self
 
-    def look(self, worker, t, wait, *others, wakers=(), stack=(LINE,)):
+    def snapshot(self, worker, t, wait, *others, wakers=(), stack=(LINE,)):
         pid = pid_of(worker)
-        main = seen.ThreadLook(pid, "MainThread", [SHARD_LOOP, *stack], wait is None, wait, still=wait is not None)
-        return self.add(seen.Look(pid, [main, *others], list(wakers), t=t))
+        main = seen.ThreadSnapshot(pid, "MainThread", [SHARD_LOOP, *stack], wait is None, wait, still=wait is not None)
+        return self.add(seen.ProcessSnapshot(pid, [main, *others], list(wakers), t=t))
 
     def source(self, frame, text, holds=(), within=()):
         return self.add(seen.SourceLine(frame.file, frame.line, text, within=list(within), holds=list(holds), t=0))

@@ -10,13 +10,13 @@ import time
 import psutil
 
 from mapdoctor.cli import flags
-from mapdoctor.observe import permissions, tree, unhooked
-from mapdoctor.observe.pyspy import PySpy
 from mapdoctor.record import folder as run_folder
 from mapdoctor.supervisor import process
+from mapdoctor.supervisor.collect import permissions, tree, unhooked
+from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.loop import Supervisor
 from mapdoctor.wire.errors import MapdoctorError
-from mapdoctor.wire.exchange import Settings
+from mapdoctor.wire.mailbox import Settings
 
 _LOOKING_SECONDS = 5.0
 
@@ -38,11 +38,11 @@ def main(args: argparse.Namespace) -> int:
         raise MapdoctorError(f"process {args.pid} ended while mapdoctor was looking at it") from None
     folder = run_folder.claim(options.out)
     settings = Settings("attach", root.pid, str(folder), options, scripts[0] if scripts else f"process {root.pid}")
-    exchange = process.open_exchange(settings)
+    mailbox = process.open_mailbox(settings)
     try:
-        Supervisor(settings, exchange, spy, sys.stdout).supervise(time.sleep, lambda: time.monotonic() > deadline)
+        Supervisor(settings, mailbox, spy, sys.stdout).supervise(time.sleep, lambda: time.monotonic() > deadline)
     finally:
-        process.remove_exchange(exchange)
+        process.remove_mailbox(mailbox)
     return 0
 
 

@@ -12,7 +12,7 @@ from mapdoctor import demo
 from mapdoctor.record import folder as run_folder
 from mapdoctor.reports import terminal
 from mapdoctor.wire import options
-from mapdoctor.wire.exchange import HUNG
+from mapdoctor.wire.mailbox import HUNG
 
 # What is shown, the run's name and arguments, and the status and the kind of finding that it should end with.
 _STEPS = [

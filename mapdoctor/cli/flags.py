@@ -13,11 +13,13 @@ _FLAGS = {
     "on_hang": ("wait|abort", "abort writes the report, ends the job and exits 124 (default: wait)"),
     "show_data": (None, "put previews of rows, and exceptions' messages, in the reports"),
     "rebalance": (None, "move work between workers, replace dead and deadlocked ones, and checkpoint"),
-    "start_method": ("auto|forkserver|fork", "auto forks, and moves to a fork server if fork is at fault (default)"),
+    "start_method": ("auto|forkserver|fork", "auto forks, and tries other ways if fork is at fault (default)"),
     "retries": ("N", "tries after the first, for a row whose worker died (default: 2)"),
     "row_timeout": ("SECONDS", "a call that takes longer makes its row a bad row"),
     "on_bad_row": ("raise|skip", "for a row that times out or keeps killing its worker (default: raise)"),
     "assume_stateless": (None, "split shards even where the function keeps state, such as a memo"),
+    "ignore_state": ("NAMES", "split although these variables change, separated by commas; all others still count"),
+    "resume": ("auto|off", "auto goes on from a checkpoint if nothing has changed (default)"),
 }
 
 

@@ -12,12 +12,12 @@ import subprocess
 import sys
 import time
 
-from mapdoctor import boot
+from mapdoctor.injob import boot
 from mapdoctor.record import folder as run_folder
 from mapdoctor.supervisor import process
 from mapdoctor.wire import events, kernel
 from mapdoctor.wire.errors import MapdoctorError
-from mapdoctor.wire.exchange import HUNG, Abort, Exchange, Settings
+from mapdoctor.wire.mailbox import HUNG, Abort, Mailbox, Settings
 from mapdoctor.wire.options import Options
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
@@ -77,17 +77,17 @@ def launch(command: list[str], program: str, options: Options) -> int:
     _fill_closed_streams()
     folder = run_folder.claim(options.out)
     settings = Settings("run", os.getpid(), str(folder), options, program, process.identity_of(command))
-    exchange = process.open_exchange(settings)
+    mailbox = process.open_mailbox(settings)
     kernel.adopt_orphans()
     signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that has no handler
     job_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(process.remove_exchange, exchange)
+        cleanup.callback(process.remove_mailbox, mailbox)
         supervisor = cleanup.enter_context(contextlib.closing(process.SupervisorProcess()))
         witness = cleanup.enter_context(contextlib.closing(_Witness(command[1:])))
         settings.helpers = [supervisor.pid, witness.pid]
-        exchange.post(settings)
-        supervisor.supervise(exchange)
+        mailbox.post(settings)
+        supervisor.supervise(mailbox)
 
         def prepare_job() -> None:
             kernel.die_with_parent()  # `kill -9` of the command that the user started ends the job, as without us
@@ -95,15 +95,15 @@ def launch(command: list[str], program: str, options: Options) -> int:
             signal.pthread_sigmask(signal.SIG_SETMASK, job_mask)
 
         try:
-            environment = os.environ | boot.environment_for(exchange.folder)
+            environment = os.environ | boot.environment_for(mailbox.folder)
             job = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare_job)
         except OSError as error:
             raise MapdoctorError(f"cannot start {command[0]!r}: {error.strerror}") from None
-        exchange.emit(events.JobStarted(job.pid))
-        status = job.returncode = _wait(job.pid, exchange, supervisor, witness)
-        status = HUNG if exchange.fetch(Abort) else status
-        exchange.emit(events.JobEnded(status))
-        if not supervisor.wait_for(exchange, "end"):
+        mailbox.emit(events.JobStarted(job.pid))
+        status = job.returncode = _wait(job.pid, mailbox, supervisor, witness)
+        status = HUNG if mailbox.fetch(Abort) else status
+        mailbox.emit(events.JobEnded(status))
+        if not supervisor.wait_for(mailbox, "end"):
             process.say(f"the supervisor did not finish; for what it recorded: mapdoctor report {folder}")
     if status < 0:
         _die_by(-status)
@@ -117,7 +117,7 @@ def _fill_closed_streams() -> None:
     os.close(descriptor)
 
 
-def _wait(job: int, exchange: Exchange, supervisor: process.SupervisorProcess, witness: _Witness) -> int:
+def _wait(job: int, mailbox: Mailbox, supervisor: process.SupervisorProcess, witness: _Witness) -> int:
     status = None
     while status is None or signal.sigpending() & _ENDING:
         number = signal.sigwait({*_PASSED_ON, signal.SIGCHLD})
@@ -126,8 +126,8 @@ def _wait(job: int, exchange: Exchange, supervisor: process.SupervisorProcess, w
             continue
         arrived = time.monotonic()
         if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:
-            exchange.emit(events.Signalled(signal.Signals(number).name))
-            supervisor.wait_for(exchange, "snapshot", _SNAPSHOT_SECONDS)
+            mailbox.emit(events.Signalled(signal.Signals(number).name))
+            supervisor.wait_for(mailbox, "snapshot", _SNAPSHOT_SECONDS)
         if status is None:
             # A job with a group of its own, such as `timeout`, does not get what is sent to ours.
             if not witness.saw(number, arrived) or os.getpgid(job) != os.getpgrp():

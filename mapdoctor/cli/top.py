@@ -21,12 +21,12 @@ from rich.live import Live
 
 from mapdoctor.diagnoses import Settled, diagnose
 from mapdoctor.diagnoses.analysis import stacks
-from mapdoctor.observe.pyspy import PySpy
 from mapdoctor.record import folder as folders
 from mapdoctor.record.run import Run, Task
 from mapdoctor.reports.live import frame, most_urgent
 from mapdoctor.reports.terminal import printable
 from mapdoctor.reports.verdict import Verdict
+from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.frames import user_frame
 

@@ -5,7 +5,7 @@ Fields may be added, with a default, but never changed: released records must st
 
 from dataclasses import dataclass, field
 
-from mapdoctor.wire import events
+from mapdoctor.wire import codec, events
 from mapdoctor.wire.events import Event, Fingerprinted, Progress
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.options import Options
@@ -18,7 +18,7 @@ class RunStarted(Event):
     """The first line of every record."""
 
     format: int
-    door: str = "run"
+    entry_point: str = field(default="run", metadata={"stored_as": "door"})
     program: str = ""
     options: Options = field(default_factory=Options)
     clock: float = 0.0  # seconds since 1970 at time `t`
@@ -62,9 +62,10 @@ class Beat(Event):
 
 
 @dataclass(slots=True)
-class Lull(Event):
-    """For how long nothing in an operation has moved. Zero ends a lull."""
+class IdlePeriod(Event):
+    """For how long nothing in an operation has moved. Zero ends the period."""
 
+    stored_as = "Lull"
     op: str
     quiet: float
 
@@ -103,7 +104,7 @@ class Wait:
 
 
 @dataclass(slots=True)
-class ThreadLook:
+class ThreadSnapshot:
     tid: int | None
     name: str = ""
     stack: list[Frame] = field(default_factory=list)  # empty for a native thread
@@ -114,11 +115,12 @@ class ThreadLook:
 
 
 @dataclass(slots=True)
-class Look(Event):
+class ProcessSnapshot(Event):
     """A close look at a process that has stopped moving. One without threads says that it moves again."""
 
+    stored_as = "Look"
     pid: int
-    threads: list[ThreadLook]
+    threads: list[ThreadSnapshot]
     wakers: list[str] = field(default_factory=list)  # signals that it catches and that could end a wait
     cpu: float = 0.0
     connections: list[str] = field(default_factory=list)
@@ -186,5 +188,5 @@ class PreviousRun(Event):
 
 
 KINDS: dict[str, type] = events.KINDS | {
-    name: kind for name, kind in globals().items() if isinstance(kind, type) and issubclass(kind, Event)
+    codec.tag_of(kind): kind for kind in list(globals().values()) if isinstance(kind, type) and issubclass(kind, Event)
 }

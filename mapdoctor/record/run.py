@@ -11,8 +11,8 @@ Stack = tuple[Frame, ...]
 Samples = dict[Stack, float]  # seconds
 MOST_BEATS = 200
 MOST_SLOW_CALLS = 24
-_MOST_LOOKS = 6
-_MOST_BARRIER_LOOKS = 100
+_MAX_SNAPSHOTS = 6
+_MAX_BARRIER_SNAPSHOTS = 100
 
 
 @dataclass(eq=False)
@@ -26,8 +26,10 @@ class Process:
     forked: events.Forked | None = None
     exited: events.Exited | None = None
     gone: seen.ProcessGone | None = None
-    looks: list[seen.Look] = field(default_factory=list)
-    barrier_looks: list[seen.Look] = field(default_factory=list)  # those that found it waiting for other ranks
+    snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)
+    barrier_snapshots: list[seen.ProcessSnapshot] = field(
+        default_factory=list
+    )  # those that found it waiting for other ranks
 
     @property
     def alive(self) -> bool:
@@ -47,7 +49,7 @@ class Task:
     ended: events.TaskEnded | None = None
     costs: events.Costs | None = None
     slow_calls: list[seen.SlowCall] = field(default_factory=list)  # slowest first
-    looks: list[seen.Look] = field(default_factory=list)
+    snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)
     samples: Samples = field(default_factory=lambda: defaultdict(float))
     samples_by_row: dict[int, Samples] = field(default_factory=dict)
     latest_stack: list[Frame] = field(default_factory=list)  # the commonest of the last burst of samples
@@ -88,10 +90,10 @@ class Operation:
     sizes: events.Sizes | None = None
     captured: events.Captured | None = None
     fingerprinted: events.Fingerprinted | None = None
-    lull: seen.Lull | None = None
+    idle_period: seen.IdlePeriod | None = None
     tasks: list[Task] = field(default_factory=list)
     workers: list[Process] = field(default_factory=list)  # every pool worker, with or without a task
-    looks: list[seen.Look] = field(default_factory=list)  # at the parent
+    snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)  # at the parent
     rebalanced: list[events.Rebalanced] = field(default_factory=list)
     origins: dict[int, seen.Origin] = field(default_factory=dict)
     repeat: int = 1  # how many operations its line had begun by then
@@ -259,20 +261,22 @@ class Run:
                 process.parent, process.python, process.rank = process.parent or event.parent, event.python, event.rank
             case seen.ProcessGone():
                 process.gone = event
-            case seen.Look():
-                self._apply_look(process, event)
+            case seen.ProcessSnapshot():
+                self._apply_snapshot(process, event)
 
-    def _apply_look(self, process: Process, look: seen.Look) -> None:
-        histories = [process.looks]
-        if any(frame.file.endswith("/distributed_c10d.py") for thread in look.threads for frame in thread.stack[-3:]):
-            process.barrier_looks = [*process.barrier_looks, look][-_MOST_BARRIER_LOOKS:]
+    def _apply_snapshot(self, process: Process, snapshot: seen.ProcessSnapshot) -> None:
+        histories = [process.snapshots]
+        if any(
+            frame.file.endswith("/distributed_c10d.py") for thread in snapshot.threads for frame in thread.stack[-3:]
+        ):
+            process.barrier_snapshots = [*process.barrier_snapshots, snapshot][-_MAX_BARRIER_SNAPSHOTS:]
         for operation in self.open_operations.values():
-            if operation.process is process and _adds_to(operation.looks, look, operation.lull):
-                histories.append(operation.looks)
+            if operation.process is process and _adds_to(operation.snapshots, snapshot, operation.idle_period):
+                histories.append(operation.snapshots)
             tasks = (task for task in operation.tasks if task.process is process and not task.ended)
-            histories += [task.looks for task in tasks if _adds_to(task.looks, look, task.last)]
-        for looks in histories:
-            looks[:] = [*looks, look][-_MOST_LOOKS:]
+            histories += [task.snapshots for task in tasks if _adds_to(task.snapshots, snapshot, task.last)]
+        for snapshots in histories:
+            snapshots[:] = [*snapshots, snapshot][-_MAX_SNAPSHOTS:]
 
     def _apply_to_operation(self, operation: Operation, event: events.Event) -> None:
         if not operation.ended and not isinstance(event, seen.Origin):
@@ -282,7 +286,7 @@ class Run:
                 operation.stages[event.name] = event
             case events.OperationEnded():
                 operation.ended = event
-                operation.looks = [look for look in operation.looks if look.t <= event.t]
+                operation.snapshots = [snapshot for snapshot in operation.snapshots if snapshot.t <= event.t]
                 self.open_operations.pop(event.op, None)
             case events.Sizes() if len(event.edges) == len(event.cumulative) > 1:
                 operation.sizes = event
@@ -292,8 +296,8 @@ class Run:
                 operation.fingerprinted = event
             case events.Rebalanced():
                 operation.rebalanced.append(event)
-            case seen.Lull():
-                operation.lull = event
+            case seen.IdlePeriod():
+                operation.idle_period = event
             case seen.Paused():
                 operation.paused += event.seconds
             case seen.Origin():
@@ -303,14 +307,16 @@ class Run:
                 operation.tasks.append(task)
 
 
-def _adds_to(earlier: list[seen.Look], look: seen.Look, stall: seen.Beat | seen.Lull | None) -> bool:
+def _adds_to(
+    earlier: list[seen.ProcessSnapshot], snapshot: seen.ProcessSnapshot, stall: seen.Beat | seen.IdlePeriod | None
+) -> bool:
     """A dying process shows neither stacks nor waits, and that must not hide what its stall was seen to be."""
-    if any(thread.stack or (thread.wait and thread.tid == look.pid) for thread in look.threads):
+    if any(thread.stack or (thread.wait and thread.tid == snapshot.pid) for thread in snapshot.threads):
         return True
     explained = (
         stall and earlier and earlier[-1].t >= stall.quiet_since and any(thread.stack for thread in earlier[-1].threads)
     )
-    return bool(look.threads) and not explained
+    return bool(snapshot.threads) and not explained
 
 
 def _worker_number(operation: Operation, started: events.TaskStarted) -> int:
@@ -333,7 +339,9 @@ def _apply_to_task(task: Task, event: events.Event) -> None:
                 del beats[1:-1:2]
         case events.TaskEnded():
             task.ended = event
-            task.looks = [look for look in task.looks if look.t <= event.t]  # an end is heard of late
+            task.snapshots = [
+                snapshot for snapshot in task.snapshots if snapshot.t <= event.t
+            ]  # an end is heard of late
         case events.Costs():
             task.costs = event
         case seen.SlowCall():

@@ -18,7 +18,7 @@ def render(verdict: Verdict) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "outcome": verdict.outcome,
-        "exit_status": max(statuses, key=abs, default=None) if first.header.door == "run" else None,
+        "exit_status": max(statuses, key=abs, default=None) if first.header.entry_point == "run" else None,
         "environment": {
             "mapdoctor": first.header.mapdoctor,
             "program": first.header.program,

@@ -58,7 +58,7 @@ def summary_lines(verdict: Verdict, folder: Path | None, repeat: bool = False) -
         "unfinished": "the job is still running, or was killed; ",
     }.get(verdict.outcome, "")
     statuses = [run.ended.status for run in verdict.runs if run.ended and run.ended.status]
-    if verdict.outcome == "failed" and statuses and verdict.runs[0].header.door == "run":
+    if verdict.outcome == "failed" and statuses and verdict.runs[0].header.entry_point == "run":
         outcome = f"the job {words.status(statuses[0])}; "
     elif verdict.outcome == "failed" and not all(operation.succeeded for _, operation in verdict.operations):
         outcome = "an operation did not finish; "

@@ -57,7 +57,7 @@ class Verdict:
             return "aborted"
         if run.ended is None:
             return "interrupted" if run.signalled else "unfinished"
-        if run.header.door == "attach":
+        if run.header.entry_point == "attach":
             return "detached"
         return "finished" if run.ended.status == 0 else "interrupted" if run.signalled else "failed"
 

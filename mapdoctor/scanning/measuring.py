@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mapdoctor import sizes as arrow_sizes
+from mapdoctor.injob import sizes as arrow_sizes
 from mapdoctor.scanning.result import Details, Row, Scan, Scans, Shard
 from mapdoctor.wire import limits
 from mapdoctor.wire.errors import MapdoctorError

@@ -4,7 +4,7 @@ import reprlib
 
 import pyarrow as pa
 
-from mapdoctor import sizes as arrow_sizes
+from mapdoctor.injob import sizes as arrow_sizes
 
 _CHARACTERS = 68
 

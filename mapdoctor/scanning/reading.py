@@ -13,7 +13,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from mapdoctor import sizes as arrow_sizes
+from mapdoctor.injob import sizes as arrow_sizes
 from mapdoctor.scanning import faults, measuring, sources
 from mapdoctor.scanning.previews import preview
 from mapdoctor.scanning.result import Scan, Scans

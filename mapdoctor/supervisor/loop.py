@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import TextIO
 
 from mapdoctor import diagnoses
-from mapdoctor.observe.pyspy import PySpy
 from mapdoctor.record import folder as run_folder
 from mapdoctor.reports import files
 from mapdoctor.reports.terminal import Announcer
 from mapdoctor.reports.verdict import Verdict
 from mapdoctor.supervisor import process
+from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.observer import Observer
+from mapdoctor.supervisor.policy import Remedies
 from mapdoctor.supervisor.recorder import Recorder
-from mapdoctor.supervisor.remedies import Remedies
 from mapdoctor.wire import events
 from mapdoctor.wire.errors import MapdoctorError
-from mapdoctor.wire.exchange import Done, Exchange, Settings
+from mapdoctor.wire.mailbox import Done, Mailbox, Settings
 
 _TICK, _CALM_TICK = 0.15, 0.4
 _FROZEN_SECONDS = 2.0
@@ -32,14 +32,14 @@ _FROZEN_SECONDS = 2.0
 
 class Supervisor:
     def __init__(
-        self, settings: Settings, exchange: Exchange, spy: PySpy | None = None, stream: TextIO | None = None
+        self, settings: Settings, mailbox: Mailbox, spy: PySpy | None = None, stream: TextIO | None = None
     ) -> None:
         self._settings = settings
-        self._exchange = exchange
+        self._mailbox = mailbox
         self._recorder = Recorder(settings)
         self.run = self._recorder.run
-        self._observer = Observer(settings, exchange, self._recorder, spy or PySpy())
-        self._remedies = Remedies(settings, exchange, self._observer.tree, self._conclude_hang)
+        self._observer = Observer(settings, mailbox, self._recorder, spy or PySpy())
+        self._remedies = Remedies(settings, mailbox, self._observer.tree, self._conclude_hang)
         self._announcer = Announcer(stream or sys.stderr)
         self._settled: diagnoses.Settled = {}
         self._released = 0
@@ -121,7 +121,7 @@ class Supervisor:
         if state_and_age != self._written:
             self._written = state_and_age
             self._write(verdict, page=bool(verdict.loud))
-        if self._settings.door != "attach":
+        if self._settings.entry_point != "attach":
             self._announcer.news(verdict)
         return verdict
 
@@ -135,16 +135,16 @@ class Supervisor:
         if isinstance(request, events.BlockEnded):
             with self._guard():
                 self._report_block(request)
-            self._exchange.post(Done(), request.block)
+            self._mailbox.post(Done(), request.block)
             return
         self._recorder.keep(request)
-        if isinstance(request, events.Signalled) and self._settings.door == "run":
+        if isinstance(request, events.Signalled) and self._settings.entry_point == "run":
             with self._guard():
                 self._observer.snapshot()
                 verdict = self._verdict()
                 self._write(verdict, page=False)
                 self._announcer.whole(verdict, f"received {request.signal}")
-            self._exchange.post(Done(), "snapshot")
+            self._mailbox.post(Done(), "snapshot")
 
     def _report_block(self, request: events.BlockEnded) -> None:
         """The block's process reads its report from a copy of the record, or from the record itself."""
@@ -152,7 +152,7 @@ class Supervisor:
         self._recorder.settle()
         self._recorder.flush()
         verdict = self._verdict(request.block)
-        files.write(verdict, Path(self._exchange.path("report", request.block)), request.page)
+        files.write(verdict, Path(self._mailbox.path("report", request.block)), request.page)
         if request.out:
             with self._recorder.writing():
                 shutil.copyfile(self._recorder.folder / run_folder.RECORD, Path(request.out, run_folder.RECORD))
@@ -173,8 +173,8 @@ class Supervisor:
             self._recorder.close()
             with self._guard():
                 self._write(verdict)
-                if self._settings.door == "watch":  # its report must not depend on the run folder
-                    files.write(verdict, Path(self._exchange.path("report")), page=self._settings.notebook)
+                if self._settings.entry_point == "watch":  # its report must not depend on the run folder
+                    files.write(verdict, Path(self._mailbox.path("report")), page=self._settings.notebook)
             self._announcer.closing(verdict, self._recorder.folder if self._recorder.writable else None)
         return verdict
 
@@ -185,7 +185,7 @@ def _sleep(seconds: float) -> None:
         time.sleep(seconds)
 
 
-def _next_exchange(parent: int) -> str | None:
+def _next_mailbox(parent: int) -> str | None:
     line = b""
     while os.getppid() == parent:
         if select.select([0], [], [], 1)[0]:
@@ -205,14 +205,14 @@ def serve() -> None:
         signal.signal(getattr(signal, name), lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     parent = os.getppid()
-    while folder := _next_exchange(parent):
-        exchange = Exchange(folder)
+    while folder := _next_mailbox(parent):
+        mailbox = Mailbox(folder)
         try:
-            if settings := exchange.fetch(Settings):
-                Supervisor(settings, exchange).supervise(_sleep)
+            if settings := mailbox.fetch(Settings):
+                Supervisor(settings, mailbox).supervise(_sleep)
         except Exception as error:
             reason = error if isinstance(error, MapdoctorError) else type(error).__name__
             process.say(f"the supervisor failed ({reason}); the job goes on")
-        exchange.post(Done(), "end")
+        mailbox.post(Done(), "end")
         if os.getppid() != parent:
-            process.remove_exchange(exchange)
+            process.remove_mailbox(mailbox)

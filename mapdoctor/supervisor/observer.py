@@ -3,35 +3,35 @@
 import os
 import time
 
-from mapdoctor.observe import fallback, origins, procfs
-from mapdoctor.observe.pyspy import PySpy
-from mapdoctor.observe.tree import Tree
-from mapdoctor.observe.unhooked import Sample, Unhooked
 from mapdoctor.record import observations as seen
 from mapdoctor.record.run import Operation, Process
-from mapdoctor.supervisor.attention import Attention
+from mapdoctor.supervisor.collect import fallback, origins, procfs
+from mapdoctor.supervisor.collect.pyspy import PySpy
+from mapdoctor.supervisor.collect.tree import Tree
+from mapdoctor.supervisor.collect.unhooked import Sample, Unhooked
 from mapdoctor.supervisor.profiler import Profiler
 from mapdoctor.supervisor.recorder import Recorder
+from mapdoctor.supervisor.snapshot_scheduler import SnapshotScheduler
 from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog
 from mapdoctor.wire import events, heartbeat, limits
-from mapdoctor.wire.exchange import Exchange, Settings
+from mapdoctor.wire.mailbox import Mailbox, Settings
 
 _URGENT = (events.Exited, events.OperationEnded, events.Rebalanced, events.Limitation, events.Captured)
 _UNHOOKED_AFTER_SECONDS = 4.0
 
 
 class Observer:
-    def __init__(self, settings: Settings, exchange: Exchange, recorder: Recorder, spy: PySpy) -> None:
-        self.tree = Tree(settings.root, settings.door != "run", settings.helpers)
+    def __init__(self, settings: Settings, mailbox: Mailbox, recorder: Recorder, spy: PySpy) -> None:
+        self.tree = Tree(settings.root, settings.entry_point != "run", settings.helpers)
         self.requests: list[events.Event] = []  # those events that the loop has to answer
         self.news = False  # something happened that may change the findings
         self._settings = settings
-        self._exchange = exchange
+        self._mailbox = mailbox
         self._recorder = recorder
         self._run = recorder.run
         self._spy = spy
-        self._attention = Attention(recorder, spy, exchange)
-        self._profiler = Profiler(recorder, spy, exchange)
+        self._snapshot_scheduler = SnapshotScheduler(recorder, spy, mailbox)
+        self._profiler = Profiler(recorder, spy, mailbox)
         self._tasks: dict[str, TaskWatchdog] = {}
         self._lulls: dict[str, OperationWatchdog] = {}
         self._unhooked: dict[int, Unhooked] = {}
@@ -51,14 +51,15 @@ class Observer:
             self._sample_unhooked(now)
         tasks = list(self._tasks.values())
         busy = {each.operation for each in tasks}
-        for lull in self._lulls.values():
-            lull.update(
+        for idle_period in self._lulls.values():
+            idle_period.update(
                 now,
-                covered=lull.operation in busy or self._has_operation_inside(lull.operation.process, lull.operation),
+                covered=idle_period.operation in busy
+                or self._has_operation_inside(idle_period.operation.process, idle_period.operation),
             )
-        working = {each.pid for each in tasks if each.pulse.phase != "yielded"}
+        working = {each.pid for each in tasks if each.reading.phase != "yielded"}
         others = [each for pid in self.tree if pid not in working and (each := self._run.process(pid)).python]
-        self.news |= self._attention.attend(tasks, list(self._lulls.values()), others, now)
+        self.news |= self._snapshot_scheduler.attend(tasks, list(self._lulls.values()), others, now)
         self._profiler.update([each for each in tasks if each.task.process.checked_in], now)
         if self._spy.problem and self._spy.problem.what not in self._run.limitations and self._run.operations:
             self._recorder.keep(self._spy.problem)
@@ -70,7 +71,7 @@ class Observer:
 
     def snapshot(self) -> None:
         now = time.monotonic()
-        self._attention.snapshot(list(self._tasks.values()), list(self._lulls.values()), now)
+        self._snapshot_scheduler.snapshot(list(self._tasks.values()), list(self._lulls.values()), now)
         for each in self._tasks.values():
             each.sample(now, keep=True)
 
@@ -83,21 +84,23 @@ class Observer:
         """The supervisor itself stood still, so the job may have: a frozen container, or a suspended machine."""
         for watchdog in self._tasks.values():
             watchdog.forgive(seconds)
-        for lull in self._lulls.values():
-            lull.since += seconds
+        for idle_period in self._lulls.values():
+            idle_period.since += seconds
 
     def locate(self, operation: Operation, row: int) -> None:
-        origin = origins.locate(self._exchange, operation.id, row)
-        shown = (each.pulse.preview for each in self._tasks.values() if (each.operation, each.row) == (operation, row))
+        origin = origins.locate(self._mailbox, operation.id, row)
+        shown = (
+            each.reading.preview for each in self._tasks.values() if (each.operation, each.row) == (operation, row)
+        )
         origin.preview = origin.preview or self._previews.get((operation.id, row)) or next(shown, None) or None
         self._recorder.keep(origin)
 
     def release(self, operation: Operation) -> None:
         for kind in ("Layout", "indices"):
-            self._exchange.discard(kind, operation.id)
+            self._mailbox.discard(kind, operation.id)
 
     def _read_events(self) -> None:
-        for event in self._exchange.new_events():
+        for event in self._mailbox.new_events():
             self._take(event)
 
     def _take(self, event: events.Event) -> None:
@@ -132,20 +135,20 @@ class Observer:
         name = watchdog.task.started.task
         if ended and not ended.failure:
             watchdog.call_ended(ended.t)
-        elif pulse := heartbeat.read(self._exchange.path("heartbeat", name)):
+        elif reading := heartbeat.read(self._mailbox.path("heartbeat", name)):
             now = time.monotonic()
             if not ended:
-                watchdog.update(pulse, now)
+                watchdog.update(reading, now)
                 watchdog.sample(now, keep=True)
-            watchdog.pulse = pulse
+            watchdog.reading = reading
             self._note_preview(watchdog)
         self.news |= not ended or bool(ended.failure)
         del self._tasks[name]
-        self._exchange.discard("heartbeat", name)
+        self._mailbox.discard("heartbeat", name)
 
     def _note_preview(self, watchdog: TaskWatchdog) -> None:
-        if watchdog.pulse.preview and len(self._previews) < 10_000:
-            self._previews[watchdog.operation.id, watchdog.row] = watchdog.pulse.preview
+        if watchdog.reading.preview and len(self._previews) < 10_000:
+            self._previews[watchdog.operation.id, watchdog.row] = watchdog.reading.preview
 
     def _scan(self, now: float) -> None:
         cpu = time.process_time()
@@ -176,21 +179,23 @@ class Observer:
         crash_stack, oom_kill = [], None
         if failed or not process.exited:
             kills = limits.oom_kills()
-            crash_stack = fallback.crash_stack(self._exchange, pid)
+            crash_stack = fallback.crash_stack(self._mailbox, pid)
             oom_kill = None if kills is None or self._oom_kills is None else kills > self._oom_kills
         if not (failed or crash_stack or oom_kill or self._run.signalled):
             for ended in [event for unhooked in self._unhooked.values() for event in unhooked.ended_with(pid)]:
                 self._take(ended)
         for watchdog in [each for each in self._tasks.values() if each.pid == pid]:
             self._retire(watchdog, None)
-        self._lulls = {op: lull for op, lull in self._lulls.items() if lull.operation.process is not process}
+        self._lulls = {
+            op: idle_period for op, idle_period in self._lulls.items() if idle_period.operation.process is not process
+        }
         self._recorder.keep(seen.ProcessGone(pid, crash_stack, oom_kill))
         for kind in ("started", "stacks", "Replace"):
-            self._exchange.discard(kind, pid)
+            self._mailbox.discard(kind, pid)
         for forgets in (self._unhooked, self._first_seen):
             forgets.pop(pid, None)
         self.tree.forget(pid)
-        self._attention.forget(pid)
+        self._snapshot_scheduler.forget(pid)
 
     def _has_operation_inside(self, process: Process, outer: Operation) -> bool:
         """Whether the process runs a later operation for `outer`, which then only waits for it."""
@@ -198,23 +203,23 @@ class Observer:
             if inner.process is process and inner.number > outer.number:
                 same_thread = process is not outer.process or inner.started.thread == outer.started.thread
                 tasks = [self._tasks.get(task.started.task) for task in inner.tasks]
-                if same_thread and not any(each and each.pulse.phase == "yielded" for each in tasks):
+                if same_thread and not any(each and each.reading.phase == "yielded" for each in tasks):
                     return True
         return False
 
     def _read_heartbeats(self) -> None:
         nested = len(self._run.open_operations) > 1
         for name, watchdog in list(self._tasks.items()):
-            if pulse := heartbeat.read(self._exchange.path("heartbeat", name)):
+            if reading := heartbeat.read(self._mailbox.path("heartbeat", name)):
                 covered = nested and self._has_operation_inside(watchdog.task.process, watchdog.operation)
                 now = time.monotonic()
-                watchdog.update(pulse, now, covered)
-                if pulse.preview and now - watchdog.since > 1:
+                watchdog.update(reading, now, covered)
+                if reading.preview and now - watchdog.since > 1:
                     self._note_preview(watchdog)
 
     def _find_unhooked(self, now: float) -> None:
         """Python processes that use Arrow and have no hooks, as under `python -I` or `attach`."""
-        attached = self._settings.door == "attach"
+        attached = self._settings.entry_point == "attach"
         for pid in self.tree:
             process = self._run.process(pid)
             if process.hooked:
@@ -230,7 +235,7 @@ class Observer:
 
     def _lacks_hooks(self, pid: int) -> bool:
         # A process checks in only once it has imported datasets, which can take long.
-        return not os.path.exists(self._exchange.path("started", pid)) and procfs.has_mapped(pid, "libarrow")
+        return not os.path.exists(self._mailbox.path("started", pid)) and procfs.has_mapped(pid, "libarrow")
 
     def _leader_of(self, process: Process) -> Unhooked | None:
         """Ranks stand on their own; any other Python child is followed with its ancestor."""
@@ -255,19 +260,19 @@ class Observer:
                     continue
                 self._take(found)
                 if isinstance(found, events.OperationStarted) and not self._run.process(found.pid).checked_in:
-                    self._recorder.keep(_NO_HOOKS[self._settings.door == "attach"])
+                    self._recorder.keep(_NO_HOOKS[self._settings.entry_point == "attach"])
         spent = time.monotonic() - now
-        self._unhooked_due = now + (max(0.3, spent) if self._settings.door == "attach" else max(1.0, 15 * spent))
+        self._unhooked_due = now + (max(0.3, spent) if self._settings.entry_point == "attach" else max(1.0, 15 * spent))
 
     def _take_sample(self, sample: Sample) -> None:
         if watchdog := self._tasks.get(sample.task):
             now, first = time.monotonic(), not watchdog.task.beats
-            moved = sample.pulse.calls != watchdog.pulse.calls
+            moved = sample.reading.calls != watchdog.reading.calls
             if first or moved:
-                watchdog.pulse, watchdog.since = sample.pulse, now
+                watchdog.reading, watchdog.since = sample.reading, now
             if first and sample.since:
                 watchdog.since = sample.since
-            watchdog.update(sample.pulse, now)
+            watchdog.update(sample.reading, now)
             watchdog.sample(now, keep=first)
             self._recorder.keep(seen.Profile(sample.task, [(sample.stack, 0.02)], None if moved else watchdog.row))
 

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from mapdoctor import boot
+from mapdoctor.injob import boot
 from mapdoctor.wire.errors import MapdoctorError
-from mapdoctor.wire.exchange import Done, Exchange, Settings
+from mapdoctor.wire.mailbox import Done, Mailbox, Settings
 
 # Not `-m`, which would let files in the job's folder hide the modules that the supervisor needs.
 _PROGRAM = (
@@ -39,22 +39,22 @@ def _is_on_network(folder: str) -> bool:
     return False
 
 
-def open_exchange(settings: Settings) -> Exchange:
+def open_mailbox(settings: Settings) -> Mailbox:
     """Mapped files and atomic appends need a local file system."""
     try:
         in_memory = _is_on_network(tempfile.gettempdir()) and os.access("/dev/shm", os.W_OK)
-        exchange = Exchange(tempfile.mkdtemp(prefix="mapdoctor-", dir="/dev/shm" if in_memory else None))
+        mailbox = Mailbox(tempfile.mkdtemp(prefix="mapdoctor-", dir="/dev/shm" if in_memory else None))
     except OSError as error:
         raise MapdoctorError(f"cannot make a temporary folder: {error.strerror}", "set TMPDIR") from None
-    exchange.post(settings)
-    if exchange.fetch(Settings) is None:
-        remove_exchange(exchange)
-        raise MapdoctorError(f"cannot write to {os.path.dirname(exchange.folder)}", "free some space, or set TMPDIR")
-    return exchange
+    mailbox.post(settings)
+    if mailbox.fetch(Settings) is None:
+        remove_mailbox(mailbox)
+        raise MapdoctorError(f"cannot write to {os.path.dirname(mailbox.folder)}", "free some space, or set TMPDIR")
+    return mailbox
 
 
-def remove_exchange(exchange: Exchange) -> None:
-    shutil.rmtree(exchange.folder, ignore_errors=True)
+def remove_mailbox(mailbox: Mailbox) -> None:
+    shutil.rmtree(mailbox.folder, ignore_errors=True)
 
 
 def say(message: str) -> None:
@@ -66,7 +66,7 @@ def say(message: str) -> None:
 
 class SupervisorProcess:
     def __init__(self) -> None:
-        environment = {name: value for name, value in os.environ.items() if name != boot.EXCHANGE_VARIABLE}
+        environment = {name: value for name, value in os.environ.items() if name != boot.MAILBOX_VARIABLE}
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, str(Path(__file__).parents[2])],
             stdin=subprocess.PIPE,
@@ -84,11 +84,11 @@ class SupervisorProcess:
     def is_idle(self) -> bool:
         return self.parent == os.getpid() and not self._busy and self.is_alive()
 
-    def supervise(self, exchange: Exchange) -> None:
+    def supervise(self, mailbox: Mailbox) -> None:
         self._busy = True
         with contextlib.suppress(OSError):
             assert self._process.stdin
-            self._process.stdin.write(os.fsencode(exchange.folder) + b"\n")
+            self._process.stdin.write(os.fsencode(mailbox.folder) + b"\n")
 
     def wake(self) -> None:
         """Cut its sleep short, also if someone has stopped it."""
@@ -97,9 +97,9 @@ class SupervisorProcess:
             assert self._process.stdin
             self._process.stdin.write(b"\n")
 
-    def wait_for(self, exchange: Exchange, name: str, seconds: float = _PATIENCE) -> bool:
+    def wait_for(self, mailbox: Mailbox, name: str, seconds: float = _PATIENCE) -> bool:
         self.wake()
-        answered = wait_for(exchange, name, self.is_alive, seconds)
+        answered = wait_for(mailbox, name, self.is_alive, seconds)
         self._busy = not (answered and name == "end")
         return answered
 
@@ -118,11 +118,11 @@ def is_running(pid: int) -> bool:
     return False
 
 
-def wait_for(exchange: Exchange, name: str, is_alive: Callable[[], bool], seconds: float = _PATIENCE) -> bool:
+def wait_for(mailbox: Mailbox, name: str, is_alive: Callable[[], bool], seconds: float = _PATIENCE) -> bool:
     """Whether the supervisor answered."""
     deadline = time.monotonic() + seconds
-    while is_alive() and time.monotonic() < deadline and not exchange.fetch(Done, name):
+    while is_alive() and time.monotonic() < deadline and not mailbox.fetch(Done, name):
         time.sleep(0.003)
-    answered = exchange.fetch(Done, name) is not None
-    exchange.discard("Done", name)
+    answered = mailbox.fetch(Done, name) is not None
+    mailbox.discard("Done", name)
     return answered

@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import stacks, timing
-from mapdoctor.observe.pyspy import Burst, PySpy
 from mapdoctor.record.observations import Profile
 from mapdoctor.record.run import Operation
+from mapdoctor.supervisor.collect.pyspy import Burst, PySpy
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import TaskWatchdog
-from mapdoctor.wire.exchange import Exchange
 from mapdoctor.wire.frames import is_probe_file
+from mapdoctor.wire.mailbox import Mailbox
 
 _SHORTEST_GAP, _LONGEST_GAP = 3.0, 60.0
 _CLOSE_BURSTS = 6  # on suspicion, for each operation and each minute
@@ -27,10 +27,10 @@ class _Running:
 
 
 class Profiler:
-    def __init__(self, recorder: Recorder, spy: PySpy, exchange: Exchange) -> None:
+    def __init__(self, recorder: Recorder, spy: PySpy, mailbox: Mailbox) -> None:
         self._recorder = recorder
         self._spy = spy
-        self._exchange = exchange
+        self._mailbox = mailbox
         self._running: list[_Running] = []
         self._last_routine = self._last_close = 0.0
         self._close_bursts: Counter[Operation] = Counter()
@@ -46,7 +46,10 @@ class Profiler:
         ready = [
             each
             for each in tasks
-            if each not in busy and not each.held and now - each.task.started.t > 0.3 and each.pulse.phase != "yielded"
+            if each not in busy
+            and not each.held
+            and now - each.task.started.t > 0.3
+            and each.reading.phase != "yielded"
         ]
         if not ready or self._spy.problem or len(busy) > 1:
             return
@@ -84,7 +87,7 @@ class Profiler:
         return None
 
     def _start(self, watchdog: TaskWatchdog, seconds: int, now: float) -> None:
-        output = self._exchange.path("profile", f"{watchdog.pid}.{now}")
+        output = self._mailbox.path("profile", f"{watchdog.pid}.{now}")
         if burst := self._spy.burst(watchdog.pid, seconds, output):
             in_long_call = now - watchdog.since > 0.3
             self._running.append(_Running(burst, watchdog, watchdog.row if in_long_call else None, watchdog.since))

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mapdoctor import __version__
-from mapdoctor.observe.sources import Sources
 from mapdoctor.record import folder as run_folder
 from mapdoctor.record import observations as seen
 from mapdoctor.record.run import Run
+from mapdoctor.supervisor.collect.sources import Sources
 from mapdoctor.supervisor.process import say
 from mapdoctor.wire import codec, events, limits
-from mapdoctor.wire.exchange import Settings
 from mapdoctor.wire.frames import Frame, is_probe_file, is_user_file
+from mapdoctor.wire.mailbox import Settings
 
 _MOST_FINGERPRINTS = 200
 
@@ -27,7 +27,7 @@ class Recorder:
         self.run = Run(
             seen.RunStarted(
                 seen.FORMAT,
-                settings.door,
+                settings.entry_point,
                 settings.program,
                 settings.options,
                 time.time(),
@@ -51,7 +51,7 @@ class Recorder:
         for frames, whole_functions in _frames_in(event):
             for source in self.sources.describe(frames, whole_functions):
                 self.keep(source)
-        if isinstance(event, seen.Beat | seen.Lull):
+        if isinstance(event, seen.Beat | seen.IdlePeriod):
             self._passing.pop(_subject(event), None)
         elif isinstance(event, events.TaskEnded) and not event.failure:
             self._passing.pop(event.task, None)
@@ -60,7 +60,7 @@ class Recorder:
         self.run.apply(event)
         self._writer.add(event)
 
-    def glimpse(self, event: seen.Beat | seen.Lull) -> None:
+    def glimpse(self, event: seen.Beat | seen.IdlePeriod) -> None:
         """For the latest moment only. It enters the record if nothing newer has replaced it by the next `settle`."""
         self.run.apply(event)
         self._passing[_subject(event)] = event
@@ -109,7 +109,7 @@ class Recorder:
                 run_folder.replace_file(self._history, codec.encode(seen.PreviousRun(known)))
 
 
-def _subject(event: seen.Beat | seen.Lull) -> str:
+def _subject(event: seen.Beat | seen.IdlePeriod) -> str:
     return event.task if isinstance(event, seen.Beat) else event.op
 
 
@@ -146,7 +146,7 @@ def _frames_in(event: events.Event) -> Iterator[tuple[list[Frame], bool]]:
             yield _users(event.crash_stack)[-1:], True
         case seen.Profile():
             yield [frame for stack, _ in event.stacks for frame in _users(stack)], True
-        case seen.Look():
+        case seen.ProcessSnapshot():
             for thread in event.threads:
                 yield from _telling(thread.stack)
         case events.Forked():

@@ -1,12 +1,12 @@
 """Follows progress: of each task by its heartbeat, and of each operation while it has no task running."""
 
-from mapdoctor.observe import procfs
-from mapdoctor.observe.tree import Tree, Usage
 from mapdoctor.record import observations as seen
 from mapdoctor.record.run import MOST_SLOW_CALLS, Operation, Task
+from mapdoctor.supervisor.collect import procfs
+from mapdoctor.supervisor.collect.tree import Tree, Usage
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.wire import events, limits
-from mapdoctor.wire.heartbeat import Pulse
+from mapdoctor.wire.heartbeat import HeartbeatReading
 
 SLOW_CALL_SECONDS = 0.4
 _BUSY_SHARE = 0.06  # of a core. Polling for a lock or for results takes 1 or 2%
@@ -75,7 +75,7 @@ class TaskWatchdog(Watchdog):
     def __init__(self, task: Task, operation: Operation, recorder: Recorder, tree: Tree) -> None:
         super().__init__(operation, recorder, tree, task.started.t)
         self.task = task
-        self.pulse = Pulse()
+        self.reading = HeartbeatReading()
         self.pid = task.started.pid
         self._usage: Usage | None = None
         self._running = 1
@@ -86,40 +86,40 @@ class TaskWatchdog(Watchdog):
     @property
     def row(self) -> int:
         started = self.task.started
-        return started.start + self.pulse.running_row(started.step, started.rows)
+        return started.start + self.reading.running_row(started.step, started.rows)
 
-    def update(self, pulse: Pulse, now: float, covered: bool = False) -> None:
+    def update(self, reading: HeartbeatReading, now: float, covered: bool = False) -> None:
         """`covered` says that the task waits for another operation inside it, which has its own watchdog."""
-        before = self.pulse
-        if (pulse.calls, pulse.decode_seconds, pulse.write_seconds) != (
+        before = self.reading
+        if (reading.calls, reading.decode_seconds, reading.write_seconds) != (
             before.calls,
             before.decode_seconds,
             before.write_seconds,
-        ) or (pulse.phase != before.phase and not self.held):
-            moved = pulse.entered if self._read < pulse.entered else (self._read + now) / 2
+        ) or (reading.phase != before.phase and not self.held):
+            moved = reading.entered if self._read < reading.entered else (self._read + now) / 2
             # The call that was last seen running shares the time since with those that followed it.
-            self.call_ended(self._read + (moved - self._read) / max(1.0, pulse.calls - before.calls))
+            self.call_ended(self._read + (moved - self._read) / max(1.0, reading.calls - before.calls))
             self.hold("", now)
             self.since = moved
         elif (
             covered
-            or pulse.phase == "yielded"
-            or (now - self.since > 0.5 and not self._in_users_code(pulse) and self._activity.seen([self.pid], now))
+            or reading.phase == "yielded"
+            or (now - self.since > 0.5 and not self._in_users_code(reading) and self._activity.seen([self.pid], now))
         ):
             self.since = now
-        self.pulse, self._read = pulse, now
+        self.reading, self._read = reading, now
         age = now - self.task.started.t
         if now - self._sampled >= _clamp(age / 8, 0.25, 1.0):
             self.sample(now, keep=now - self._kept >= _clamp(age / 100, 0.25, 60))
 
-    def _in_users_code(self, pulse: Pulse) -> bool:
+    def _in_users_code(self, reading: HeartbeatReading) -> bool:
         started = self.operation.started
-        return pulse.phase == "function" and (started.kind != "build" or started.definition is not None)
+        return reading.phase == "function" and (started.kind != "build" or started.definition is not None)
 
     def call_ended(self, at: float) -> None:
         seconds, known = at - self.since, self.task.slow_calls
         if (
-            self.pulse.phase != "function"
+            self.reading.phase != "function"
             or seconds < SLOW_CALL_SECONDS
             or self.held
             or self.operation.started.is_async
@@ -132,7 +132,7 @@ class TaskWatchdog(Watchdog):
             self._recorder.keep(seen.SlowCall(self.task.started.task, self.row, rows, seconds, t=at))
 
     def sample(self, now: float, keep: bool = False) -> None:
-        started, pulse = self.task.started, self.pulse
+        started, reading = self.task.started, self.reading
         if usage := self._tree.usage(self.pid):
             self._usage = usage
             self._running = procfs.running_threads(self.pid) if usage.threads > 1 else 1
@@ -140,18 +140,18 @@ class TaskWatchdog(Watchdog):
             self._waited = max(self._waited, limits.run_queue_seconds(thread) - started.waited)
             self._follow_stops(usage.stopped, now)
         progress = events.Progress(
-            pulse.rows_done(started.step, started.rows),
-            int(pulse.calls),
-            pulse.seconds_in_function(now),
-            pulse.decode_seconds,
-            pulse.write_seconds,
+            reading.rows_done(started.step, started.rows),
+            int(reading.calls),
+            reading.seconds_in_function(now),
+            reading.decode_seconds,
+            reading.write_seconds,
             max(0.0, self._usage.cpu - started.cpu) if self._usage else 0.0,
             self._waited,
         )
         memory = self._usage.memory if self._usage else 0
         quiet = max(0.0, now - self.since)
         beat = seen.Beat(
-            started.task, progress, self.row, self.held or pulse.phase, quiet, memory, self._running, t=now
+            started.task, progress, self.row, self.held or reading.phase, quiet, memory, self._running, t=now
         )
         self._sampled = now
         if keep:
@@ -189,9 +189,9 @@ class OperationWatchdog(Watchdog):
                 self.since = now
             self._follow_stops(self._activity.stopped, now)
         quiet = 0.0 if self.held or now - self.since < 1 else now - self.since
-        was_quiet = bool(operation.lull and operation.lull.quiet)
+        was_quiet = bool(operation.idle_period and operation.idle_period.quiet)
         if was_quiet and not quiet:
-            self._recorder.keep(seen.Lull(operation.id, 0.0, t=now))
+            self._recorder.keep(seen.IdlePeriod(operation.id, 0.0, t=now))
         elif not covered and now - self._reported >= 0.25:
             self._reported = now
-            self._recorder.glimpse(seen.Lull(operation.id, quiet, t=now))
+            self._recorder.glimpse(seen.IdlePeriod(operation.id, quiet, t=now))

@@ -1,6 +1,7 @@
 """Dataclasses to and from lines of JSON. Decoding checks every type, and ignores fields that it does not know."""
 
 import dataclasses
+import enum
 import functools
 import json
 import math
@@ -22,22 +23,31 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
-        pairs = ((name, getattr(value, name), default) for name, default in _defaults(typing.cast(Any, type(value))))
-        return {name: plain(item) for name, item, default in pairs if item != default}
+        fields = ((key, getattr(value, name), default) for name, key, default in _fields(typing.cast(Any, type(value))))
+        return {key: plain(item) for key, item, default in fields if item != default}
     return value
 
 
 @functools.cache
-def _defaults(kind: Any) -> list[tuple[str, Any]]:
-    empty = (list, dict)
+def _fields(kind: Any) -> list[tuple[str, str, Any]]:
+    """Each field's name, its key in JSON, and its default."""
     return [
-        (field.name, field.default_factory() if field.default_factory in empty else field.default)
+        (
+            field.name,
+            field.metadata.get("stored_as", field.name),
+            field.default_factory() if field.default_factory in (list, dict) else field.default,
+        )
         for field in dataclasses.fields(kind)
     ]
 
 
+def tag_of(kind: type) -> str:
+    """What `is` says. A class or a field that is renamed keeps its released name as `stored_as`."""
+    return vars(kind).get("stored_as", kind.__name__)
+
+
 def encode(message: Any) -> bytes:
-    return json.dumps({"is": type(message).__name__, **plain(message)}, separators=(",", ":")).encode() + b"\n"
+    return json.dumps({"is": tag_of(type(message)), **plain(message)}, separators=(",", ":")).encode() + b"\n"
 
 
 def decode(line: bytes, kinds: Mapping[str, type]) -> Any:
@@ -79,9 +89,11 @@ def _builder(kind: Any) -> Callable[[Any], Any]:
         make = tuple if origin else kind._make
         return lambda value: make([item(each) for item, each in zip(items, _checked(value, list), strict=True)])
     if dataclasses.is_dataclass(kind):
-        fields = {name: _builder(hint) for name, hint in typing.get_type_hints(kind).items()}
-        create: Any = kind
-        return lambda value: create(**{k: fields[k](v) for k, v in _checked(value, dict).items() if k in fields})
+        hints, create = typing.get_type_hints(kind), typing.cast(Any, kind)
+        fields = [(name, key, _builder(hints[name])) for name, key, _ in _fields(create)]
+        return lambda data: create(**{name: f(data[key]) for name, key, f in fields if key in _checked(data, dict)})
+    if isinstance(kind, enum.EnumMeta):
+        return kind
     if kind is float:
         return lambda value: float(_checked(value, float, int))
     return lambda value: _checked(value, kind)

@@ -14,11 +14,14 @@ class MapdoctorError(Exception):
 
 
 class HangError(MapdoctorError):
-    """Raised inside `watch(on_hang="abort")` when the job hangs, and under `rebalance` for a hang with no cure."""
+    """Raised inside `watch(on_hang="abort")` when the job hangs."""
 
 
-class BadRowError(MapdoctorError):
-    """Under `rebalance`, a row timed out or kept killing its worker. `row` is its index in the mapped dataset."""
+class BadRowError(MapdoctorError, RuntimeError):
+    """Under `rebalance`, a row timed out or kept killing its worker. `row` is its index in the mapped dataset.
+
+    It is a RuntimeError because that is what stock `datasets` raises for a dead worker.
+    """
 
     def __init__(self, message: str, remedy: str = "", row: int | None = None) -> None:
         super().__init__(message, remedy)

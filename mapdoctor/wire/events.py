@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mapdoctor.wire.enums import Action
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.options import Options
 
@@ -212,22 +213,10 @@ class TaskEnded(Event):
 
 @dataclass(slots=True)
 class Rebalanced(Event):
-    """One thing that `rebalance` did or declined to do.
-
-    moved      rows [start, stop) went to an idle worker
-    giant      rows [start, stop) ran ahead of their turn
-    replaced   worker `pid` died, hung or timed out, and its rows are retried
-    forkserver the remaining work runs from the fork server
-    dropped    row `start` was skipped as a bad row
-    overdue    row `start` ran past the row timeout, which ended the operation
-    resumed    `stop - start` rows came from a checkpoint
-    unsplit    shards stay whole; `detail` says why
-    rebuilt    machinery was made anew, or left behind, for the fork server
-    stock      stock `datasets` ran this operation; `detail` says why
-    """
+    """One thing that the engine did or declined to do."""
 
     op: str
-    action: str
+    action: Action
     start: int = 0
     stop: int = 0
     pid: int | None = None

@@ -8,7 +8,7 @@ from types import FrameType, TracebackType
 from typing import NamedTuple
 
 # Not by where this copy lies, since a record may have been made by another.
-_OWN = re.compile(r"/mapdoctor/((boot|probe|rebalance|wire)/|(sizes|watching)\.py$)")
+_OWN = re.compile(r"/mapdoctor/((injob|boot|probe|rebalance|wire)/|(api|sizes|watching)\.py$)")
 _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/src/(datasets|transformers)/|^<frozen |\.p(xi|yx)$"
 )

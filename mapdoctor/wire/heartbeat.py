@@ -51,7 +51,7 @@ def _map(path: str | None) -> mmap.mmap | None:
         return None
 
 
-class Pulse(NamedTuple):
+class HeartbeatReading(NamedTuple):
     calls: float = 0.0
     entered: float = 0.0
     function_seconds: float = 0.0
@@ -64,9 +64,13 @@ class Pulse(NamedTuple):
     preview: str = ""
 
     @classmethod
-    def of(cls, slots: Sequence[float], preview: str = "") -> "Pulse":
-        pulse = cls._make((*slots[:LAST_TIMED], preview))
-        return pulse._replace(calls=pulse.calls - UNDER_WAY, entered=slots[LAST_TIMED]) if pulse.calls % 1 else pulse
+    def of(cls, slots: Sequence[float], preview: str = "") -> "HeartbeatReading":
+        reading = cls._make((*slots[:LAST_TIMED], preview))
+        return (
+            reading._replace(calls=reading.calls - UNDER_WAY, entered=slots[LAST_TIMED])
+            if reading.calls % 1
+            else reading
+        )
 
     @property
     def phase(self) -> str:
@@ -85,7 +89,7 @@ class Pulse(NamedTuple):
         return max(0.0, self.function_seconds + running - self.decode_seconds)
 
 
-def read(path: str) -> Pulse | None:
+def read(path: str) -> HeartbeatReading | None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -96,4 +100,4 @@ def read(path: str) -> Pulse | None:
         os.close(descriptor)
     if len(data) < _SIZE:
         return None
-    return Pulse.of(_SLOTS.unpack_from(data), data[_SLOTS.size :].rstrip(b"\0").decode(errors="ignore"))
+    return HeartbeatReading.of(_SLOTS.unpack_from(data), data[_SLOTS.size :].rstrip(b"\0").decode(errors="ignore"))

@@ -21,6 +21,8 @@ class Options:
     row_timeout: float | None = None
     on_bad_row: str = "raise"
     assume_stateless: bool = False
+    ignore_state: str = ""  # names, separated by commas
+    resume: str = "auto"
 
 
 def _seconds(value: Any) -> float:
@@ -39,12 +41,20 @@ def _switch(value: Any) -> bool:
     return ["0", "false", "no", "off", "1", "true", "yes", "on"].index(str(value).lower()) >= 4
 
 
+def _names(value: Any) -> str:
+    names = [name.strip() for name in (value.split(",") if isinstance(value, str) else map(str, value))]
+    if not all(part.isidentifier() for name in filter(None, names) for part in name.split(".")):
+        raise ValueError
+    return ",".join(filter(None, names))
+
+
 def _one_of(*choices: str) -> tuple[Callable[[Any], str], str]:
     return lambda value: choices[choices.index(value)], " or ".join(choices)
 
 
 _SECONDS = (_seconds, "a number of seconds above 0")
 _SWITCH = (_switch, "true or false")
+# Those after "rebalance" need it.
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "out": (os.path.abspath, "a folder"),
     "stall_after": _SECONDS,
@@ -56,6 +66,8 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "row_timeout": _SECONDS,
     "on_bad_row": _one_of("raise", "skip"),
     "assume_stateless": _SWITCH,
+    "ignore_state": (_names, "names of variables, separated by commas"),
+    "resume": _one_of("auto", "off"),
 }
 NAMES = tuple(_PARSERS)
 
@@ -81,7 +93,7 @@ def resolve(given: Mapping[str, Any], base: Options | None = None, spell: Callab
         elif base is None and os.environ.get(variable(name)):
             values[name] = _parse(name, os.environ[variable(name)], variable(name))
     options = replace(base or Options(), **values)
-    for name in ("start_method", "retries", "row_timeout", "on_bad_row", "assume_stateless"):
+    for name in NAMES[NAMES.index("rebalance") + 1 :]:
         if not options.rebalance and given.get(name) is not None and values[name] != getattr(Options, name):
             raise MapdoctorError(f"{spell(name)} has no effect without {spell('rebalance')}", "give both, or neither")
     return options

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mapdoctor.diagnoses.analysis import stacks, words
 from mapdoctor.diagnoses.analysis.locks import Cause
-from mapdoctor.record.observations import Look, ThreadLook
+from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.run import Run
 from mapdoctor.wire.frames import Frame, user_frame
 
@@ -17,15 +17,15 @@ def in_network_code(stack: Sequence[Frame]) -> bool:
     return any(stacks.has_frame(stack[-4:], file) for file in _NETWORK_FILES)
 
 
-def is_computing(looks: Sequence[Look], thread: ThreadLook) -> bool:
+def is_computing(snapshots: Sequence[ProcessSnapshot], thread: ThreadSnapshot) -> bool:
     """CPU share is no test, since a spinning worker gets little of a busy machine. Being ready to run is."""
-    states = [each.running for look in looks for each in look.threads if each.tid == thread.tid]
+    states = [each.running for snapshot in snapshots for each in snapshot.threads if each.tid == thread.tid]
     if thread.wait or any(states):
         return 2 * sum(states) > len(states)
-    return len(looks) > 1 and looks[-1].cpu - looks[0].cpu > 0.05 * (looks[-1].t - looks[0].t)
+    return len(snapshots) > 1 and snapshots[-1].cpu - snapshots[0].cpu > 0.05 * (snapshots[-1].t - snapshots[0].t)
 
 
-def explain(run: Run, look: Look, thread: ThreadLook, asynchronous: bool = False) -> Cause | None:
+def explain(run: Run, snapshot: ProcessSnapshot, thread: ThreadSnapshot, asynchronous: bool = False) -> Cause | None:
     wait, stack = thread.wait, stacks.own_frames(thread.stack)
     call, target = (wait.call, wait.target) if wait else ("", "")
 
@@ -34,11 +34,11 @@ def explain(run: Run, look: Look, thread: ThreadLook, asynchronous: bool = False
 
     statement = run.statement(stack[-1] if stack else None)
     in_native_sleep = call == "sleep" and bool(statement) and "sleep" not in statement
-    if look.file_locks and (call == "flock" or in_native_sleep or stacks.has_frame(stack, "/filelock/")):
-        file, holder = look.file_locks[0]
+    if snapshot.file_locks and (call == "flock" or in_native_sleep or stacks.has_frame(stack, "/filelock/")):
+        file, holder = snapshot.file_locks[0]
         evidence = [
             f"{name} is held by {by}" if by else f"no process of this machine holds {name}: another node may"
-            for name, by in look.file_locks
+            for name, by in snapshot.file_locks
         ]
         remedy = f"wait for {holder or 'the job that holds it'}, or end it"
         if any(f"(pid {pid})" in holder for pid in run.processes):
@@ -49,15 +49,15 @@ def explain(run: Run, look: Look, thread: ThreadLook, asynchronous: bool = False
     if stacks.has_frame(stack, "/filelock/"):
         return cause("a file lock", ["it tries again and again"], "end the job that holds the lock, or wait for it")
     if stacks.has_frame(stack, "/subprocess.py") or call == "child":
-        full = any("full pipe" in child for child in look.children)
+        full = any("full pipe" in child for child in snapshot.children)
         remedy = "read the child's output with communicate() or subprocess.run()" if full else "give the call a timeout"
-        return cause("a child process", [f"its child {child}" for child in look.children], remedy)
+        return cause("a child process", [f"its child {child}" for child in snapshot.children], remedy)
     if (
         target.startswith("socket")
         or (in_network_code(stack) and call != "sleep")
-        or (asynchronous and look.connections)
+        or (asynchronous and snapshot.connections)
     ):
-        peer = target.removeprefix("socket to ") if " to " in target else words.listed(look.connections, 3)
+        peer = target.removeprefix("socket to ") if " to " in target else words.listed(snapshot.connections, 3)
         what = "a connection" if call == "connect" else "an answer" if call != "write" else "a socket to take more data"
         untimed = bool(wait and not wait.timed)
         evidence = [f"the socket{f' to {peer}' if peer else ''} is silent" + ", and the wait has no timeout" * untimed]
@@ -91,7 +91,7 @@ def explain(run: Run, look: Look, thread: ThreadLook, asynchronous: bool = False
     return None
 
 
-def helper_threads(look: Look, thread: ThreadLook) -> list[ThreadLook]:
+def helper_threads(snapshot: ProcessSnapshot, thread: ThreadSnapshot) -> list[ThreadSnapshot]:
     """The threads that do the work, where the task's own only waits for them."""
     waits_for_threads = any(stacks.has_frame(thread.stack[-4:], file) for file in ("/threading.py", "/queue.py"))
-    return [each for each in look.threads if waits_for_threads and each is not thread and user_frame(each.stack)]
+    return [each for each in snapshot.threads if waits_for_threads and each is not thread and user_frame(each.stack)]

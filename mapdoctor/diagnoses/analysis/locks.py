@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mapdoctor.diagnoses.analysis import stacks, words
-from mapdoctor.record.observations import Look, ThreadLook
+from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.run import Process, Run
 from mapdoctor.wire.events import ThreadAtFork
 from mapdoctor.wire.frames import Frame, is_user_file, user_frame
@@ -30,23 +30,23 @@ class Cause:
     curable: bool = True  # by another worker, or by dropping the row
 
 
-def only_monitors(thread: ThreadLook) -> bool:
+def only_monitors(thread: ThreadSnapshot) -> bool:
     """These wake on a timer, but never release anything that the job waits for."""
     return stacks.has_frame(thread.stack, "/tqdm/_monitor.py") or "jemalloc" in thread.name
 
 
-def is_deadlocked(look: Look, in_operation: bool = True) -> bool:
+def is_deadlocked(snapshot: ProcessSnapshot, in_operation: bool = True) -> bool:
     """Every thread sleeps, with no timeout, in a wait that only another of them could end."""
-    threads = [thread for thread in look.threads if thread.tid is not None and not only_monitors(thread)]
+    threads = [thread for thread in snapshot.threads if thread.tid is not None and not only_monitors(thread)]
     sealed = all(
         thread.still and thread.wait and thread.wait.call == "futex" and thread.wait.private and not thread.wait.timed
         for thread in threads
     )
     # Outside an operation, a program may well sleep until a signal's handler wakes it.
-    return bool(threads) and sealed and not (_TIMERS & set(look.wakers) if in_operation else look.wakers)
+    return bool(threads) and sealed and not (_TIMERS & set(snapshot.wakers) if in_operation else snapshot.wakers)
 
 
-def waits_on_lock(run: Run, thread: ThreadLook) -> bool:
+def waits_on_lock(run: Run, thread: ThreadSnapshot) -> bool:
     if thread.wait or thread.running:
         return bool(thread.wait and thread.wait.call == "futex")
     innermost = thread.stack[-1:]  # with no /proc, only the source can tell
@@ -93,7 +93,7 @@ def _when(process: Process) -> str:
     return "in the parent, and did not come along at the fork" if inferred else "when the workers were forked"
 
 
-def explain(run: Run, process: Process, look: Look, thread: ThreadLook) -> Cause:
+def explain(run: Run, process: Process, snapshot: ProcessSnapshot, thread: ThreadSnapshot) -> Cause:
     """Why a thread waits. Fork is blamed only on evidence that points at a thread of the parent."""
     stack = stacks.own_frames(thread.stack)
     taking = next((frame for frame in stack[:-4:-1] if _taken_name(run, frame)), None)
@@ -107,16 +107,16 @@ def explain(run: Run, process: Process, look: Look, thread: ThreadLook) -> Cause
         taking = None
     lock = _taken_name(run, taking) if taking else ""
     return (
-        _held_within(run, look, thread, stack, taking, lock)
+        _held_within(run, snapshot, thread, stack, taking, lock)
         or _held_at_fork(run, process, thread, stack, taking, lock)
-        or _lost_threads(run, process, look, thread, stack)
+        or _lost_threads(run, process, snapshot, thread, stack)
         or _taken_from_the_start(run, process, lock)
-        or _unexplained(process, look, thread, lock)
+        or _unexplained(process, snapshot, thread, lock)
     )
 
 
 def _held_within(
-    run: Run, look: Look, thread: ThreadLook, stack: list[Frame], taking: Frame | None, lock: str
+    run: Run, snapshot: ProcessSnapshot, thread: ThreadSnapshot, stack: list[Frame], taking: Frame | None, lock: str
 ) -> Cause | None:
     owner = thread.wait.owner if thread.wait else None
     name = lock or "the mutex"
@@ -126,7 +126,7 @@ def _held_within(
         recursive = f"make {name} {'a threading.RLock' if lock else 'recursive'}"
         remedy = f"{recursive}, or release it before the call that takes it again"
         return Cause("deadlock", "a lock that the waiting thread itself holds", [evidence], remedy)
-    for other in look.threads:
+    for other in snapshot.threads:
         holder = _holding_frame(run, other.stack, lock, taking) if taking and other is not thread else None
         if holder or (owner and owner == other.tid):
             waits = _at(user_frame(other.stack))
@@ -141,7 +141,7 @@ def _held_within(
 
 
 def _held_at_fork(
-    run: Run, process: Process, thread: ThreadLook, stack: list[Frame], taking: Frame | None, lock: str
+    run: Run, process: Process, thread: ThreadSnapshot, stack: list[Frame], taking: Frame | None, lock: str
 ) -> Cause | None:
     wait, others = thread.wait, _others_at_fork(process)
     owner, address = (wait.owner, wait.address) if wait else (None, 0)
@@ -178,7 +178,9 @@ def _held_at_fork(
     return None
 
 
-def _lost_threads(run: Run, process: Process, look: Look, thread: ThreadLook, stack: list[Frame]) -> Cause | None:
+def _lost_threads(
+    run: Run, process: Process, snapshot: ProcessSnapshot, thread: ThreadSnapshot, stack: list[Frame]
+) -> Cause | None:
     if not process.forked:
         return None
     others = _others_at_fork(process)
@@ -197,7 +199,7 @@ def _lost_threads(run: Run, process: Process, look: Look, thread: ThreadLook, st
             )
 
     def only_in_parent(file: str, function: str) -> list[ThreadAtFork]:
-        here = any(stacks.has_frame(each.stack, file, function) for each in look.threads if each is not thread)
+        here = any(stacks.has_frame(each.stack, file, function) for each in snapshot.threads if each is not thread)
         return [] if here else [each for each in others if stacks.has_frame(each.stack, file, function)]
 
     def named(threads: list[ThreadAtFork]) -> str:
@@ -224,7 +226,11 @@ def _lost_threads(run: Run, process: Process, look: Look, thread: ThreadLook, st
                 )
                 remedy = "start that thread inside the function, once in each worker"
                 return replace(cause("a thread", evidence, remedy), curable=False)  # a fork server lacks it too
-    if library and len([each for each in look.threads if each.stack]) <= 1 and not (thread.wait and thread.wait.owner):
+    if (
+        library
+        and len([each for each in snapshot.threads if each.stack]) <= 1
+        and not (thread.wait and thread.wait.owner)
+    ):
         evidence = f"the wait is inside {library}, and no thread of the worker is at work in it"
         return cause("native threads", evidence, "do not use that library before the workers start", False)
     return None
@@ -262,13 +268,15 @@ def _taken_from_the_start(run: Run, process: Process, lock: str) -> Cause | None
     return Cause("fork-inherited-lock", "a lock that nobody can release", evidence, remedy, False)
 
 
-def _unexplained(process: Process, look: Look, thread: ThreadLook, lock: str) -> Cause:
+def _unexplained(process: Process, snapshot: ProcessSnapshot, thread: ThreadSnapshot, lock: str) -> Cause:
     evidence = [f"no thread of this process holds {lock}: it was left taken, or was copied while taken"] if lock else []
     if process.forked and not process.forked.inferred:
         evidence.append("no thread of the parent was seen with it at the fork, so another start method is no cure")
     shown = {
         f'thread "{each.name or each.tid}"': stacks.own_frames(each.stack)
-        for each in [thread, *(other for other in look.threads if other is not thread and user_frame(other.stack))][:3]
+        for each in [thread, *(other for other in snapshot.threads if other is not thread and user_frame(other.stack))][
+            :3
+        ]
         if each.stack
     }
     remedy = "find the thread that should end this wait, and give the wait a timeout"

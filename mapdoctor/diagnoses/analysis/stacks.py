@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from mapdoctor.record.observations import Look, ThreadLook
+from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.run import Operation, Samples, Task
 from mapdoctor.wire.frames import Frame, is_probe_file, user_frame
 
@@ -22,6 +22,7 @@ def own_frames(stack: Sequence[Frame]) -> list[Frame]:
         for index, frame in enumerate(stack)
         if (frame.function == "_bootstrap" and frame.file.endswith("process.py"))
         or "/mapdoctor/rebalance/" in frame.file
+        or "/mapdoctor/injob/engine/" in frame.file
     ]
     return [frame for frame in stack[born[-1] + 1 if born else 0 :] if not is_probe_file(frame.file)]
 
@@ -33,17 +34,17 @@ def task_frames(stack: Sequence[Frame]) -> list[Frame]:
     return own[loops[-1] :] if loops else []
 
 
-def thread_of(look: Look, tid: int | None = None) -> ThreadLook | None:
+def thread_of(snapshot: ProcessSnapshot, tid: int | None = None) -> ThreadSnapshot | None:
     """The thread with this id, or else the main one."""
-    by_id = {thread.tid: thread for thread in look.threads}
-    with_stack = [thread for thread in look.threads if thread.stack]
-    found = by_id.get(tid or look.pid) or by_id.get(look.pid)
+    by_id = {thread.tid: thread for thread in snapshot.threads}
+    with_stack = [thread for thread in snapshot.threads if thread.stack]
+    found = by_id.get(tid or snapshot.pid) or by_id.get(snapshot.pid)
     main = (thread for thread in with_stack if thread.name == "MainThread")
     return found or next(main, with_stack[0] if with_stack else None)
 
 
-def task_stack(task: Task, look: Look) -> list[Frame]:
-    thread = thread_of(look, task.started.thread)
+def task_stack(task: Task, snapshot: ProcessSnapshot) -> list[Frame]:
+    thread = thread_of(snapshot, task.started.thread)
     return (task_frames(thread.stack) or own_frames(thread.stack)) if thread else []
 
 
@@ -83,6 +84,6 @@ def hottest_line(operation: Operation, samples: Samples | None = None) -> Frame 
 
 def current_line(task: Task) -> Frame | None:
     """Where a running task was last seen in the user's code."""
-    if task.looks and task.last and task.looks[-1].t >= task.last.quiet_since:
-        return user_frame(task_stack(task, task.looks[-1]))
+    if task.snapshots and task.last and task.snapshots[-1].t >= task.last.quiet_since:
+        return user_frame(task_stack(task, task.snapshots[-1]))
     return user_frame(own_frames(task.latest_stack))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import timing
-from mapdoctor.record.observations import Look
+from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Operation, Process, Run, Task
 
 REPORTED_AFTER = 30.0
@@ -18,7 +18,9 @@ def was_cut_short(run: Run, operation: Operation) -> bool:
     failure = operation.ended.failure if operation.ended else None
     if failure:
         return failure.type in ("KeyboardInterrupt", "SystemExit") or run.signalled is not None
-    return not operation.ended and (run.header.door == "attach" or run.signalled is not None or run.ended is not None)
+    return not operation.ended and (
+        run.header.entry_point == "attach" or run.signalled is not None or run.ended is not None
+    )
 
 
 def report_after(run: Run, operation: Operation) -> float:
@@ -47,7 +49,7 @@ def grade(run: Run, operation: Operation, quiet: float, warming_up: bool = False
         return Grade("error", True)
     if warming_up:
         return Grade("note", False)
-    return Grade("error" if quiet >= REPORTED_AFTER or run.header.door == "attach" else "warning", False)
+    return Grade("error" if quiet >= REPORTED_AFTER or run.header.entry_point == "attach" else "warning", False)
 
 
 def quiet_of(task: Task) -> float:
@@ -58,14 +60,18 @@ def quiet_of(task: Task) -> float:
     return last.quiet if task.ended is None or task.ended.progress.calls == last.progress.calls else 0.0
 
 
-def looks_in_stall(task: Task) -> list[Look]:
+def snapshots_in_stall(task: Task) -> list[ProcessSnapshot]:
     last = task.last
-    return [look for look in task.looks if last and quiet_of(task) and look.t >= last.quiet_since]
+    return [snapshot for snapshot in task.snapshots if last and quiet_of(task) and snapshot.t >= last.quiet_since]
 
 
-def looks_in_lull(operation: Operation, looks: list[Look]) -> list[Look]:
-    lull = operation.lull
-    return [look for look in looks if lull and lull.quiet and look.threads and look.t >= lull.quiet_since]
+def snapshots_while_idle(operation: Operation, snapshots: list[ProcessSnapshot]) -> list[ProcessSnapshot]:
+    idle_period = operation.idle_period
+    return [
+        snapshot
+        for snapshot in snapshots
+        if idle_period and idle_period.quiet and snapshot.threads and snapshot.t >= idle_period.quiet_since
+    ]
 
 
 def call_of(operation: Operation, task: Task, row: int | None = None) -> tuple[list[int], tuple[int, int] | None]:

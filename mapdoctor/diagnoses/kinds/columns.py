@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import gates, timing, words
+from mapdoctor.diagnoses.analysis import thresholds, timing, words
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
 
@@ -61,7 +61,7 @@ def _share(operation: Operation, seconds: float, what: str) -> str:
 
 def _encoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding]:
     seconds, workers = timing.breakdown(operation)["writing"], timing.width(operation)
-    if not by_column or not gates.adds_up(operation, seconds, 0.5):
+    if not by_column or not thresholds.adds_up(operation, seconds, 0.5):
         return
     column, own = by_column.most_common(1)[0]
     kind = next(
@@ -119,7 +119,7 @@ def _decoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
     else:
         return
     kind, used = started.columns.get(column, "other"), column in started.mentioned
-    if not gates.adds_up(operation, seconds, 0.5) or (used and kind in ("text", "other")):
+    if not thresholds.adds_up(operation, seconds, 0.5) or (used and kind in ("text", "other")):
         return
     evidence = [_share(operation, seconds, "decoding")]
     if not used:
@@ -157,7 +157,7 @@ def _scattered(operation: Operation) -> Iterator[Finding]:
         # The columns that a batch passes through reach the writer as a piece for each row.
         encoding = sum(sum(each.encode.values()) for each in costs) / workers
         seconds += max(0.0, timing.breakdown(operation)["writing"] - encoding)
-    if not gates.adds_up(operation, seconds, 0.35):
+    if not thresholds.adds_up(operation, seconds, 0.35):
         return
     call = operation.started.reordered_by
     shuffled = operation.sizes is not None and operation.sizes.mapping == "shuffled"

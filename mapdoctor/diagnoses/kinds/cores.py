@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import gates, stacks, timing, words
+from mapdoctor.diagnoses.analysis import stacks, thresholds, timing, words
 from mapdoctor.diagnoses.finding import NOTES, TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
 
@@ -32,13 +32,13 @@ _LONG_MAP_SECONDS = 10
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     tasks = [task for task in operation.tasks if len(task.beats) >= 4]
-    if not tasks or not gates.is_timed(operation) or operation.started.kind == "stream":
+    if not tasks or not thresholds.is_timed(operation) or operation.started.kind == "stream":
         return
     cores, workers = run.header.cores, timing.width(operation)
     threads = statistics.fmean(statistics.median(beat.running for beat in task.beats) for task in tasks)
     seconds = sum(task.seconds for task in operation.tasks)
     waited = sum(task.progress.waited for task in operation.tasks) / workers
-    if threads >= 1.75 and threads * workers >= 1.75 * cores and gates.matters(operation, waited, 0.25, 1.0):
+    if threads >= 1.75 and threads * workers >= 1.75 * cores and thresholds.matters(operation, waited, 0.25, 1.0):
         each = max(1, int(cores // workers))
         limits = f"OMP_NUM_THREADS={each}, torch.set_num_threads({each}) or threadpool_limits({each})"
         yield Finding(

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from itertools import pairwise
 
-from mapdoctor.diagnoses.analysis import gates, stacks, timing, words
+from mapdoctor.diagnoses.analysis import stacks, thresholds, timing, words
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.wire.frames import Frame
@@ -48,7 +48,7 @@ _QUADRATIC = [  # pattern, whether it needs a loop around it, the fix
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     in_function = timing.breakdown(operation)["function"]
-    if gates.matters(operation, in_function, 0.3):
+    if thresholds.matters(operation, in_function, 0.3):
         yield from _decay(run, operation)
         if operation.started.batch_size is not None:
             yield from _superlinear(run, operation, in_function)
@@ -109,7 +109,7 @@ def _superlinear(run: Run, operation: Operation, in_function: float) -> Iterator
         if (
             rows < 50
             or refuted
-            or not gates.matters(operation, lost, 0.3)
+            or not thresholds.matters(operation, lost, 0.3)
             or not (fix or (measured and measured[1] > 2.5))
         ):
             continue
@@ -177,7 +177,7 @@ def _decay(run: Run, operation: Operation) -> Iterator[Finding]:
     lost = statistics.fmean(
         task.progress.function * (1 - costs[0] / statistics.fmean(costs)) for task, costs in rising.items()
     )
-    if not gates.matters(operation, lost, 0.2, 1.0):
+    if not thresholds.matters(operation, lost, 0.2, 1.0):
         return
     costs = max(rising.values(), key=lambda each: each[-1] / each[0])
     where = stacks.hottest_line(operation)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from mapdoctor.diagnoses.analysis import deaths, locks, stacks, stalls, words
 from mapdoctor.diagnoses.finding import Explanation, Finding
-from mapdoctor.record.observations import Look
+from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Process, Run
 from mapdoctor.wire.frames import Frame, user_frame
 
@@ -18,29 +18,29 @@ def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
         for process in list(run.processes.values()):
             if stalls.is_plain_worker(process):
                 pools.setdefault(run.process(process.parent or 0), []).append(process)
-            elif (look := _last_look(process)) and not _has_operation_at(run, process, look, in_operation):
-                yield from _deadlocked_alone(run, process, look)
+            elif (snapshot := _last_look(process)) and not _has_operation_at(run, process, snapshot, in_operation):
+                yield from _deadlocked_alone(run, process, snapshot)
         for parent, workers in pools.items():
             yield from _deadlocked_workers(run, workers)
             yield from _dead_workers(run, parent, workers) or _lost_task(parent, workers)
 
 
-def _last_look(process: Process) -> Look | None:
-    return process.looks[-1] if process.looks and process.looks[-1].threads else None
+def _last_look(process: Process) -> ProcessSnapshot | None:
+    return process.snapshots[-1] if process.snapshots and process.snapshots[-1].threads else None
 
 
-def _has_operation_at(run: Run, process: Process, look: Look, unfinished: set[Process]) -> bool:
+def _has_operation_at(run: Run, process: Process, snapshot: ProcessSnapshot, unfinished: set[Process]) -> bool:
     if process.spawned and process.spawned.op:
         return True
     return (
         process in unfinished
         and any(
-            look in each.looks
-            or any(look in task.looks for task in each.tasks if task.last and task.last.phase != "yielded")
+            snapshot in each.snapshots
+            or any(snapshot in task.snapshots for task in each.tasks if task.last and task.last.phase != "yielded")
             for each in run.operations.values()
             if each.process is process and each.started.kind != "stream"
         )
-    ) or any(look in stalls.looks_in_stall(task) for task in run.tasks.values() if task.process is process)
+    ) or any(snapshot in stalls.snapshots_in_stall(task) for task in run.tasks.values() if task.process is process)
 
 
 def _site(worker: Process) -> Frame | None:
@@ -51,9 +51,9 @@ def _pool_name(worker: Process) -> str:
     return f"the pool started at {site.place}" if (site := _site(worker)) else "a process pool"
 
 
-def _proof(run: Run, process: Process, look: Look, subject: str, pids: list[int]) -> Iterator[Finding]:
-    if thread := stacks.thread_of(look):
-        cause = locks.explain(run, process, look, thread)
+def _proof(run: Run, process: Process, snapshot: ProcessSnapshot, subject: str, pids: list[int]) -> Iterator[Finding]:
+    if thread := stacks.thread_of(snapshot):
+        cause = locks.explain(run, process, snapshot, thread)
         is_fork = cause.kind.startswith("fork-")
         yield Finding(
             cause.kind,
@@ -70,8 +70,8 @@ def _proof(run: Run, process: Process, look: Look, subject: str, pids: list[int]
 
 
 def _waits_for(run: Run, parent: Process, child: Process) -> bool:
-    look = _last_look(parent)
-    main = stacks.thread_of(look) if look else None
+    snapshot = _last_look(parent)
+    main = stacks.thread_of(snapshot) if snapshot else None
     if not main or not main.wait:
         return False
     if main.wait.call == "child":
@@ -80,40 +80,42 @@ def _waits_for(run: Run, parent: Process, child: Process) -> bool:
     return only_child and not main.wait.timed and stacks.has_frame(main.stack[-3:], "/subprocess.py")
 
 
-def _deadlocked_alone(run: Run, process: Process, look: Look) -> Iterator[Finding]:
+def _deadlocked_alone(run: Run, process: Process, snapshot: ProcessSnapshot) -> Iterator[Finding]:
     """A helper that sleeps for ever harms nobody, unless its parent is waiting for it."""
     parent = run.processes.get(process.parent or 0)
     is_main = parent is None or not parent.python or not parent.alive or stalls.is_rank(run, process)
     is_main = is_main and not process.spawned and not process.forked
-    if locks.is_deadlocked(look, in_operation=False) and (is_main or (parent and _waits_for(run, parent, process))):
+    if locks.is_deadlocked(snapshot, in_operation=False) and (is_main or (parent and _waits_for(run, parent, process))):
         rank = f"rank {process.rank}" if stalls.is_rank(run, process) else "the job's main process"
-        yield from _proof(run, process, look, f"{rank if is_main else f'process {process.pid}'} waits", [process.pid])
+        yield from _proof(
+            run, process, snapshot, f"{rank if is_main else f'process {process.pid}'} waits", [process.pid]
+        )
 
 
 def _deadlocked_workers(run: Run, workers: list[Process]) -> Iterator[Finding]:
-    stuck = [(each, look) for each in workers if (look := _last_look(each)) and locks.is_deadlocked(look)]
+    stuck = [(each, snapshot) for each in workers if (snapshot := _last_look(each)) and locks.is_deadlocked(snapshot)]
     if stuck:
         subject = f"{words.count(len(stuck), 'worker')} of {_pool_name(stuck[0][0])} wait{'s' * (len(stuck) == 1)}"
         yield from _proof(run, *stuck[0], subject, [each.pid for each, _ in stuck])
 
 
-def _awaits_idle_pool(parent: Process, workers: list[Process]) -> Look | None:
+def _awaits_idle_pool(parent: Process, workers: list[Process]) -> ProcessSnapshot | None:
     """The parent's look, if it waits for a result while every worker waits for a task."""
-    look = _last_look(parent)
-    main = stacks.thread_of(look) if look else None
-    if not (look and main and main.wait and not main.wait.timed and stacks.has_frame(main.stack[-4:], "/pool.py")):
+    snapshot = _last_look(parent)
+    main = stacks.thread_of(snapshot) if snapshot else None
+    if not (snapshot and main and main.wait and not main.wait.timed and stacks.has_frame(main.stack[-4:], "/pool.py")):
         return None
-    born = [each for each in workers if each.spawned and each.spawned.t < look.t]
-    seen = [_last_look(each) for each in born if not each.gone or each.gone.t > look.t]
+    born = [each for each in workers if each.spawned and each.spawned.t < snapshot.t]
+    seen = [_last_look(each) for each in born if not each.gone or each.gone.t > snapshot.t]
     threads = [stacks.thread_of(found) if found else None for found in seen]
     idle = all(
         thread and stacks.has_frame(stacks.own_frames(thread.stack)[:3], "/queues.py", "get") for thread in threads
     )
-    return look if threads and idle else None
+    return snapshot if threads and idle else None
 
 
 def _dead_workers(run: Run, parent: Process, workers: list[Process]) -> list[Finding]:
-    look = _awaits_idle_pool(parent, workers)
+    snapshot = _awaits_idle_pool(parent, workers)
     # A worker that leaves with status 0 has served its `maxtasksperchild`.
     dead = [(each, death) for each in workers if (death := deaths.death_of(run, each)) and death.status != 0]
     if not dead:
@@ -126,7 +128,9 @@ def _dead_workers(run: Run, parent: Process, workers: list[Process]) -> list[Fin
         fix = 'put the script\'s work under `if __name__ == "__main__":`'
         hang = parent.alive and len(dead) > 2 * max(2, len(workers) - len(dead))
         return [Finding("missing-main-guard", "error", "likely", headline, _site(worker), evidence, fix, hang=hang)]
-    evidence = death.evidence() + ["the pool does not notice, and waits for that worker's task for ever"] * bool(look)
+    evidence = death.evidence() + ["the pool does not notice, and waits for that worker's task for ever"] * bool(
+        snapshot
+    )
     return [
         Finding(
             "worker-died",
@@ -136,22 +140,22 @@ def _dead_workers(run: Run, parent: Process, workers: list[Process]) -> list[Fin
             user_frame(death.crash_stack) or _site(worker),
             evidence or ["its task is lost"],
             death.remedy(),
-            hang=bool(look) and parent.alive,
+            hang=bool(snapshot) and parent.alive,
         )
     ]
 
 
 def _lost_task(parent: Process, workers: list[Process]) -> list[Finding]:
-    look = _awaits_idle_pool(parent, workers)
-    if look is None:
+    snapshot = _awaits_idle_pool(parent, workers)
+    if snapshot is None:
         return []
-    receiving = any(stacks.has_frame(each.stack, "/pool.py", "_handle_results") for each in look.threads)
-    senders = [each for each in look.threads if stacks.has_frame(each.stack, "/pool.py", "_handle_tasks")]
+    receiving = any(stacks.has_frame(each.stack, "/pool.py", "_handle_results") for each in snapshot.threads)
+    senders = [each for each in snapshot.threads if stacks.has_frame(each.stack, "/pool.py", "_handle_tasks")]
     # The task thread may be waiting for the user's own iterable, and the result thread may be in a callback.
-    busy = [each for each in look.threads if each.tid != look.pid and (each.running or user_frame(each.stack))]
+    busy = [each for each in snapshot.threads if each.tid != snapshot.pid and (each.running or user_frame(each.stack))]
     if receiving and (busy or not all(each.stack[-1].function == "_handle_tasks" for each in senders)):
         return []
-    main = stacks.thread_of(look)
+    main = stacks.thread_of(snapshot)
     why = "a worker left in the middle of its task" if receiving else "the pool's thread that receives results has died"
     fix = "do not exit from a task" if receiving else "let the task's result or exception be unpickled: see stderr"
     return [

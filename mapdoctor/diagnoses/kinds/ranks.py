@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from mapdoctor.diagnoses.analysis import stacks, stalls, timing, words
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
-from mapdoctor.record.observations import Look
+from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Operation, Process, Run
 from mapdoctor.wire.frames import user_frame
 
@@ -27,25 +27,25 @@ _MOST_OF_A_JOB = 10.0  # seconds that are worth a warning in a job that does lit
 
 def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
     waits = [
-        (process, look, run.clock(look.t))
+        (process, snapshot, run.clock(snapshot.t))
         for run in runs
         for process in run.processes.values()
         if process.rank is not None and stalls.is_rank(run, process)
-        for look in process.barrier_looks
+        for snapshot in process.barrier_snapshots
     ]
     for run in runs if waits else []:
         for operation in run.operations.values():
             begin = run.clock(operation.started.t)
             during = {
-                process: look
-                for process, look, clock in waits
+                process: snapshot
+                for process, snapshot, clock in waits
                 if process is not operation.process and begin <= clock <= begin + operation.seconds + 1
             }
             if during and operation.started.kind != "stream":
                 yield from _finding(run, operation, during)
 
 
-def _finding(run: Run, operation: Operation, waiting: dict[Process, Look]) -> Iterator[Finding]:
+def _finding(run: Run, operation: Operation, waiting: dict[Process, ProcessSnapshot]) -> Iterator[Finding]:
     timeout, left = operation.started.barrier_timeout, timing.remaining(operation)
     whole = operation.seconds + (left or 0.0)
     too_late = bool(timeout and not operation.succeeded and whole > 0.95 * timeout)

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import blocking, gates, locks, outliers, stacks, stalls, timing, words
+from mapdoctor.diagnoses.analysis import blocking, locks, outliers, stacks, stalls, thresholds, timing, words
 from mapdoctor.diagnoses.analysis.outliers import Outlier
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
@@ -50,10 +50,12 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         are_few = len(group) <= min(_MOST_CALLS, max(3, calls / 20))
         # Even a long map is held up by a call of minutes, and a giant is worth naming while one can still act.
         share = 0.0 if group and group[0].running and group[0].seconds > 10 else 0.25 if lost < 60 else 0.05
-        if stuck or (group and are_few and gates.matters(operation, lost, share, 1.0 if group is oversized else 1.5)):
+        if stuck or (
+            group and are_few and thresholds.matters(operation, lost, share, 1.0 if group is oversized else 1.5)
+        ):
             finding = describe(run, operation, group)
             finding.seconds_lost = lost
-            finding.evidence += [_at_stake(operation, lost), gates.NO_DEADLOCK]
+            finding.evidence += [_at_stake(operation, lost), thresholds.NO_DEADLOCK]
             finding.explains = ("num-proc", "throughput-decay", "superlinear-batch", "oversubscription")
             if stuck and stuck.hang:
                 finding.severity, finding.pids = "error", [each.task.started.pid for each in group if each.running]
@@ -66,11 +68,15 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
 
 def _is_working(run: Run, outlier: Outlier) -> bool:
     """A running call that waits is no slow row, whatever its size."""
-    looks = stalls.looks_in_stall(outlier.task)
-    thread = stacks.thread_of(looks[-1], outlier.task.started.thread) if looks else None
-    if thread is None or blocking.is_computing(looks, thread) or any(each.running for each in looks[-1].threads):
+    snapshots = stalls.snapshots_in_stall(outlier.task)
+    thread = stacks.thread_of(snapshots[-1], outlier.task.started.thread) if snapshots else None
+    if (
+        thread is None
+        or blocking.is_computing(snapshots, thread)
+        or any(each.running for each in snapshots[-1].threads)
+    ):
         return True
-    waits = locks.is_deadlocked(looks[-1]) or (thread.wait is not None and thread.wait.call != "sleep")
+    waits = locks.is_deadlocked(snapshots[-1]) or (thread.wait is not None and thread.wait.call != "sleep")
     return not waits and outlier.seconds < stalls.report_after(run, run.operations[outlier.task.started.op])
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mapdoctor.diagnoses.analysis import gates, timing, words
+from mapdoctor.diagnoses.analysis import thresholds, timing, words
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
 
@@ -25,7 +25,7 @@ _MANY = 5
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
-    if operation.started.kind not in ("map", "filter") or (operation.lull and operation.lull.quiet):
+    if operation.started.kind not in ("map", "filter") or (operation.idle_period and operation.idle_period.quiet):
         return
     parts = timing.breakdown(operation)
     lost = parts["hashing"] + parts["startup"]
@@ -33,7 +33,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     # A tokenizer has to travel, so it is no finding while it takes its usual few seconds.
     avoidable = [each for each in largest if "Tokenizer" not in each[1] and "Processor" not in each[1]]
     is_forked = all(worker.spawned and worker.spawned.method == "fork" for worker in operation.workers)
-    if not gates.matters(
+    if not thresholds.matters(
         operation, lost if is_forked else parts["hashing"] * 2, 0.5, 2.0 if avoidable else _UNEXPLAINED_SECONDS
     ):
         return

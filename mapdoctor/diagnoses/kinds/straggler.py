@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import gates, outliers, stacks, stalls, timing, words
+from mapdoctor.diagnoses.analysis import outliers, stacks, stalls, thresholds, timing, words
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run, Task
 
@@ -98,7 +98,7 @@ def _finding(
     tense = "save" if left else "have saved"
     evidence += [
         f"even shards would {tense} {words.duration(saved)}, or {words.share(saved, whole)}",
-        gates.NO_DEADLOCK,
+        thresholds.NO_DEADLOCK,
     ]
     fix = "shuffle the dataset before the map, if its order does not matter"
     if operation.started.kind == "build":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mapdoctor.diagnoses.analysis import blocking, locks, stacks, stalls, words
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Explanation, Finding
-from mapdoctor.record.observations import Look
+from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.frames import is_user_file, user_frame
 
@@ -38,16 +38,16 @@ EXPLANATIONS = {
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     if operation.succeeded or any(task.running for task in operation.tasks):
         return
-    quiet = operation.lull.quiet if operation.lull else 0.0
-    looks, grade = stalls.looks_in_lull(operation, operation.looks), stalls.grade(run, operation, quiet)
+    quiet = operation.idle_period.quiet if operation.idle_period else 0.0
+    snapshots, grade = stalls.snapshots_while_idle(operation, operation.snapshots), stalls.grade(run, operation, quiet)
     finding = None
-    if operation.looks and all(task.until < operation.looks[-1].t for task in operation.tasks):
+    if operation.snapshots and all(task.until < operation.snapshots[-1].t for task in operation.tasks):
         # These cannot end by themselves, so they are told at once.
-        finding = _import_deadlock(operation, operation.looks[-1]) or _lost_task(operation, operation.looks[-1])
-    if finding is None and looks:
-        finding = _deadlock(run, operation, looks[-1])
+        finding = _import_deadlock(operation, operation.snapshots[-1]) or _lost_task(operation, operation.snapshots[-1])
+    if finding is None and snapshots:
+        finding = _deadlock(run, operation, snapshots[-1])
     if finding is None and grade:
-        finding = _shutdown_hang(operation, looks) or _blocked(run, operation, looks, quiet)
+        finding = _shutdown_hang(operation, snapshots) or _blocked(run, operation, snapshots, quiet)
         finding.severity = grade.severity
     if finding:
         finding.hang = finding.hang or bool(grade and grade.hang)
@@ -56,13 +56,13 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         yield finding
 
 
-def _import_deadlock(operation: Operation, look: Look) -> Finding | None:
-    main = stacks.thread_of(look, operation.started.thread)
+def _import_deadlock(operation: Operation, snapshot: ProcessSnapshot) -> Finding | None:
+    main = stacks.thread_of(snapshot, operation.started.thread)
     waiting = any(
         stacks.has_frame(thread.stack, "/pool.py", "_handle_tasks")
         and stacks.has_frame(thread.stack[-1:], "importlib._bootstrap", "acquire")
         and (thread.still or thread.wait is None)
-        for thread in look.threads
+        for thread in snapshot.threads
     )
     if not (waiting and main and stacks.has_frame(main.stack, "importlib._bootstrap")):
         return None
@@ -82,9 +82,9 @@ def _import_deadlock(operation: Operation, look: Look) -> Finding | None:
     )
 
 
-def _lost_task(operation: Operation, look: Look) -> Finding | None:
+def _lost_task(operation: Operation, snapshot: ProcessSnapshot) -> Finding | None:
     has = {
-        name: any(stacks.has_frame(each.stack, "/pool.py", name) for each in look.threads)
+        name: any(stacks.has_frame(each.stack, "/pool.py", name) for each in snapshot.threads)
         for name in stacks.POOL_THREADS
     }
     if has["_handle_results"] or not has["_handle_tasks"] or "collected" in operation.stages:
@@ -104,11 +104,11 @@ def _lost_task(operation: Operation, look: Look) -> Finding | None:
     return Finding("lost-task", "error", "likely", headline, operation.site, evidence, fix, hang=True)
 
 
-def _deadlock(run: Run, operation: Operation, look: Look) -> Finding | None:
-    thread = stacks.thread_of(look, operation.started.thread)
-    if thread is None or not locks.is_deadlocked(look):
+def _deadlock(run: Run, operation: Operation, snapshot: ProcessSnapshot) -> Finding | None:
+    thread = stacks.thread_of(snapshot, operation.started.thread)
+    if thread is None or not locks.is_deadlocked(snapshot):
         return None
-    cause = locks.explain(run, operation.process, look, thread)
+    cause = locks.explain(run, operation.process, snapshot, thread)
     headline = f"{operation.name} waits for {cause.waits_for}"
     evidence = ["proved: every thread of the process waits with no timeout", *cause.evidence]
     where = user_frame(stacks.own_frames(thread.stack)) or operation.site
@@ -116,21 +116,23 @@ def _deadlock(run: Run, operation: Operation, look: Look) -> Finding | None:
     return Finding(cause.kind, "error", "proved", headline, where, evidence, cause.remedy, stacks=shown, hang=True)
 
 
-def _shutdown_hang(operation: Operation, looks: list[Look]) -> Finding | None:
-    main = stacks.thread_of(looks[-1], operation.started.thread) if looks else None
+def _shutdown_hang(operation: Operation, snapshots: list[ProcessSnapshot]) -> Finding | None:
+    main = stacks.thread_of(snapshots[-1], operation.started.thread) if snapshots else None
     joining = main and stacks.has_frame(main.stack, "/pool.py", "join", "_terminate_pool")
     if not joining and ("collected" not in operation.stages or (main and main.stack)):
         return None
-    last_looks = [found[-1] for worker in operation.workers if (found := stalls.looks_in_lull(operation, worker.looks))]
+    last_looks = [
+        found[-1] for worker in operation.workers if (found := stalls.snapshots_while_idle(operation, worker.snapshots))
+    ]
     done = "has processed every row" if all(task.succeeded for task in operation.tasks) else "is over"
     headline = (
         f"{operation.name} {done}, but waits for {words.count(len(last_looks) or 1, 'worker')} that will not exit"
     )
     finding = Finding("shutdown-hang", "error", "likely", headline, operation.site, [], "")
-    for look in last_looks:
-        own = stacks.thread_of(look)
+    for snapshot in last_looks:
+        own = stacks.thread_of(snapshot)
         exiting = own and stacks.has_frame(own.stack, "/threading.py", "_shutdown")
-        others = [each for each in look.threads if each is not own and each.stack and not locks.only_monitors(each)]
+        others = [each for each in snapshot.threads if each is not own and each.stack and not locks.only_monitors(each)]
         if exiting and others:
             thread = max(others, key=lambda each: bool(user_frame(each.stack)))
             line = user_frame(thread.stack)
@@ -140,7 +142,7 @@ def _shutdown_hang(operation: Operation, looks: list[Look]) -> Finding | None:
             finding.where = line or operation.site
             finding.evidence = [f"{name} is no daemon, and a process waits for such threads before it exits"]
             finding.fix = f"start {name} with daemon=True, or tell it to stop"
-            finding.confidence = "proved" if locks.is_deadlocked(look) else "likely"
+            finding.confidence = "proved" if locks.is_deadlocked(snapshot) else "likely"
             return finding
         if own and own.stack and not finding.stacks:
             finding.stacks = {"stack of a worker": stacks.own_frames(own.stack)}
@@ -157,19 +159,21 @@ def _shutdown_hang(operation: Operation, looks: list[Look]) -> Finding | None:
     return finding
 
 
-def _blocked(run: Run, operation: Operation, looks: list[Look], quiet: float) -> Finding:
+def _blocked(run: Run, operation: Operation, snapshots: list[ProcessSnapshot], quiet: float) -> Finding:
     when = "after its last row" if operation.tasks else "before its first row"
     waits_for_pool = "dispatched" in operation.stages and "collected" not in operation.stages
-    for look in reversed(looks):
-        thread = stacks.thread_of(look, operation.started.thread)
-        if thread and not waits_for_pool and (cause := blocking.explain(run, look, thread)):
+    for snapshot in reversed(snapshots):
+        thread = stacks.thread_of(snapshot, operation.started.thread)
+        if thread and not waits_for_pool and (cause := blocking.explain(run, snapshot, thread)):
             headline = f"{operation.name} has waited {words.duration(quiet)} for {cause.waits_for}, {when}"
             where = user_frame(stacks.own_frames(thread.stack)) or operation.site
             return Finding(cause.kind, "error", "likely", headline, where, cause.evidence, cause.remedy)
     shown = {}
     for process in [operation.process, *operation.workers[:1]]:
-        for look in stalls.looks_in_lull(operation, looks if process is operation.process else process.looks)[-1:]:
-            if (thread := stacks.thread_of(look)) and thread.stack:
+        for snapshot in stalls.snapshots_while_idle(
+            operation, snapshots if process is operation.process else process.snapshots
+        )[-1:]:
+            if (thread := stacks.thread_of(snapshot)) and thread.stack:
                 shown["stack of the parent" if process is operation.process else "stack of a worker"] = (
                     stacks.own_frames(thread.stack)
                 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from mapdoctor.diagnoses.analysis import blocking, locks, outliers, stacks, stalls, words
 from mapdoctor.diagnoses.analysis.locks import Cause
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Explanation, Finding
-from mapdoctor.record.observations import Look
+from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.wire.frames import Frame
 
@@ -96,26 +96,26 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
 
 
 def _examine(run: Run, operation: Operation, task: Task) -> _Stuck | None:
-    quiet, looks = stalls.quiet_of(task), stalls.looks_in_stall(task)
+    quiet, snapshots = stalls.quiet_of(task), stalls.snapshots_in_stall(task)
     exited = task.process.exited
     if not quiet or (task.ended and task.ended.failure and task.ended.failure.type not in stalls.INTERRUPTIONS):
         return None
     if exited and not exited.requested and not run.signalled:
         return None  # it died
     # A proof stands for the whole stall, even where Ctrl-C has since woken the worker.
-    look = next(filter(locks.is_deadlocked, reversed(looks)), looks[-1] if looks else None)
-    thread = stacks.thread_of(look, task.started.thread) if look else None
-    stack = stacks.task_stack(task, look) if look else []
+    snapshot = next(filter(locks.is_deadlocked, reversed(snapshots)), snapshots[-1] if snapshots else None)
+    thread = stacks.thread_of(snapshot, task.started.thread) if snapshot else None
+    stack = stacks.task_stack(task, snapshot) if snapshot else []
     where = stacks.blamed_line(operation, stack)
-    if look and thread and locks.is_deadlocked(look):
-        return _Stuck(locks.explain(run, task.process, look, thread), where, True, stalls.Grade("error", True))
+    if snapshot and thread and locks.is_deadlocked(snapshot):
+        return _Stuck(locks.explain(run, task.process, snapshot, thread), where, True, stalls.Grade("error", True))
     first_call = not task.progress.calls
     grade = stalls.grade(
         run, operation, quiet, warming_up=first_call and not any(each.progress.calls for each in operation.tasks)
     )
     if grade is None:
         return None
-    cause, helper = _cause(run, operation, task, looks) if look and thread else (None, None)
+    cause, helper = _cause(run, operation, task, snapshots) if snapshot and thread else (None, None)
     if cause and cause.kind.startswith("fork-") and cause.certain:
         grade = stalls.Grade("error", grade.hang or operation.started.options.rebalance)
     elif cause and cause.kind == "stuck-row" and outliers.oversized_in(operation, task):
@@ -129,22 +129,24 @@ def _examine(run: Run, operation: Operation, task: Task) -> _Stuck | None:
     return _Stuck(cause, helper or where, False, grade)
 
 
-def _cause(run: Run, operation: Operation, task: Task, looks: list[Look]) -> tuple[Cause | None, Frame | None]:
+def _cause(
+    run: Run, operation: Operation, task: Task, snapshots: list[ProcessSnapshot]
+) -> tuple[Cause | None, Frame | None]:
     """The likely cause, and the line of another thread where it lies there."""
-    look = looks[-1]
-    thread = stacks.thread_of(look, task.started.thread)
+    snapshot = snapshots[-1]
+    thread = stacks.thread_of(snapshot, task.started.thread)
     assert thread
-    for each in [*blocking.helper_threads(look, thread), thread]:
+    for each in [*blocking.helper_threads(snapshot, thread), thread]:
         line = None if each is thread else stacks.blamed_line(operation, each.stack)
-        if blocking.is_computing(looks, each):
-            return _computing(operation, task, looks), line or _hot_line(operation, task)
+        if blocking.is_computing(snapshots, each):
+            return _computing(operation, task, snapshots), line or _hot_line(operation, task)
         # A retry loop is not asleep at every look.
-        for earlier in reversed(looks):
+        for earlier in reversed(snapshots):
             same = next((other for other in earlier.threads if other.tid == each.tid), each)
             if cause := blocking.explain(run, earlier, same, operation.started.is_async):
                 return cause, line or stacks.blamed_line(operation, stacks.task_stack(task, earlier))
-    if locks.waits_on_lock(run, thread) and not any(each.running for each in look.threads):
-        cause = locks.explain(run, task.process, look, thread)
+    if locks.waits_on_lock(run, thread) and not any(each.running for each in snapshot.threads):
+        cause = locks.explain(run, task.process, snapshot, thread)
         return cause if cause.certain or cause.kind != "deadlock" else None, None
     return None, None
 
@@ -154,7 +156,7 @@ def _hot_line(operation: Operation, task: Task) -> Frame | None:
     return stacks.hottest_line(operation, samples) if samples else None
 
 
-def _computing(operation: Operation, task: Task, looks: list[Look]) -> Cause:
+def _computing(operation: Operation, task: Task, snapshots: list[ProcessSnapshot]) -> Cause:
     evidence = ["the call keeps a core busy, so this is no deadlock, and forkserver will not help"]
     if operation.sizes:
         evidence.append(f"the input is of ordinary size; the median row is {words.size(operation.sizes.median)}")

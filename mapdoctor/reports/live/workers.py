@@ -174,7 +174,7 @@ def _joined(row: dict[str, Text], widths: dict[str, int], gap: int) -> Text:
 def _figures(worker: Worker) -> dict[str, Text]:
     task, beat = worker.task, worker.task.last
     active = worker.state in ("working", "quiet", "stuck")
-    counted = task.progress.done > 0 or worker.run.header.door != "attach"
+    counted = task.progress.done > 0 or worker.run.header.entry_point != "attach"
     cpu = _cpu(task) if active else None
     rows = cells.number(task.progress.done) if worker.rows_share is None else cells.percent(worker.rows_share)
     figures = {

@@ -86,7 +86,7 @@ def _rows(verdict: Verdict) -> list[_Row]:
 
 def _is_timed(run: Run) -> bool:
     """Without the probe in the job, as under `attach`, nothing tells the phases apart."""
-    return run.header.door != "attach"
+    return run.header.entry_point != "attach"
 
 
 def _parts(members: list[tuple[Run, Operation]]) -> Counter[str]:
@@ -148,7 +148,7 @@ def _detail(row: _Row) -> Html:
     hangs = [each for each in row.findings if each.severity == "error" or each.hang or each.fork_at_fault]
     stuck = {pid for finding in hangs for pid in finding.pids}
     if hangs and not stuck:  # a finding names only the processes that are still there
-        stuck = {task.started.pid for task in operation.tasks if task.looks and task.last and task.last.quiet > 0.5}
+        stuck = {task.started.pid for task in operation.tasks if task.snapshots and task.last and task.last.quiet > 0.5}
     stacked = guarded(stacks, run, operation, any(finding.fork_at_fault for finding in hangs))
     blamed = [finding.where for finding in row.findings if finding.where and finding.severity != "note"]
     parts = join(

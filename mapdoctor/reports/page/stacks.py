@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from mapdoctor.diagnoses.analysis import words
 from mapdoctor.diagnoses.analysis.stacks import own_frames, thread_of
-from mapdoctor.record.observations import Look, ThreadLook
+from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.run import Operation, Run, Stack, Task
 from mapdoctor.reports.page.markup import Html, join, section, shortened, tag
 from mapdoctor.wire.frames import Frame, is_user_file
@@ -51,20 +51,20 @@ def _last_stacks(task: Task) -> Iterator[Labelled]:
         yield f": raised {task.ended.failure.type}", task.ended.failure.stack
     elif task.process.gone and task.process.gone.crash_stack:
         yield ": crashed", task.process.gone.crash_stack
-    elif task.looks:
-        yield from _threads(task.looks[-1], task.started.thread)
+    elif task.snapshots:
+        yield from _threads(task.snapshots[-1], task.started.thread)
 
 
-def _threads(look: Look, tid: int | None) -> Iterator[Labelled]:
-    working = thread_of(look, tid)
-    for thread in sorted(look.threads, key=lambda thread: thread is not working):
+def _threads(snapshot: ProcessSnapshot, tid: int | None) -> Iterator[Labelled]:
+    working = thread_of(snapshot, tid)
+    for thread in sorted(snapshot.threads, key=lambda thread: thread is not working):
         if thread is working and thread.stack:
             yield _state(thread), thread.stack
         elif any(is_user_file(frame.file) for frame in thread.stack):
             yield f', thread "{thread.name or thread.tid}"{_state(thread)}', thread.stack
 
 
-def _state(thread: ThreadLook) -> str:
+def _state(thread: ThreadSnapshot) -> str:
     wait = thread.wait
     if wait is None:
         return ": running" if thread.running else ""
@@ -73,8 +73,8 @@ def _state(thread: ThreadLook) -> str:
 
 
 def _of_parent(operation: Operation) -> Iterator[Labelled]:
-    if operation.looks and not operation.succeeded and (operation.pooled or not operation.tasks):
-        for state, stack in _threads(operation.looks[-1], operation.started.thread):
+    if operation.snapshots and not operation.succeeded and (operation.pooled or not operation.tasks):
+        for state, stack in _threads(operation.snapshots[-1], operation.started.thread):
             yield f"the main process{state}", own_frames(stack)
 
 

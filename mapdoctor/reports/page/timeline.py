@@ -38,7 +38,7 @@ def timeline(run: Run, operation: Operation, stuck: set[int]) -> Html | None:
     lanes = timing.lanes(operation)
     if not lanes or operation.seconds <= 0:
         return None
-    drawing = _Drawing(operation, min(len(lanes), _MOST_LANES), stuck, phased=run.header.door != "attach")
+    drawing = _Drawing(operation, min(len(lanes), _MOST_LANES), stuck, phased=run.header.entry_point != "attach")
     for index, (worker, tasks) in enumerate(itertools.islice(lanes.items(), _MOST_LANES)):
         drawing.add_lane(index, worker, tasks)
     note = f"the first {_MOST_LANES} of {len(lanes):,} workers" if len(lanes) > _MOST_LANES else None

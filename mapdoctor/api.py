@@ -1,0 +1,203 @@
+"""`mapdoctor.watch()`: the same supervisor as `run`, around a block of code."""
+
+import atexit
+import contextlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from mapdoctor.injob import boot
+from mapdoctor.injob.probe import interruption, session, state
+from mapdoctor.record import folder as run_folder
+from mapdoctor.reports.result import Report, display_in_notebook, empty_report, report_of
+from mapdoctor.supervisor import process
+from mapdoctor.wire import events
+from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.mailbox import Mailbox, Settings
+from mapdoctor.wire.options import Options, resolve
+
+
+def watch(
+    *,
+    out: str | os.PathLike[str] | None = None,
+    stall_after: float | None = None,
+    on_hang: str | None = None,
+    show_data: bool | None = None,
+    rebalance: bool | None = None,
+    start_method: str | None = None,
+    retries: int | None = None,
+    row_timeout: float | None = None,
+    on_bad_row: str | None = None,
+    assume_stateless: bool | None = None,
+    ignore_state: str | Iterable[str] | None = None,
+    resume: str | None = None,
+) -> "Watch":
+    """Diagnose the `datasets` operations inside a `with` block. The keywords are the options of `mapdoctor run`.
+
+    One that is not given comes from the enclosing block or run, or else from its MAPDOCTOR_* variable.
+    """
+    return Watch(dict(locals()))
+
+
+class Watch:
+    """After the block, `report` holds what was found in it."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self._given = given
+        self._exits: list[contextlib.AbstractContextManager[None]] = []
+        self._report: Report | None = None
+
+    @property
+    def report(self) -> Report:
+        if self._report is None:
+            raise MapdoctorError("the report is ready only once the watch() block has ended")
+        return self._report
+
+    def __enter__(self) -> "Watch":
+        block = self._block()
+        block.__enter__()
+        self._exits.append(block)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
+        hang = interruption.undelivered(error)
+        self._exits.pop().__exit__(kind, error, traceback)
+        if hang:
+            raise hang from None
+
+    @contextlib.contextmanager
+    def _block(self) -> Iterator[None]:
+        boot.start_now()
+        options = resolve(self._given, state.active.options if state.active else None)
+        name, pid = state.new_id(), os.getpid()
+        outer = state.active
+        own_folder = options.out and (
+            not outer
+            or (self._given["out"] and os.path.realpath(options.out) != os.path.realpath(outer.settings.folder))
+        )
+        chosen = run_folder.claim(options.out, latest=not outer) if own_folder else None
+        try:
+            scope = _Inner(outer, name, chosen) if outer else _Outer(options, chosen or run_folder.claim(None))
+        except (OSError, MapdoctorError) as error:
+            process.say(f"cannot watch this block ({error}); the job goes on")
+            self._report = empty_report(str(error))
+            yield
+            return
+        scope.probe.blocks[name] = options
+        if options.rebalance:
+            boot.add_rebalancing()
+        failure = None
+        with interruption.allowed(scope.probe) if options.on_hang == "abort" else contextlib.nullcontext():
+            try:
+                yield
+            except BaseException as error:
+                failure = error
+                raise
+            finally:
+                if os.getpid() == pid:  # a forked child may leave the block too
+                    del scope.probe.blocks[name]
+                    self._report = scope.close(failure)
+                    display_in_notebook(self._report)
+
+
+def _read_report(mailbox: Mailbox, name: str, folder: Path | None, answered: bool) -> Report:
+    source = Path(mailbox.path("report", name))
+    try:
+        if answered:
+            page = source / "report.html"
+            html = page.read_text("utf-8") if page.exists() else None
+            return report_of(json.loads((source / "report.json").read_bytes()), folder, html)
+    except (OSError, ValueError):
+        pass
+    finally:
+        shutil.rmtree(source, ignore_errors=True)
+    process.say("the supervisor gave no report; the job goes on")
+    return empty_report("the supervisor gave no report")
+
+
+def _in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+class _Outer:
+    """A block that has a run of its own."""
+
+    def __init__(self, options: Options, folder: Path) -> None:
+        self._supervisor = _supervisor()
+        self._folder = folder
+        notebook = _in_notebook()
+        program = "notebook" if notebook else os.path.basename(sys.argv[0] if sys.argv else "")
+        identity = process.identity_of([] if notebook else sys.argv)
+        helpers = [self._supervisor.pid]
+        settings = Settings("watch", os.getpid(), str(self._folder), options, program, identity, notebook, helpers)
+        self._mailbox = process.open_mailbox(settings)
+        probe = session.start(self._mailbox.folder)
+        assert probe
+        self.probe = probe
+        self._supervisor.supervise(self._mailbox)
+        variables = boot.environment_for(self._mailbox.folder)
+        self._variables = {name: (os.environ.get(name), value) for name, value in variables.items()}
+        os.environ.update(variables)
+
+    def close(self, failure: BaseException | None) -> Report:
+        try:
+            if isinstance(failure, KeyboardInterrupt) or self.probe.interrupted:
+                self._mailbox.emit(events.Signalled("abort" if self.probe.interrupted else "SIGINT"))
+            self._mailbox.emit(events.JobEnded(int(failure is not None)))
+            return _read_report(self._mailbox, "", self._folder, self._supervisor.wait_for(self._mailbox, "end"))
+        finally:
+            session.stop()
+            process.remove_mailbox(self._mailbox)
+            for name, (before, ours) in self._variables.items():
+                if os.environ.get(name) == ours:
+                    os.environ.pop(name) if before is None else os.environ.update({name: before})
+
+
+class _Inner:
+    """A block inside another, or inside `mapdoctor run`, whose supervisor it shares."""
+
+    def __init__(self, probe: state.Probe, name: str, out: Path | None) -> None:
+        self.probe = probe
+        self._name = name
+        self._out = out
+
+    def close(self, failure: BaseException | None) -> Report:
+        mailbox, settings = self.probe.mailbox, self.probe.settings
+        mailbox.emit(events.BlockEnded(self._name, str(self._out) if self._out else None, _in_notebook()))
+        answered = process.wait_for(mailbox, self._name, lambda: process.is_running(settings.helpers[0]))
+        return _read_report(mailbox, self._name, self._out or Path(settings.folder), answered)
+
+
+_kept: tuple[object, process.SupervisorProcess] | None = None
+
+
+def _supervisor() -> process.SupervisorProcess:
+    """One process serves block after block, so that entering again costs little. It sleeps in between."""
+    global _kept
+    stderr = None
+    with contextlib.suppress(OSError):
+        stderr = os.fstat(2)[:3]
+    owner = (os.getpid(), stderr, os.getcwd(), [each for each in os.environ.items() if _concerns_supervisor(each[0])])
+    if _kept and not (_kept[0] == owner and _kept[1].is_idle()):
+        _dismiss()
+    if _kept is None:
+        _kept = (owner, process.SupervisorProcess())
+    return _kept[1]
+
+
+def _concerns_supervisor(variable: str) -> bool:
+    return variable in ("NO_COLOR", "XDG_CACHE_HOME", "MAPDOCTOR_PY_SPY")
+
+
+@atexit.register
+def _dismiss() -> None:
+    global _kept
+    if _kept and _kept[1].parent == os.getpid():
+        _kept[1].close()
+    _kept = None

@@ -1,0 +1,1 @@
+"""All that runs inside the user's processes. It imports only `wire`."""

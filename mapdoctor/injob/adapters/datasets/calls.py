@@ -1,0 +1,209 @@
+"""Hooks around the calls that users make, in the parent: map, filter, save_to_disk and the builders."""
+
+import functools
+import inspect
+import itertools
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mapdoctor.injob.adapters.datasets import storage
+from mapdoctor.injob.probe import captured, fingerprints, measures, operations, state
+from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.probe.tasks import Assigned
+from mapdoctor.wire import events
+from mapdoctor.wire.frames import stack_of, user_frame
+
+_SLOW_START_SECONDS = 0.5
+_REORDERING_CALLS = ("shuffle", "sort", "train_test_split", "shard", "select")
+
+
+def install(probe: state.Probe, datasets: Any) -> None:
+    wrap, builder = probe.patches.wrap, datasets.DatasetBuilder
+    for name, kind in (("map", "map"), ("filter", "filter"), ("save_to_disk", "save")):
+        wrap(datasets.Dataset, name, functools.partial(_operation, probe, kind, _announce_transform))
+    wrap(builder, "__init__", functools.partial(_operation, probe, "open", _announce_builder))
+    wrap(builder, "download_and_prepare", functools.partial(_operation, probe, "build", _announce_builder))
+    for module in (datasets.arrow_dataset, datasets.builder):
+        wrap(module, "iflatmap_unordered", _pooled)
+    wrap(builder, "as_dataset", functools.partial(_noting_sources, probe))
+    wrap(datasets.Dataset, "_new_dataset_with_indices", functools.partial(_noting_reordering, probe))
+    for module in (datasets.arrow_dataset, datasets.fingerprint):
+        wrap(module, "update_fingerprint", _timed_hashing)
+    wrap(datasets.fingerprint, "generate_random_fingerprint", _noting_failed_hash)
+
+
+def _operation(probe: state.Probe, kind: str, announce: Callable[..., None], original: Any) -> Any:
+    signature = inspect.signature(original)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        outer = operations.current()
+        is_filters_own_map = kind == "map" and outer and outer.kind == "filter" and outer.shards is None
+        if state.active is not probe or is_filters_own_map:
+            return original(*args, **kwargs)
+        try:
+            arguments = signature.bind(*args, **kwargs).arguments
+        except TypeError:
+            arguments = None  # stock raises its own TypeError
+        operation = None
+        if arguments is not None:
+            with probe.guard():
+                candidate = Operation(probe, kind)
+                announce(candidate, arguments)
+                operation = candidate
+        if operation is None or arguments is None:
+            return original(*args, **kwargs)
+        with operation.running():
+            result = original(*args, **kwargs)
+            if kind in ("map", "filter"):
+                with probe.guard():
+                    _after_transform(operation, arguments, result)
+            return result
+
+    return wrapper
+
+
+def _announce_transform(operation: Operation, arguments: dict[str, Any]) -> None:
+    dataset = operation.dataset = arguments["self"]
+    function, columns = arguments.get("function"), storage.column_kinds(dataset._info.features)
+    capture = captured.Capture(function, arguments.get("fn_kwargs"))
+    named = arguments.get("input_columns") or capture.words()
+    in_files = bool(dataset.cache_files or arguments.get("cache_file_name")) and not arguments.get("keep_in_memory")
+
+    def weigh() -> None:
+        operation.weigh = lambda: None
+        weights = [(name, type(each).__name__, captured.estimated_bytes(each)) for name, each in capture.values.items()]
+        if not dataset.cache_files:
+            weights.append(("the dataset itself", "Dataset", dataset.data.nbytes))
+        operation.mailbox.emit(events.Captured(operation.id, sorted(weights, key=lambda each: -each[2])[:3]))
+
+    operation.weigh = weigh
+    operation.measure = lambda sizes: measures.send_sizes(operation, storage.layout_of(dataset), sizes)
+    operation.announce(
+        function=captured.name_of(function),
+        definition=captured.definition_of(function),
+        rows=len(dataset),
+        num_proc=_whole(arguments.get("num_proc")) or None,
+        batch_size=_whole(arguments.get("batch_size", 1000)) if arguments.get("batched") else None,
+        split=str(dataset.split) if dataset.split is not None else None,
+        key=_key_in_dict(dataset),
+        columns=columns,
+        mentioned=[name for name in columns if name in ([named] if isinstance(named, str) else named)],
+        is_async=inspect.iscoroutinefunction(function),
+        on_disk=in_files or operation.kind == "save",
+        reordered_by=storage.reordering_of(dataset),
+    )
+
+
+def _key_in_dict(dataset: Any) -> str | None:
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 8):
+        if frame.f_code.co_filename.endswith("/dataset_dict.py") and isinstance(
+            owner := frame.f_locals.get("self"), dict
+        ):
+            return next((str(key) for key, each in owner.items() if each is dataset), None)
+    return None
+
+
+def _whole(value: Any) -> int:
+    return max(0, int(value)) if hasattr(value, "__index__") else 0
+
+
+def _announce_builder(operation: Operation, arguments: dict[str, Any]) -> None:
+    builder = arguments["self"]
+    generator = getattr(getattr(builder, "config", None), "generator", None)
+    operation.announce(
+        function=captured.name_of(generator) or type(builder).__name__.lower(),
+        definition=captured.definition_of(generator),
+        num_proc=_whole(arguments.get("num_proc")) or None,
+        on_disk=True,
+    )
+
+
+def _after_transform(operation: Operation, arguments: dict[str, Any], result: Any) -> None:
+    datasets = sys.modules["datasets"]
+    if operation.kind == "filter" and operation.callers:
+        storage.note_reordering(result, operation.callers[-1]._replace(function="filter"))
+    wants_cache = datasets.is_caching_enabled() and arguments.get("load_from_cache_file") is not False
+    named_by_user = arguments.get("cache_file_name") or arguments.get("new_fingerprint")
+    if wants_cache and not named_by_user and operation.dataset.cache_files and not arguments.get("keep_in_memory"):
+        output = storage.output_table(result, operation.kind)
+        if event := fingerprints.describe(operation, arguments, result, output, datasets.fingerprint.Hasher.hash):
+            operation.mailbox.emit(event)
+
+
+def _pooled(original: Any) -> Any:
+    def wrapper(pool: Any, func: Any, *, kwargs_iterable: Any, **more: Any) -> Iterator[Any]:
+        operation = operations.current()
+        if operation is None:
+            yield from original(pool, func, kwargs_iterable=kwargs_iterable, **more)
+            return
+
+        def jobs() -> Iterator[Any]:
+            count = 0
+            for kwargs in kwargs_iterable:
+                count += 1
+                yield kwargs
+            operation.dispatched(count)
+
+        results = original(pool, Assigned(operation.operation_ref, func), kwargs_iterable=jobs(), **more)
+        for first in results:
+            _weigh_if_slow(operation, time.monotonic() - operation.started)
+            yield first
+            break
+        yield from results
+        operation.collected()
+
+    return wrapper
+
+
+def _weigh_if_slow(operation: Operation, seconds: float) -> None:
+    if seconds > _SLOW_START_SECONDS:
+        with operation.probe.guard():
+            operation.weigh()
+
+
+def _timed_hashing(original: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        operation, started = operations.current(), time.monotonic()
+        fingerprint = original(*args, **kwargs)
+        if operation and operation.shards is None:
+            operation.hashed(time.monotonic() - started)
+            _weigh_if_slow(operation, operation.hashing)
+        return fingerprint
+
+    return wrapper
+
+
+def _noting_failed_hash(original: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (operation := operations.current()) and sys._getframe(1).f_code.co_name == "update_fingerprint":
+            operation.hash_failed = True
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
+def _noting_sources(probe: state.Probe, original: Any) -> Any:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        with probe.guard():
+            storage.note_builder(self)
+        return result
+
+    return wrapper
+
+
+def _noting_reordering(probe: state.Probe, original: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        with probe.guard():
+            stack = stack_of(sys._getframe())
+            if call := user_frame(stack):
+                names = [frame.function for frame in stack[stack.index(call) + 1 :]]
+                name = next((name for name in names if name in _REORDERING_CALLS), "select")
+                storage.note_reordering(result, call._replace(function=name))
+        return result
+
+    return wrapper

@@ -1,0 +1,107 @@
+"""What a `Dataset` holds, and where its rows came from."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from mapdoctor.wire.frames import Frame
+from mapdoctor.wire.mailbox import Layout, Segment
+
+_MEDIA = ("Image", "Audio", "Video", "Pdf", "Nifti")
+_reorderings: dict[int, Frame] = {}  # by the id of the mapping's Arrow table, which copies of a Dataset share
+_splits: dict[str, tuple[int, int, list[str]]] = {}  # Arrow file -> its first row in the split, split's rows, sources
+
+
+def column_kinds(features: Any) -> dict[str, str]:
+    def kind_of(feature: Any) -> str:
+        text = repr(feature)
+        if media := next((name for name in _MEDIA if f"{name}(" in text and "decode=False" not in text), None):
+            return media
+        if hasattr(feature, "feature") or isinstance(feature, list):
+            return "list"
+        return "text" if "string" in str(getattr(feature, "dtype", "")) else "other"
+
+    return {str(name): kind_of(feature) for name, feature in list((features or {}).items())[:200]}
+
+
+def has_mapping(dataset: Any) -> bool:
+    return dataset._indices is not None
+
+
+def is_read_lazily(dataset: Any) -> bool:
+    """Whether a map only slices out each row, and leaves all reading to the function."""
+    return dataset._format_type is None and not has_mapping(dataset)
+
+
+def output_table(result: Any, kind: str) -> Any:
+    return result._indices.table if kind == "filter" and has_mapping(result) else result.data.table
+
+
+def note_reordering(dataset: Any, call: Frame) -> None:
+    if has_mapping(dataset):
+        table = dataset._indices.table
+        if id(table) not in _reorderings:
+            weakref.finalize(table, _reorderings.pop, id(table), None).atexit = False
+        _reorderings[id(table)] = call
+
+
+def reordering_of(dataset: Any) -> Frame | None:
+    return _reorderings.get(id(dataset._indices.table)) if has_mapping(dataset) else None
+
+
+def note_builder(builder: Any) -> None:
+    """Remember which data files lie behind the builder's Arrow files."""
+    for name, split in (builder.info.splits or {}).items():
+        sources = [str(file).partition("?")[0] for file in (builder.config.data_files or {}).get(name, [])]
+        stem, lengths, first = os.path.join(builder.cache_dir, f"{builder.dataset_name}-{name}"), split.shard_lengths, 0
+        for index, length in enumerate(lengths or [split.num_examples]):
+            suffix = f"-{index:05d}-of-{len(lengths):05d}" if lengths else ""
+            _splits[os.path.abspath(f"{stem}{suffix}.arrow")] = (first, split.num_examples, sources[:1000])
+            first += length
+
+
+def layout_of(dataset: Any) -> Layout:
+    layout = Layout([])
+    for block in _blocks(dataset.data):
+        file, position = getattr(block, "path", None), 0
+        for name, args, kwargs in getattr(block, "replays", []):
+            if name == "slice":
+                position += args[0] if args else kwargs.get("offset", 0)
+            elif name == "filter":
+                file = None
+        in_split = None
+        if file in _splits:
+            first, rows, sources = _splits[file]
+            if not layout.split_rows or sources == layout.data_files:
+                in_split, layout.split_rows, layout.data_files = first + position, rows, sources
+        layout.segments.append(Segment(len(block), file, int(position), in_split))
+    return layout
+
+
+def _blocks(table: Any) -> Iterator[Any]:
+    for side_by_side in getattr(table, "blocks", [[table]]):
+        yield side_by_side[0]
+
+
+def input_files(gen_kwargs: Any) -> list[tuple[str, int]]:
+    """The local files among a builder job's arguments. Other arguments may be data, and are left alone."""
+
+    def leaves(value: Any, depth: int) -> Iterator[Any]:
+        if isinstance(value, list | tuple) and depth:
+            for item in list.__iter__(value) if isinstance(value, list) else value:
+                yield from leaves(item, depth - 1)
+        elif type(value).__name__ == "FilesIterable" and depth:
+            yield from leaves(list(value.args[:1]), depth)
+        else:
+            yield value
+
+    found = {}
+    for number, leaf in enumerate(leaves(list(gen_kwargs.values()), 5)):
+        if number > 1000:
+            return []
+        with contextlib.suppress(OSError, ValueError):
+            if isinstance(leaf, str | os.PathLike) and os.path.isfile(leaf):
+                found[str(leaf)] = os.path.getsize(leaf)
+    return list(found.items())

@@ -1,0 +1,100 @@
+"""Hooks around streaming maps and filters. Each pass over one is an operation with a single task."""
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mapdoctor.injob.probe import captured, operations, state
+from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.probe.tasks import Task
+from mapdoctor.wire.frames import Frame
+from mapdoctor.wire.heartbeat import ASIDE, YIELDED
+
+# Where each function was handed to `map`. Iterables are copied freely, but keep their function.
+_declared: "weakref.WeakKeyDictionary[Any, list[Frame]]" = weakref.WeakKeyDictionary()
+
+
+def install(probe: state.Probe, datasets: Any) -> None:
+    module = datasets.iterable_dataset
+    for iterable in (module.MappedExamplesIterable, module.FilteredExamplesIterable):
+        for name in ("_iter", "_iter_arrow"):
+            # Newer filters inherit the map's loop, and only pass its output on.
+            if iterable is module.MappedExamplesIterable or not issubclass(iterable, module.MappedExamplesIterable):
+                probe.patches.wrap(iterable, name, functools.partial(_streamed, probe))
+    for name in ("map", "filter"):
+        probe.patches.wrap(module.IterableDataset, name, functools.partial(_noting_call, probe))
+
+
+def _noting_call(probe: state.Probe, original: Any) -> Any:
+    def wrapper(dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        function = args[0] if args else kwargs.get("function")
+        if inspect.isfunction(function) or isinstance(function, functools.partial):
+            with probe.guard():
+                _declared[function] = operations.user_callers(probe)
+        return original(dataset, *args, **kwargs)
+
+    return wrapper
+
+
+def _streamed(probe: state.Probe, original: Any) -> Any:
+    def wrapper(iterable: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        watched = None
+        if state.active is probe:
+            with probe.guard():
+                watched = _watch(probe, iterable)
+        if watched is None:
+            yield from original(iterable, *args, **kwargs)
+            return
+        operation, task, view = watched
+        slots, error = task.slots, None
+        task.start()
+        try:
+            for item in original(view, *args, **kwargs):
+                slots[ASIDE] = YIELDED  # the consumer's time is not the map's
+                yield item
+                slots[ASIDE] = 0.0
+        except BaseException as raised:
+            error = None if isinstance(raised, GeneratorExit) else raised
+            raise
+        finally:
+            if not sys.is_finalizing():
+                task.end(error)
+                operation.end(error)
+
+    return wrapper
+
+
+def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | None:
+    function = getattr(iterable, "mask_function", iterable.function)
+    inner = function.func if isinstance(function, functools.partial) else function
+    if str(getattr(inner, "__module__", "")).startswith("datasets."):
+        return None  # renaming a column and the like
+    operation = Operation(probe, "stream")
+    if inspect.isfunction(function) or isinstance(function, functools.partial):
+        operation.callers = _declared.get(function, operation.callers)
+    operation.announce(
+        function=captured.name_of(function),
+        definition=captured.definition_of(function),
+        batch_size=max(0, iterable.batch_size or 0) if iterable.batched else None,
+        is_async=inspect.iscoroutinefunction(function),
+    )
+    task = Task(probe, operation.operation_ref, step=0 if iterable.batched else 1)
+    timed = task.timed(iterable.function, _batch_rows if iterable.batched else None)
+    # A twin that shares all state but the function, so that the user's object pickles and hashes as before.
+    view = object.__new__(_twin_class(iterable.__class__))
+    view.__dict__ = iterable.__dict__
+    view.function = timed
+    return operation, task, view
+
+
+@functools.cache
+def _twin_class(kind: type) -> Any:
+    return type(kind.__name__, (kind,), {"__slots__": ("function",)})
+
+
+def _batch_rows(batch: Any) -> int:
+    column = next(iter(batch.values()), ()) if isinstance(batch, Mapping) else batch
+    return len(column) if hasattr(column, "__len__") else 1

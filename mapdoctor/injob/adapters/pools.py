@@ -1,0 +1,60 @@
+"""Reports the processes that `multiprocessing` and `multiprocess` start, and their ends, which only a parent sees."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from mapdoctor.injob.probe import operations
+from mapdoctor.injob.probe.state import Probe
+from mapdoctor.wire import events
+
+_POOL_LOOPS = ("worker", "_process_worker")
+
+
+def install(probe: Probe) -> None:
+    for package in ("multiprocessing", "multiprocess"):
+        for method in ("fork", "forkserver"):  # spawn inherits all of it from fork
+            name = f"{package}.popen_{method}"
+            probe.when_imported(name, functools.partial(_hook, probe, name))
+
+
+def _hook(probe: Probe, module: str) -> None:
+    popen = sys.modules[module].Popen
+
+    def report_start(original: Any) -> Any:
+        def wrapper(self: Any, process: Any) -> None:
+            is_worker = getattr(getattr(process, "_target", None), "__name__", "") in _POOL_LOOPS
+            original(self, process)
+            with probe.guard():
+                operation = operations.current()
+                event = events.Spawned(self.pid, os.getpid(), "worker" if is_worker else "other", self.method)
+                if operation:
+                    event.op = operation.id
+                elif is_worker:
+                    event.callers = operations.user_callers(probe)
+                probe.mailbox.emit(event)
+
+        return wrapper
+
+    def report_exit(original: Any) -> Any:
+        def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+            known = self.returncode is not None
+            status = original(self, *args, **kwargs)
+            if status is not None and not known:
+                probe.mailbox.emit(events.Exited(self.pid, status, -status in vars(self).get("_signals_sent", ())))
+            return status
+
+        return wrapper
+
+    def note_request(original: Any) -> Any:
+        def wrapper(self: Any, number: int) -> None:
+            vars(self).setdefault("_signals_sent", set()).add(number)
+            original(self, number)
+
+        return wrapper
+
+    probe.patches.wrap(popen, "poll", report_exit)
+    if module.endswith("_fork"):
+        probe.patches.wrap(popen, "__init__", report_start)
+        probe.patches.wrap(popen, "_send_signal", note_request)

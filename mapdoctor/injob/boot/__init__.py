@@ -1,0 +1,59 @@
+"""Starts the probe, and `rebalance` where it is wanted, in a process of the job.
+
+Until the job imports `datasets` or starts a process, only this module and its import hook are loaded.
+"""
+
+import os
+import sys
+
+from mapdoctor.injob.probe.imports import when_imported
+
+SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+MAILBOX_VARIABLE = "_MAPDOCTOR_MAILBOX"
+_TRIGGERS = ("datasets", "multiprocessing.popen_fork", "multiprocess.popen_fork")
+
+
+def environment_for(mailbox: str) -> dict[str, str]:
+    """The variables that make a new Python process report to this exchange."""
+    others = os.environ.get("PYTHONPATH")
+    return {MAILBOX_VARIABLE: mailbox, "PYTHONPATH": SITE_FOLDER + (os.pathsep + others if others else "")}
+
+
+def start_from_environment() -> None:
+    mailbox = os.environ.get(MAILBOX_VARIABLE, "")
+    if not mailbox:
+        return
+    try:  # tells the supervisor that hooks will follow
+        os.close(os.open(os.path.join(mailbox, f"started-{os.getpid()}"), os.O_WRONLY | os.O_CREAT, 0o600))
+    except OSError:
+        return
+    for name in _TRIGGERS:
+        when_imported(name, start_now)
+
+
+def start_now() -> None:
+    """Join the run that this process belongs to, if any."""
+    from mapdoctor.injob.probe import session, state
+
+    mailbox = os.environ.get(MAILBOX_VARIABLE)
+    if mailbox and state.active is None and (started := session.start(mailbox)) and started.options.rebalance:
+        add_rebalancing()
+
+
+def add_rebalancing() -> None:
+    """Put `rebalance` on top of the active probe's hooks, once `datasets` is there."""
+    from mapdoctor.injob.probe import state
+
+    active = state.active
+    if active is None or active.rebalancing:
+        return
+    active.rebalancing = True
+
+    def install() -> None:
+        if "datasets.arrow_dataset" in sys.modules:
+            from mapdoctor.injob import engine
+
+            if hasattr(engine, "install"):  # not in the fork server, where `rebalance` is what imports datasets
+                engine.install(active.patches)
+
+    active.when_imported("datasets", install)

@@ -1,0 +1,60 @@
+"""Digests of what went into a fingerprint, which can later show why a long map missed the cache."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from mapdoctor.injob.probe.captured import Capture
+from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.wire import events
+
+_LONG_SECONDS = 1.0
+_SHARE_TO_SPEND = 0.05
+_SAMPLED_ROWS = 16
+_NOT_SETTINGS = ("self", "function", "fn_kwargs", "desc", "num_proc")
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
+
+
+def describe(
+    operation: Operation, arguments: dict[str, Any], result: Any, output: Any, hash_value: Callable[[Any], str]
+) -> events.Fingerprinted | None:
+    """`output` is the Arrow table that the operation wrote."""
+    seconds = time.monotonic() - operation.started
+    if seconds - operation.hashing < _LONG_SECONDS or not operation.callers:
+        return None
+    capture = Capture(arguments.get("function"), arguments.get("fn_kwargs"))
+    code = [
+        (each.co_code, each.co_names, [c for c in each.co_consts if isinstance(c, str | bytes | int | float)])
+        for each in capture.codes
+    ]
+    settings = sorted((name, repr(value)) for name, value in arguments.items() if name not in _NOT_SETTINGS)
+    step = max(1, output.num_rows // _SAMPLED_ROWS)
+    rows = (output.slice(row, 1) for row in range(0, output.num_rows, step))
+    sample = [row.to_pylist() if row.nbytes < 100_000 else row.nbytes for row in rows]
+    event = events.Fingerprinted(
+        operation.id,
+        fingerprint=result._fingerprint,
+        input=operation.dataset._fingerprint,
+        code=_digest(code, settings),
+        output=_digest(output.num_rows, sample),
+        seconds=seconds,
+    )
+    # Hashing the parts costs about what hashing the whole did.
+    if operation.hash_failed or operation.hashing < max(0.3, seconds * _SHARE_TO_SPEND):
+        words = capture.words()
+        for name, value in capture.values.items():
+            try:
+                event.values[name] = _digest(hash_value(value))
+            except Exception:
+                event.unhashable += [name] if operation.hash_failed else []
+            if isinstance(value, int | float | str | None):
+                event.settings.append(name)
+            if "." in name and name.rpartition(".")[2] not in words:
+                event.unread.append(name)
+    if operation.hash_failed and not event.unhashable:
+        event.unhashable.append("the function")
+    return event

@@ -1,0 +1,153 @@
+"""An operation as its parent process sees it: from the call of map to its return."""
+
+import contextlib
+import linecache
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mapdoctor.injob.probe import state
+from mapdoctor.wire import events
+from mapdoctor.wire.frames import Frame, is_user_file, stack_of, stack_of_traceback
+from mapdoctor.wire.options import Options
+
+_here = threading.local()
+
+
+@dataclass(frozen=True)
+class OperationRef:
+    """Tells a worker which operation it works for. Unpickling it starts the probe, whatever the start method."""
+
+    mailbox: str
+    op: str
+    options: Options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (self.mailbox, self.op, self.options)
+
+
+def _attach(mailbox: str, op: str, options: Options) -> OperationRef:
+    from mapdoctor.injob.probe import session
+
+    session.start(mailbox)
+    return OperationRef(mailbox, op, options)
+
+
+class Operation:
+    def __init__(self, probe: state.Probe, kind: str, dataset: Any = None) -> None:
+        self.probe = probe
+        self.mailbox = probe.mailbox
+        self.options = probe.options
+        self.id = state.new_id()
+        self.operation_ref = OperationRef(probe.mailbox.folder, self.id, self.options)
+        self.kind = kind
+        self.dataset = dataset
+        self.callers = user_callers(probe)
+        self.started = time.monotonic()
+        self.hashing = 0.0
+        self.hash_failed = False
+        self.shards: int | None = None  # known once the work has begun
+        self.measure: Callable[[Any], None] = lambda sizes: None
+        self.weigh: Callable[[], None] = lambda: None
+        self._pid = os.getpid()
+
+    def announce(self, **details: Any) -> None:
+        self.mailbox.emit(
+            events.OperationStarted(
+                self.id,
+                self._pid,
+                self.kind,
+                self.callers,
+                thread=threading.get_native_id(),
+                options=self.options,
+                blocks=list(self.probe.blocks),
+                barrier_timeout=_barrier_timeout(),
+                t=self.started,
+                **details,
+            )
+        )
+
+    def hashed(self, seconds: float) -> None:
+        self.hashing += seconds
+        if seconds > 0.01:
+            self.mailbox.emit(events.Stage(self.id, "hashed", self.hashing))
+
+    def dispatched(self, shards: int, sizes: Any = None) -> None:
+        """The work is with a pool, so the parent is free to measure the rows."""
+        self.mailbox.emit(events.Stage(self.id, "dispatched", self.hashing, shards))
+        self.begin(shards, sizes)
+
+    def begin(self, shards: int = 1, sizes: Any = None) -> None:
+        if self.shards is None:
+            self.shards = shards
+            with self.probe.guard():
+                self.measure(sizes)
+
+    def collected(self) -> None:
+        self.mailbox.emit(events.Stage(self.id, "collected"))
+
+    def end(self, error: BaseException | None) -> None:
+        if os.getpid() == self._pid:
+            self.mailbox.emit(events.OperationEnded(self.id, failure_of(error, self.options)))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        outer, _here.operation = current(), self
+        try:
+            yield
+        except BaseException as error:
+            # While it unwinds, datasets may replace our HangError with a TimeoutError of its own.
+            hang, self.probe.hang = self.probe.hang, None if outer is None else self.probe.hang
+            self.end(hang or error)
+            if hang and error is not hang:
+                raise hang from None
+            raise
+        else:
+            self.end(None)
+        finally:
+            _here.operation = outer
+
+
+def current() -> Operation | None:
+    """The operation that this thread is running. A forked worker does not inherit its parent's."""
+    operation: Operation | None = getattr(_here, "operation", None)
+    return operation if operation and operation._pid == os.getpid() else None
+
+
+def failure_of(error: BaseException | None, options: Options) -> events.Failure | None:
+    if error is None:
+        return None
+    # Builders wrap what the user's generator raised.
+    if type(error).__name__ == "DatasetGenerationError" and error.__cause__:
+        error = error.__cause__
+    failure = events.Failure(type(error).__name__, stack_of_traceback(error.__traceback__))
+    if options.show_data:
+        with contextlib.suppress(Exception):
+            failure.message = str(error)[:300]
+    return failure
+
+
+def user_callers(probe: state.Probe) -> list[Frame]:
+    _send_cells(probe)
+    return [frame for frame in stack_of(sys._getframe()) if is_user_file(frame.file)][-12:]
+
+
+def _send_cells(probe: state.Probe) -> None:
+    for file, entry in list(linecache.cache.items()):
+        if len(entry) == 4 and entry[1] is None and file not in probe.cells_sent:
+            probe.cells_sent.add(file)
+            if is_user_file(file) and not os.path.exists(file):
+                probe.mailbox.emit(events.Cell(file, "".join(entry[2])))
+
+
+def _barrier_timeout() -> float | None:
+    distributed = sys.modules.get("torch.distributed")
+    with contextlib.suppress(Exception):
+        if distributed and distributed.is_initialized():
+            group = distributed.group.WORLD
+            return float(min(group._get_backend(kind).options._timeout.total_seconds() for kind in group._device_types))
+    return None

@@ -1,0 +1,77 @@
+"""Starts and stops the probe in this process."""
+
+import os
+import sys
+
+from mapdoctor.injob.adapters import pools
+from mapdoctor.injob.probe import access, forks, imports, state
+from mapdoctor.wire import debug, events
+from mapdoctor.wire.mailbox import Mailbox, Settings
+
+_LIBRARIES = ("datasets", "multiprocess", "pyarrow", "tokenizers", "transformers", "torch")
+_fork_hooks_registered = False
+
+
+def start(folder: str) -> state.Probe | None:
+    """Report to this exchange from now on. None if its supervisor has finished."""
+    if state.active and state.active.mailbox.folder == folder:
+        return state.active
+    mailbox = Mailbox(folder)
+    settings = mailbox.fetch(Settings)
+    if settings is None:
+        return None
+    if state.active:  # a fork server that outlived the run in which it was started
+        stop()
+    debug.log_to(settings.folder)
+    probe = state.active = state.Probe(mailbox, settings)
+    with probe.guard():
+        _register_fork_hooks()
+        probe.closers.append(access.close)
+        _check_in(probe)
+        pools.install(probe)
+        probe.when_imported("datasets", lambda: _hook_datasets(probe))
+    return probe
+
+
+def stop() -> None:
+    probe, state.active = state.active, None
+    imports.forget()
+    if probe:
+        probe.patches.undo()
+        for close in probe.closers:
+            close()
+
+
+def _hook_datasets(probe: state.Probe) -> None:
+    if "datasets.arrow_dataset" in sys.modules:  # many projects have a `datasets` module of their own
+        from mapdoctor.injob.adapters import datasets
+
+        probe.hooked = datasets.install(probe)
+        _check_in(probe)
+
+
+def _check_in(probe: state.Probe) -> None:
+    versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
+    stack_fd = access.open_to(probe)
+    probe.mailbox.emit(events.CheckedIn(os.getpid(), sys.version.split()[0], versions, probe.hooked, stack_fd))
+
+
+def _register_fork_hooks() -> None:
+    # They cannot be removed, so they do nothing while no probe is active.
+    global _fork_hooks_registered
+    if not _fork_hooks_registered:
+        _fork_hooks_registered = True
+        os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
+def _before_fork() -> None:
+    if probe := state.active:
+        with probe.guard():
+            forks.take_snapshot()
+
+
+def _after_fork_in_child() -> None:
+    if probe := state.active:
+        with probe.guard():
+            _check_in(probe)
+            probe.mailbox.emit(events.Forked(os.getpid(), forks.snapshot()))

@@ -1,0 +1,66 @@
+"""The probe's state in this process, which every hook consults."""
+
+import contextlib
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mapdoctor.injob.probe import imports
+from mapdoctor.injob.probe.patches import Patches
+from mapdoctor.wire import events
+from mapdoctor.wire.errors import HangError
+from mapdoctor.wire.mailbox import Mailbox, Settings
+from mapdoctor.wire.options import Options
+
+_serial = itertools.count(1)
+
+
+def new_id() -> str:
+    # The random part tells apart processes that had the same id at different times.
+    return f"{os.getpid()}.{next(_serial)}.{os.urandom(2).hex()}"
+
+
+class Probe:
+    def __init__(self, mailbox: Mailbox, settings: Settings) -> None:
+        self.mailbox = mailbox
+        self.settings = settings
+        self.patches = Patches()
+        self.blocks: dict[str, Options] = {}  # the open watch() blocks, outermost first
+        self.hooked = False
+        self.rebalancing = False
+        self.cells_sent: set[str] = set()
+        self.hang: HangError | None = None  # raised and not yet delivered to the user's code
+        self.interrupted = False
+        self.closers: list[Callable[[], Any]] = []
+        self._complained = False
+
+    @property
+    def options(self) -> Options:
+        return next(reversed(self.blocks.values()), self.settings.options)
+
+    def when_imported(self, name: str, install: Callable[[], None]) -> None:
+        def guarded() -> None:
+            with self.guard():
+                install()
+
+        imports.when_imported(name, guarded)
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """A fault in the probe is reported once, and the job goes on."""
+        try:
+            yield
+        except HangError:
+            raise
+        except Exception as error:
+            if os.environ.get("_MAPDOCTOR_STRICT"):
+                sys.excepthook(type(error), error, error.__traceback__)
+            if not self._complained:
+                self._complained = True
+                what = f"the probe met an internal error ({type(error).__name__}), so some details are missing"
+                self.mailbox.emit(events.Limitation(what))
+
+
+active: Probe | None = None

@@ -1,0 +1,272 @@
+"""A task as its worker sees it: the heartbeat around each call of the user's function."""
+
+import contextlib
+import inspect
+import os
+import reprlib
+import threading
+import time
+import types
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from mapdoctor.injob.probe import state
+from mapdoctor.injob.probe.operations import OperationRef, failure_of
+from mapdoctor.injob.probe.row_timer import RowTimer
+from mapdoctor.wire import events, limits
+from mapdoctor.wire.frames import is_user_file
+from mapdoctor.wire.heartbeat import (
+    CALLS,
+    DONE,
+    ENTERED,
+    FUNCTION_SECONDS,
+    LINE,
+    ROW,
+    Heartbeat,
+    HeartbeatReading,
+)
+
+
+class _Here(threading.local):
+    assignment: "Assigned | None" = None  # what the next shard belongs to
+    task: "Task | None" = None
+
+
+here = _Here()
+
+
+class Assigned:
+    """A shard generator of `datasets`, bound to an operation. It can be sent to any pool."""
+
+    def __init__(
+        self, operation_ref: OperationRef, generate: Callable[..., Iterator[Any]], shard: int | None = None
+    ) -> None:
+        self.operation_ref = operation_ref  # first, so that the hooks are in before `generate` is unpickled
+        self.generate = generate
+        self.shard = shard
+
+    def __call__(self, **kwargs: Any) -> Iterator[Any]:
+        here.assignment = self
+        try:
+            return self.generate(**kwargs)
+        finally:
+            here.assignment = None
+
+
+class Task:
+    def __init__(self, probe: state.Probe, operation_ref: OperationRef, **details: Any) -> None:
+        self.probe = probe
+        self.options = operation_ref.options
+        self.id = state.new_id()
+        self.started = events.TaskStarted(self.id, operation_ref.op, os.getpid(), **details)
+        self.started.thread = threading.get_native_id()
+        self.heartbeat = Heartbeat(probe.mailbox.path("heartbeat", self.id))
+        self.slots: Any = self.heartbeat.slots
+        self.costs = events.Costs(self.id)
+        self.counts_writes = False  # it has no function, so rows count as done when written
+        self.is_async = False
+        self._costs_due = time.monotonic() + 1
+        self._row_timer: RowTimer | None = None
+
+    @property
+    def in_function(self) -> bool:
+        return bool(self.slots[ENTERED] or self.slots[CALLS] % 1)
+
+    def between_calls(self) -> None:
+        if self._row_timer:
+            self._row_timer.between_calls()
+
+    def start(self) -> None:
+        started = self.started
+        started.t, started.cpu, started.waited = time.monotonic(), time.process_time(), limits.run_queue_seconds()
+        self.probe.mailbox.emit(started)
+
+    def send_costs(self, force: bool = False) -> None:
+        """Ever more rarely, so that a long task's record stays short."""
+        now = time.monotonic()
+        if force or now >= self._costs_due:
+            self.costs.t, self._costs_due = now, now + (now - self.started.t) / 2
+            self.probe.mailbox.emit(self.costs)
+
+    def end(self, error: BaseException | None = None) -> None:
+        if os.getpid() != self.started.pid:
+            return
+        if self._row_timer and not self.slots[ENTERED]:
+            self._row_timer.settle(time.monotonic())
+        started, reading = self.started, HeartbeatReading.of(self.slots)
+        progress = events.Progress(
+            reading.rows_done(started.step, started.rows),
+            int(reading.calls),
+            reading.seconds_in_function(time.monotonic()),
+            reading.decode_seconds,
+            reading.write_seconds,
+            time.process_time() - started.cpu,
+            max(0.0, limits.run_queue_seconds() - started.waited),
+        )
+        row = started.start + reading.running_row(started.step, started.rows) if error and reading.entered else None
+        self.send_costs(force=True)
+        self.probe.mailbox.emit(events.TaskEnded(self.id, progress, failure_of(error, self.options), row))
+
+    def run(self, shard: Iterator[Any]) -> Iterator[Any]:
+        """Pass on what a shard generator yields. Its last item is marked done."""
+        outer, here.task = here.task, self
+        self.start()
+        ended = False
+        try:
+            for item in shard:
+                self.between_calls()
+                if item[1] and not ended:
+                    # Now, because the pool may end this worker as soon as the result arrives.
+                    ended = True
+                    self.end()
+                here.task = outer
+                yield item
+                here.task = self
+        except BaseException as error:
+            if not ended:
+                ended = True
+                self.end(None if isinstance(error, GeneratorExit) else error)
+            raise
+        finally:
+            here.task = outer
+            if not ended:
+                self.end()
+
+    def timed(self, function: Any, size_of: Callable[[Any], int] | None = None, is_plain: bool = False) -> Any:
+        """Wrap the user's function. `size_of` gives the rows of a call from its first argument, if they vary."""
+        if inspect.iscoroutinefunction(function):
+            return self._timed_async(function, size_of)
+        if self.started.step != 1:
+            return self.timed_batches(function, size_of)
+        self._row_timer = RowTimer(self.slots, has_consumer=self.started.rows is None)  # only a stream has no length
+        return self._row_timer.wrap(self._previewed(function), is_plain)
+
+    def timed_batches(self, function: Any, size_of: Callable[[Any], int] | None = None, count: bool = True) -> Any:
+        slots, clock, costs = self.slots, time.monotonic, self.costs
+
+        def call_on_batch(*args: Any, **kwargs: Any) -> Any:
+            rows = size_of(args[0]) if size_of and args else 0
+            slots[ENTERED] = entered = clock()
+            result = function(*args, **kwargs)
+            costs.last_call = clock() - entered
+            slots[ENTERED] = 0.0
+            slots[FUNCTION_SECONDS] += costs.last_call
+            slots[CALLS] += count
+            slots[DONE] += rows
+            return result
+
+        return call_on_batch
+
+    def counted(self, predicate: Any, one_argument: bool) -> Any:
+        """Wrap a filter's predicate, which `datasets` calls row by row inside its own batches."""
+        predicate, slots, calls = self._previewed(predicate), self.slots, 0.0
+
+        def call_with_row(row: Any) -> Any:  # half the cost of passing *args on
+            nonlocal calls
+            keep = predicate(row)
+            slots[CALLS] = calls = calls + 1.0
+            return keep
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal calls
+            keep = predicate(*args, **kwargs)
+            slots[CALLS] = calls = calls + 1.0
+            return keep
+
+        return call_with_row if one_argument else call
+
+    def _previewed(self, function: Any) -> Any:
+        if not self.options.show_data:
+            return function
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.heartbeat.show(preview(args[0]) if args else "")
+            return function(*args, **kwargs)
+
+        return call
+
+    def _timed_async(self, function: Any, size_of: Callable[[Any], int] | None) -> Any:
+        """Many calls are under way. The row shown is the one that is computing, or else the oldest that waits."""
+        slots, clock, step = self.slots, time.monotonic, self.started.step
+        self.is_async = True
+        under_way: dict[int, Any] = {}
+        next_row = 0
+        failed = False
+
+        def show(row: int) -> None:
+            if not failed:
+                slots[ROW], slots[LINE] = row + 1.0, _awaiting_line(under_way.get(row))
+
+        @types.coroutine
+        def stepped(steps: Any, row: int) -> Generator[Any, Any, Any]:
+            resume, value = steps.send, None
+            while True:
+                show(row)
+                try:
+                    awaited = resume(value)
+                except StopIteration as finished:
+                    return finished.value
+                show(next(iter(under_way)))
+                try:
+                    resume, value = steps.send, (yield awaited)
+                except BaseException as error:
+                    resume, value = steps.throw, error
+
+        async def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal next_row, failed
+            row, rows = next_row, size_of(args[0]) if size_of and args else step
+            next_row += rows
+            under_way[row] = None
+            slots[ENTERED] = slots[ENTERED] or clock()
+            try:
+                under_way[row] = function(*args, **kwargs)
+                result = await stepped(under_way[row], row)
+            except BaseException:
+                failed = True
+                raise
+            finally:
+                del under_way[row]
+            now = clock()
+            slots[FUNCTION_SECONDS] += now - slots[ENTERED]
+            slots[ENTERED] = now if under_way or failed else 0.0
+            show(next(iter(under_way), -1))
+            slots[CALLS] += 1.0
+            slots[DONE] += rows
+            return result
+
+        return call
+
+    def generated(self, items: Iterator[Any], tables: bool) -> Iterator[Any]:
+        """Wrap a builder's generator of (key, example) or (key, table)."""
+        slots, clock = self.slots, time.monotonic
+        slots[ENTERED] = entered = clock()
+        for item in items:
+            slots[FUNCTION_SECONDS] += clock() - entered
+            slots[ENTERED] = 0.0
+            slots[CALLS] += 1.0
+            if tables:
+                slots[DONE] += len(item[1])
+            yield item
+            slots[ENTERED] = entered = clock()
+        slots[FUNCTION_SECONDS] += clock() - entered
+        slots[ENTERED] = 0.0
+
+
+def _awaiting_line(coroutine: Any) -> float:
+    while frame := getattr(coroutine, "cr_frame", None):
+        if is_user_file(frame.f_code.co_filename):
+            return float(frame.f_lineno or 0)
+        coroutine = coroutine.cr_await
+    return 0.0
+
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 120
+
+
+def preview(row: Any) -> str:
+    """A short view of a row, or of a one-row Arrow table, that decodes nothing."""
+    with contextlib.suppress(Exception):
+        table = getattr(row, "pa_table", row)
+        return _short.repr(table.slice(0, 1).to_pylist()[0] if hasattr(table, "to_pylist") else row)
+    return ""

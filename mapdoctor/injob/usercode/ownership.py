@@ -1,0 +1,107 @@
+"""Whose code a module is, going by where Python installs things and by the metadata of what is installed."""
+
+import contextlib
+import enum
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+
+class Owner(enum.Enum):
+    USER = "the user's own code"
+    INSTALLED = "an installed package"
+    PYTHON = "the standard library"
+    MAPDOCTOR = "mapdoctor"
+
+
+_MAPDOCTOR = os.path.realpath(os.path.join(__file__, "..", "..", "..")) + os.sep
+_DEMO = os.path.join(_MAPDOCTOR, "demo", "")
+
+
+def library_paths() -> dict[str, Owner]:
+    """The folders and files that hold code which is not the user's, the longest first. A folder ends in a slash."""
+    return _library_paths(tuple(entry for entry in sys.path if isinstance(entry, str)))
+
+
+@functools.lru_cache(maxsize=4)
+def _library_paths(search_path: tuple[str, ...]) -> dict[str, Owner]:
+    paths = sysconfig.get_paths()
+    base = sysconfig.get_paths(vars={"platbase": sys.base_exec_prefix})
+    sites = [paths["purelib"], paths["platlib"], site.getusersitepackages(), *site.getsitepackages()]
+    sites += site.getsitepackages([sys.base_prefix])
+    found = {_folder(each): Owner.PYTHON for each in (paths["stdlib"], base["platstdlib"])}
+    found |= {_folder(each): Owner.INSTALLED for each in sites}
+    for entry in search_path:
+        if _folder(entry) not in found:
+            found |= dict.fromkeys(_installed_in(os.path.realpath(entry)), Owner.INSTALLED)
+    found |= {_MAPDOCTOR: Owner.MAPDOCTOR, _DEMO: Owner.USER}
+    return dict(sorted(found.items(), key=lambda item: -len(item[0])))
+
+
+def _folder(path: str) -> str:
+    return os.path.join(os.path.realpath(path), "")
+
+
+@functools.lru_cache(maxsize=256)
+def _installed_in(folder: str) -> list[str]:
+    """The packages that `pip install --target` has put into a folder, which may hold the user's own files too."""
+    tops: set[str] = set()
+    with contextlib.suppress(OSError):  # an entry of sys.path need not be a folder
+        for name in os.listdir(folder):
+            if name.endswith(".dist-info") and os.path.isfile(record := os.path.join(folder, name, "RECORD")):
+                with open(record, errors="replace") as lines:
+                    tops.update("".join(line.partition(",")[0].partition("/")[:2]) for line in lines)
+    return [os.path.join(folder, top) for top in tops if top.endswith(("/", ".py", ".so")) and top[0] not in "./"]
+
+
+def owner_of_file(file: str) -> Owner:
+    """An editable install is the user's: it is a checkout, which may be edited at any time."""
+    return _owner_of_file(file, len(sys.path))
+
+
+@functools.lru_cache(maxsize=16384)
+def _owner_of_file(file: str, _search_path_length: int) -> Owner:
+    if file.startswith("<"):
+        return Owner.PYTHON if file.startswith("<frozen ") else Owner.USER
+    # Nix and uv can fill site-packages with links, so only the folders above the packages are resolved.
+    paths, resolved = library_paths(), {os.path.realpath(file), os.path.abspath(file)}
+    return next((owner for path, owner in paths.items() if any(x.startswith(path) for x in resolved)), Owner.USER)
+
+
+def owner_of(namespace: Mapping[str, Any]) -> Owner:
+    """Of the module that has these globals. Code that was made by `exec`, or typed into a notebook, is the user's."""
+    name, file = namespace.get("__name__"), namespace.get("__file__")
+    if name == "__main__":
+        return Owner.USER
+    if isinstance(file, str):
+        return owner_of_file(file)
+    top = str(name).partition(".")[0]
+    if top in sys.stdlib_module_names:
+        return Owner.PYTHON
+    if folders := getattr(namespace.get("__path__"), "_path", None):  # a package without an __init__.py
+        return owner_of_file(os.path.join(folders[0], "__init__.py"))
+    package = sys.modules.get(top)
+    if isinstance(package, ModuleType) and globals_of(package) is not namespace:  # made by its package's native code
+        return owner_of(globals_of(package))
+    return Owner.USER
+
+
+def globals_of(module: ModuleType) -> dict[str, Any]:
+    """Without waking a module that loads lazily."""
+    return object.__getattribute__(module, "__dict__")
+
+
+def user_modules() -> dict[str, ModuleType]:
+    modules = {name: each for name, each in list(sys.modules.items()) if issubclass(type(each), ModuleType)}
+    loaded = {name: each for name, each in modules.items() if name == "__main__" or _has_source(globals_of(each))}
+    return {name: each for name, each in loaded.items() if owner_of(globals_of(each)) is Owner.USER}
+
+
+def _has_source(namespace: dict[str, Any]) -> bool:
+    file = namespace.get("__file__")
+    return os.path.isabs(file) if isinstance(file, str) else hasattr(namespace.get("__path__"), "_path")

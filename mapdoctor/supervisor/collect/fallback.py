@@ -1,0 +1,68 @@
+"""Stacks that the job writes itself, through faulthandler: on a signal where py-spy cannot help, and on a crash."""
+
+import codecs
+import contextlib
+import os
+import re
+import sys
+import time
+
+from mapdoctor.supervisor.collect import procfs
+from mapdoctor.supervisor.collect.pyspy import PythonThread
+from mapdoctor.wire import kernel
+from mapdoctor.wire.frames import Frame
+from mapdoctor.wire.mailbox import STACK_SIGNAL, Mailbox
+
+_THREAD = re.compile(r"(?:[Tt]hread (0x\w+).*|Stack )\(most recent call first\):")
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+def ask_for_stacks(mailbox: Mailbox, pid: int, descriptor: int | None) -> list[PythonThread]:
+    """Only for a stalled process, since a signal can cut short a system call in native code."""
+    path = mailbox.path("stacks", pid)
+    if descriptor is None:
+        return []
+    # The signal kills a process that has lost its handler, and the job may have reused the descriptor.
+    if sys.platform == "linux" and (
+        STACK_SIGNAL not in kernel.caught_signals(pid)
+        or procfs.descriptor_target(pid, descriptor) not in (os.path.realpath(path), "")
+    ):
+        return []
+    with contextlib.suppress(OSError):
+        os.truncate(path, 0)
+        os.kill(pid, STACK_SIGNAL)
+        size = 0
+        for _ in range(40):
+            time.sleep(0.025)
+            size, before = os.path.getsize(path), size
+            if size and size == before:
+                break
+    return _parse(_read(path))
+
+
+def crash_stack(mailbox: Mailbox, pid: int) -> list[Frame]:
+    _, crashed, text = _read(mailbox.path("stacks", pid)).rpartition("Fatal Python error")
+    threads = _parse(text) if crashed else []
+    return threads[0].stack if threads else []
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, encoding="ascii", errors="replace") as file:
+        return file.read()
+    return ""
+
+
+def _parse(text: str) -> list[PythonThread]:
+    threads: list[PythonThread] = []
+    for line in text.splitlines():
+        if head := _THREAD.search(line):
+            threads.append(PythonThread(int(head[1] or "0", 16)))
+        elif threads and (frame := _FRAME.fullmatch(line)):
+            threads[-1].stack.insert(0, Frame(_unescaped(frame[1]), int(frame[2]), _unescaped(frame[3])))
+    return threads
+
+
+def _unescaped(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        return codecs.decode(text, "unicode_escape") if re.search(r"\\[xuU]", text) else text
+    return text

@@ -1,0 +1,175 @@
+"""Stacks from py-spy: one process at a time, with a deadline, and without pausing it except for native frames."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from mapdoctor.supervisor.collect import permissions, procfs
+from mapdoctor.wire.events import Limitation
+from mapdoctor.wire.frames import Frame
+
+_DEADLINE = 4.0
+_BURST_SAMPLES = 50
+_MOST_FAILURES = 6
+_FRAME = re.compile(r"(.*?) \((.*?)(?::(\d+))?\)")
+
+
+@dataclass
+class PythonThread:
+    ident: int
+    tid: int | None = None
+    name: str = ""
+    stack: list[Frame] = field(default_factory=list)
+    native: list[str] = field(default_factory=list)
+    variables: list[dict[str, str]] = field(default_factory=list)  # for each frame, on request. Never recorded
+    addresses: list[dict[str, int]] = field(default_factory=list)  # of those variables' values
+
+
+def _executable() -> str | None:
+    nearby = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
+    return shutil.which(
+        os.environ.get("MAPDOCTOR_PY_SPY") or "py-spy", path=os.pathsep.join(os.get_exec_path() + nearby)
+    )
+
+
+def _start(command: list[str], output: int) -> "subprocess.Popen[bytes]":
+    # In a session of its own, since a py-spy that is suspended with the job would keep its target paused.
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True)
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    if process.returncode is None:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.communicate(timeout=1)
+
+
+class PySpy:
+    """`problem` is set once py-spy has turned out to be of no use in this run."""
+
+    def __init__(self, command: str = "mapdoctor run ...") -> None:
+        self._path = _executable() or ""
+        self._command = command
+        self._failures = 0
+        self.denied = False
+        self.problem: Limitation | None = None
+        if not self._path:
+            self._give_up("is not installed", f"{os.path.basename(sys.executable)} -m pip install py-spy")
+
+    def _give_up(self, why: str, remedy: str) -> None:
+        lost = "so there are no hot lines or thread names, and stacks come only from stalled or crashed processes"
+        self.problem = Limitation(f"py-spy {why}, {lost}", remedy)
+
+    def _failed(self, why: str, weight: int = 1) -> None:
+        self._failures += weight
+        if self._failures >= _MOST_FAILURES:
+            self._give_up(why, f"{os.path.basename(sys.executable)} -m pip install --upgrade --force-reinstall py-spy")
+
+    def dump(self, pid: int, variables: bool = False, native: bool = False) -> list[PythonThread]:
+        flags = ["--native"] if native else ["--nonblocking"]
+        command = [self._path, "dump", "--pid", str(pid), "--json", "--full-filenames", *flags]
+        for _ in range(1 if native else 3):  # a read of a moving process fails now and then
+            if self.problem:
+                break
+            try:
+                process = _start(command + ["-lll"] * variables, subprocess.PIPE)
+            except OSError as error:
+                self._failed(f"cannot be started ({error.strerror})", _MOST_FAILURES)
+                break
+            try:
+                output, complaint = process.communicate(timeout=_DEADLINE)
+                threads = [_thread(each) for each in json.loads(output)]
+            except subprocess.TimeoutExpired:
+                starved = procfs.running_threads(process.pid)  # a busy machine deserves another try
+                _end(process)
+                self._failed("does not answer", 0 if native else _MOST_FAILURES // (2 if starved else 1))
+                break
+            except (ValueError, KeyError, TypeError, AttributeError):
+                self._note_complaint(pid, process.returncode, complaint.decode(errors="replace"))
+            else:
+                self._failures = 0
+                return threads
+        return []
+
+    def _note_complaint(self, pid: int, status: int, complaint: str) -> None:
+        if re.search(r"permission denied|not permitted|requires root|elevated permissions", complaint, re.IGNORECASE):
+            self.denied = True
+            self._give_up("is denied access to the job", permissions.remedy(pid, self._command))
+        elif status == 0:
+            self._failed("prints something other than stacks", 2)
+        elif "unsupported version" in complaint.lower():
+            self._failed("does not know this version of Python", _MOST_FAILURES)
+        elif os.path.exists(f"/proc/{pid}/exe"):
+            self._failed("cannot read the job")
+
+    def burst(self, pid: int, seconds: int, output: str) -> "Burst | None":
+        """Start sampling. Its cost goes by the samples, so a longer burst takes no more of them."""
+        rate = _BURST_SAMPLES // seconds
+        options = ["--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "raw", "--output", output]
+        command = [self._path, "record", "--pid", str(pid), "--rate", str(rate), "--duration", str(seconds), *options]
+        with contextlib.suppress(OSError):
+            return None if self.problem else Burst(_start(command, subprocess.DEVNULL), seconds, rate, output)
+        return None
+
+
+class Burst:
+    def __init__(self, process: "subprocess.Popen[bytes]", seconds: int, rate: int, output: str) -> None:
+        self._process = process
+        self._rate = rate
+        self._output = output
+        self.started = time.monotonic()
+        self._deadline = self.started + seconds + _DEADLINE
+
+    def is_over(self) -> bool:
+        return self._process.poll() is not None or time.monotonic() > self._deadline
+
+    def hurry(self) -> None:
+        """Have it write what it has."""
+        if self._process.poll() is None:
+            self._process.send_signal(signal.SIGINT)
+            self._deadline = min(self._deadline, time.monotonic() + 0.3)
+
+    def stacks(self) -> list[tuple[list[Frame], float]]:
+        """Ends it, and gives each thread's stacks with their seconds."""
+        _end(self._process)
+        try:
+            with open(self._output, errors="replace") as file:
+                lines = file.read().splitlines()
+            os.unlink(self._output)
+        except OSError:
+            return []
+        found = []
+        for line in lines:
+            text, _, samples = line.rpartition(" ")
+            matches = (_FRAME.fullmatch(part) for part in text.split(";")[1:])
+            if samples.isdigit():
+                stack = [Frame(each[2], int(each[3] or 0), each[1]) for each in matches if each]
+                found.append(([_unqualified(frame) for frame in stack], int(samples) / self._rate))
+        return found
+
+
+def _unqualified(frame: Frame) -> Frame:
+    return frame._replace(function=frame.function.rpartition(".")[2])
+
+
+def _thread(data: dict[str, Any]) -> PythonThread:
+    thread = PythonThread(int(data["thread_id"]), data.get("os_thread_id"), str(data.get("thread_name") or ""))
+    for frame in data["frames"]:
+        if frame.get("module") and not str(frame["filename"]).endswith(".py"):
+            thread.native += [] if thread.stack else [str(frame["name"])[:120]]
+        else:
+            thread.stack.insert(0, _unqualified(Frame(str(frame["filename"]), int(frame["line"]), str(frame["name"]))))
+            thread.variables.insert(0, {each["name"]: each["repr"] or "" for each in frame.get("locals") or []})
+            thread.addresses.insert(0, {each["name"]: int(each["addr"]) for each in frame.get("locals") or []})
+    del thread.native[12:]
+    return thread

@@ -1,0 +1,115 @@
+"""The job's processes, and the figures that the kernel keeps for each."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import psutil
+
+from mapdoctor.record.observations import ProcessSeen
+from mapdoctor.supervisor.collect import procfs
+
+
+class Usage(NamedTuple):
+    cpu: float
+    memory: int  # private: mapped Arrow files are no leak
+    threads: int
+    stopped: bool
+
+
+class Tree:
+    """Holds a handle on each process, so that a reused id is never taken for one of the job's."""
+
+    def __init__(self, root: int, with_root: bool, helpers: Iterable[int]) -> None:
+        self._root = psutil.Process(root)
+        self._with_root = with_root
+        self._helpers = {os.getpid(), *helpers} - {root}
+        self._handles: dict[int, psutil.Process] = {}
+        self._python: dict[int, bool] = {}
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(list(self._handles))
+
+    def root_is_alive(self) -> bool:
+        return _is_alive(self._root)
+
+    def scan(self) -> list[ProcessSeen]:
+        """Find new processes, and those that have turned into Python since the last scan."""
+        found = [self._root] if self._with_root else []
+        with contextlib.suppress(psutil.Error):
+            found += self._root.children(recursive=True)
+        return [seen for process in found if (seen := self.add(process.pid))]
+
+    def add(self, pid: int) -> ProcessSeen | None:
+        if pid in self._helpers or self._python.get(pid):
+            return None
+        try:
+            handle = self._handles.get(pid) or psutil.Process(pid)
+            parent, python = handle.ppid(), is_python(handle)
+            if parent in self._helpers or self._python.get(pid) == python or not _is_alive(handle):
+                return None
+        except psutil.Error:
+            return None
+        self._handles[pid], self._python[pid] = handle, python
+        return ProcessSeen(pid, parent, python, rank_of(handle) if python else None)
+
+    def is_alive(self, pid: int) -> bool:
+        return pid in self._handles and _is_alive(self._handles[pid])
+
+    def descendants(self, pid: int) -> list[int]:
+        with contextlib.suppress(KeyError, psutil.Error):
+            return [child.pid for child in self._handles[pid].children(recursive=True) if child.pid in self._handles]
+        return []
+
+    def forget(self, pid: int) -> None:
+        self._handles.pop(pid, None)
+        self._python.pop(pid, None)
+
+    def usage(self, pid: int) -> Usage | None:
+        """None if the process has ended."""
+        try:
+            handle = self._handles[pid]
+            with handle.oneshot():
+                status, memory = handle.status(), handle.memory_info()
+                cpu, stopped = sum(handle.cpu_times()[:2]), status in (psutil.STATUS_STOPPED, "tracing-stop")
+        except (KeyError, psutil.Error):
+            return None
+        if status == psutil.STATUS_ZOMBIE or not memory.rss:
+            return None
+        return Usage(cpu, memory.rss - getattr(memory, "shared", 0), len(procfs.thread_ids(pid)), stopped)
+
+    def io_bytes(self, pid: int) -> int:
+        with contextlib.suppress(KeyError, AttributeError, ValueError, RuntimeError, psutil.Error):
+            counters = self._handles[pid].io_counters()
+            return int(counters.read_chars + counters.write_chars + counters.read_bytes)
+        return 0
+
+    def send(self, pid: int, number: int) -> None:
+        with contextlib.suppress(KeyError, psutil.Error):
+            self._handles[pid].send_signal(number)
+
+
+def _is_alive(handle: psutil.Process) -> bool:
+    try:
+        return handle.is_running() and handle.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def is_python(handle: psutil.Process) -> bool:
+    try:
+        program = os.path.basename(handle.exe())
+    except psutil.AccessDenied:
+        program = os.path.basename((handle.cmdline() or [handle.name()])[0])
+    return bool(re.match(r"python", program, re.IGNORECASE))
+
+
+def rank_of(handle: psutil.Process) -> int | None:
+    with contextlib.suppress(psutil.Error, OSError):
+        environment = handle.environ()
+        for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")):
+            if environment.get(rank, "").isdigit() and environment.get(size, "1") != "1":
+                return int(environment[rank])
+    return None

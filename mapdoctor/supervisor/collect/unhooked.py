@@ -1,0 +1,290 @@
+"""Operations and progress read from stacks alone, for processes that have no probe.
+
+The variables in `datasets`' own frames give each worker's row, and when it last reported progress.
+"""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import psutil
+
+from mapdoctor.supervisor.collect import procfs
+from mapdoctor.supervisor.collect.pyspy import PySpy, PythonThread
+from mapdoctor.wire import events
+from mapdoctor.wire.frames import Frame, is_user_file
+from mapdoctor.wire.heartbeat import WRITING, HeartbeatReading
+from mapdoctor.wire.options import Options
+
+_KINDS = {"map": "map", "filter": "filter", "save_to_disk": "save", "download_and_prepare": "build"}
+_SHARD_LOOPS = ("_map_single", "_save_to_disk_single", "_prepare_split_single")
+
+
+@dataclass
+class Sample:
+    """What a heartbeat would have said."""
+
+    task: str
+    reading: HeartbeatReading
+    stack: list[Frame]
+    since: float | None  # when the shard last reported progress
+
+
+@dataclass
+class _Position:
+    offset: int
+    row: int | None
+    step: int
+    clock: float | None  # `time.time()` of its last progress
+    function: Frame | None
+    writing: bool
+
+
+@dataclass
+class _Task:
+    started: events.TaskStarted
+    reading: HeartbeatReading = field(default_factory=HeartbeatReading)
+    clock: float | None = None
+    samples: int = 0
+    in_function: int = 0
+
+
+def _in_datasets(frame: Frame) -> bool:
+    return "/datasets/" in frame.file and not is_user_file(frame.file)
+
+
+def _number(text: str | None) -> float | None:
+    """A number, or the first of a list."""
+    found = re.match(r"\[?(\d+(?:\.\d+)?)\b", text or "")
+    return float(found[1]) if found else None
+
+
+def _own_part(thread: PythonThread) -> list[tuple[Frame, dict[str, str]]]:
+    frames = list(zip(thread.stack, thread.variables))
+    born = [n for n, (frame, _) in enumerate(frames) if frame.function == "_bootstrap" and "process.py" in frame.file]
+    return frames[born[-1] :] if born else frames
+
+
+def is_pool_worker(threads: list[PythonThread]) -> bool:
+    return any(
+        frame.function in ("worker", "_process_worker") and previous.file.endswith("process.py")
+        for thread in threads
+        for previous, frame in zip(thread.stack, thread.stack[1:], strict=False)
+    )
+
+
+def is_child_of_pool(threads: list[PythonThread]) -> bool:
+    """A pool's worker, or the manager or fork server beside it."""
+    files = [frame.file for thread in threads for frame in thread.stack if "/multiprocess" in frame.file]
+    starters = ("/popen_fork.py", "/spawn.py", "/forkserver.py", "/resource_tracker.py")
+    return any(file.endswith(starters) for file in files) and not any(
+        thread.stack[-1].file.endswith("/popen_fork.py") and not is_pool_worker([thread])
+        for thread in threads
+        if thread.stack
+    )
+
+
+def _position(thread: PythonThread) -> _Position | None:
+    frames = _own_part(thread)
+    position = None
+    for index, (frame, variables) in enumerate(frames):
+        if not _in_datasets(frame):
+            if position and position.function is None and is_user_file(frame.file):
+                position.function = frame
+        elif position is None and (frame.function in _SHARD_LOOPS or "num_examples_progress_update" in variables):
+            position = _Position(0, None, 1, _number(variables.get("_time")), None, False)
+            position.step = int(_number(variables.get("batch_size")) or 1)
+            position.offset = int(_number(variables.get("offset")) or 0)
+        elif position and "apply_function" in frame.function and _number(variables.get("indices")) is not None:
+            # py-spy shows no cells, and `offset` is one either here or in the shard's loop.
+            position.offset = int(_number(variables.get("offset")) or position.offset)
+            position.row = position.offset + int(_number(variables["indices"]) or 0)
+            position.step = position.step if variables["indices"].startswith("[") else 1
+            called = frames[index + 1][0] if index + 1 < len(frames) else frame
+            position.function = None if _in_datasets(called) else called
+        elif position and position.row is not None and "indices_from_mask" in frame.function:
+            if (inner := _number(variables.get("i"))) is not None:
+                position.row, position.step = position.row + int(inner), 1
+        elif position and frame.file.endswith("arrow_writer.py"):
+            position.writing = True
+    return position
+
+
+def _started_at(pid: int) -> float:
+    """On the monotonic clock. psutil's own figure is off by up to a second, but by the same for every process."""
+    with contextlib.suppress(psutil.Error, OSError, AttributeError):
+        since_boot = psutil.Process(pid).create_time() - psutil.boot_time()
+        return time.monotonic() - max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot)
+    return time.monotonic()
+
+
+class Unhooked:
+    """Follows one parent process and its workers."""
+
+    def __init__(self, pid: int, spy: PySpy, options: Options) -> None:
+        self.pid = pid
+        self._spy = spy
+        self._options = options
+        self._operation: events.OperationStarted | None = None
+        self._tasks: dict[int, _Task] = {}
+        self._known: dict[int, bool] = {}  # whether each child is a pool's worker
+        self._workers: list[int] = []  # of the latest pool
+        self._stages: set[str] = set()
+        self._count = 0
+
+    def sample(self, children: list[int], deadline: float) -> Iterator[events.Event | Sample]:
+        """Look at the parent, and at as many children as time allows, those seen least first."""
+        parent = self._dump(self.pid)
+        if not parent:
+            return
+        dumps = {}
+        for pid in sorted(
+            children, key=lambda pid: self._tasks[pid].samples if pid in self._tasks else pid in self._known
+        ):
+            if self._known.get(pid, True) and time.monotonic() < deadline:
+                dumps[pid] = self._dump(pid)
+        workers = {pid: threads for pid, threads in dumps.items() if is_pool_worker(threads)}
+        yield from self._follow_operation(parent, workers)
+        for pid, threads in dumps.items():
+            if pid in workers and pid not in self._known:
+                yield from self._introduce(pid, threads, parent)
+            if threads and (pid in workers or time.monotonic() - _started_at(pid) > 30):
+                self._known[pid] = pid in workers
+        if self._operation:
+            for pid, threads in {self.pid: parent, **workers}.items():
+                yield from self._follow_task(self._operation, pid, threads)
+
+    def ended_with(self, pid: int) -> Iterator[events.Event]:
+        """A process that left between two samples, with no sign of a fault, has finished its work."""
+        if pid in self._tasks:
+            yield self._end_task(pid)
+        if pid == self.pid and self._operation and not self._tasks:
+            yield events.OperationEnded(self._operation.op)
+
+    def _dump(self, pid: int) -> list[PythonThread]:
+        threads = self._spy.dump(pid, variables=True)
+        for thread in threads:
+            for frame, variables, addresses in zip(thread.stack, thread.variables, thread.addresses):
+                # Up to Python 3.11 a filter's own counter is in a cell, which py-spy does not show.
+                if "indices_from_mask" in frame.function and "mask" in addresses:
+                    variables["i"] = str(procfs.list_length(pid, addresses["mask"]))
+        return threads
+
+    def _follow_operation(
+        self, parent: list[PythonThread], workers: dict[int, list[PythonThread]]
+    ) -> Iterator[events.Event]:
+        found = next(filter(None, map(self._operation_in, parent)), None)
+        known = self._operation
+        if known and (not found or found.callers != known.callers):  # a read of a moving stack can come out short
+            found = next(filter(None, map(self._operation_in, self._dump(self.pid))), None)
+        pool_changed = workers and self._workers and not any(map(psutil.pid_exists, self._workers))
+        if known and (not found or pool_changed or (found.kind, found.callers) != (known.kind, known.callers)):
+            yield from (self._end_task(pid) for pid in list(self._tasks))
+            yield events.OperationEnded(known.op)
+            self._operation, self._stages = None, set()
+        if found and not self._operation:
+            positions = [_position(thread) for threads in (parent, *workers.values()) for thread in threads]
+            for position in filter(None, positions):
+                if position.function and not found.function:
+                    found.function = position.function.function
+                    found.batch_size = position.step if position.step > 1 else None
+            found.num_proc = found.num_proc or len(workers) or None
+            found.t = min(map(_started_at, workers), default=found.t)
+            self._operation = found
+            yield found
+        self._workers = list(workers) or self._workers
+        if self._operation:
+            functions = {frame.function for thread in parent for frame in thread.stack if "/pool.py" in frame.file}
+            stage = "collected" if functions & {"join", "terminate"} else "dispatched" if workers else ""
+            if stage and stage not in self._stages:
+                self._stages.add(stage)
+                yield events.Stage(self._operation.op, stage, shards=len(workers))
+
+    def _operation_in(self, thread: PythonThread) -> events.OperationStarted | None:
+        frames = _own_part(thread)
+        for index, (frame, _) in enumerate(frames):
+            if _in_datasets(frame) and frame.function in _KINDS and not frame.file.endswith("dataset_dict.py"):
+                self._count += 1
+                callers = [each for each, _ in frames[:index] if is_user_file(each.file)]
+                started = events.OperationStarted(
+                    f"{self.pid}.{self._count}", self.pid, _KINDS[frame.function], callers
+                )
+                started.options, started.thread = self._options, thread.tid
+                for _, variables in frames[index:]:
+                    started.rows = started.rows or int(_number(variables.get("pbar_total")) or 0) or None
+                    started.num_proc = started.num_proc or int(_number(variables.get("num_proc")) or 0) or None
+                return started
+        return None
+
+    def _introduce(self, pid: int, threads: list[PythonThread], parent: list[PythonThread]) -> Iterator[events.Event]:
+        files = " ".join(frame.file for thread in threads for frame in thread.stack)
+        method = "fork" if "popen_fork.py" in files else "forkserver" if "forkserver.py" in files else "spawn"
+        yield events.Spawned(pid, self.pid, "worker", method, self._operation.op if self._operation else None)
+        if method == "fork":
+            # The fork is long past, so the parent's threads of today stand in for those it had then.
+            forker = {thread.ident for thread in threads}
+            yield events.Forked(
+                pid,
+                [events.ThreadAtFork(each.name, each.tid, each.stack, each.ident in forker) for each in parent],
+                inferred=True,
+            )
+
+    def _end_task(self, pid: int) -> events.TaskEnded:
+        task = self._tasks.pop(pid)
+        done = task.started.rows or int(task.reading.done)
+        return events.TaskEnded(
+            task.started.task, events.Progress(done, int(task.reading.calls), task.reading.function_seconds)
+        )
+
+    def _follow_task(
+        self, operation: events.OperationStarted, pid: int, threads: list[PythonThread]
+    ) -> Iterator[events.Event | Sample]:
+        thread, position = next(((each, found) for each in threads if (found := _position(each))), (None, None))
+        if thread is None or position is None:
+            # While it reports its progress, the shard's own frame is not on the stack.
+            is_idle = not any(_in_datasets(frame) for each in threads for frame, _ in _own_part(each))
+            yield from [self._end_task(pid)] if pid in self._tasks and is_idle else []
+            return
+        if pid not in self._tasks:
+            if position.row is None and operation.kind in ("map", "filter") and not position.writing:
+                return  # between two rows; the next dump will show one
+            self._tasks[pid] = _Task(self._task_started(operation, pid, thread, position))
+            yield self._tasks[pid].started
+        task, now = self._tasks[pid], time.monotonic()
+        task.samples += 1
+        task.in_function += position.function is not None
+        done, calls = task.reading.done, task.reading.calls
+        if position.row is not None:
+            done = position.row - task.started.start
+            calls = done // position.step
+        elif position.clock != task.clock and not done:
+            calls += 1
+        task.clock = position.clock
+        since = None
+        if position.clock:
+            since = max(task.started.t, now - max(0.0, time.time() - position.clock))
+        task.reading = HeartbeatReading(
+            calls=calls,
+            entered=now if position.function else 0.0,
+            function_seconds=(now - task.started.t) * task.in_function / task.samples,
+            aside=WRITING if position.writing else 0.0,
+            done=done,
+        )
+        yield Sample(task.started.task, task.reading, [frame for frame, _ in _own_part(thread)], since)
+
+    def _task_started(
+        self, operation: events.OperationStarted, pid: int, thread: PythonThread, position: _Position
+    ) -> events.TaskStarted:
+        self._count += 1
+        started = events.TaskStarted(
+            f"{pid}.{self._count}", operation.op, pid, len(self._tasks), position.offset, step=0
+        )
+        started.thread = thread.tid
+        started.t = _started_at(pid)  # of a pool's worker, that is about when its shard began
+        if operation.rows and position.row is not None:
+            each, extra = divmod(operation.rows, operation.num_proc or 1)
+            started.shard = round(position.offset * (operation.num_proc or 1) / operation.rows)
+            started.rows = each + (started.shard < extra)
+        return started

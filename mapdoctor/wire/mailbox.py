@@ -1,0 +1,131 @@
+"""The private local folder through which a job and its supervisor talk.
+
+Nothing here blocks or raises for the job: with the supervisor gone or the disk full, messages are dropped.
+"""
+
+import contextlib
+import os
+import signal
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from mapdoctor.wire import codec, events
+from mapdoctor.wire.enums import EndReason
+from mapdoctor.wire.options import Options
+
+T = TypeVar("T")
+
+
+def _spare_signal(offset: int, fallback: str) -> int:
+    return signal.SIGRTMIN + offset if hasattr(signal, "SIGRTMIN") else getattr(signal, fallback)
+
+
+STACK_SIGNAL = _spare_signal(11, "SIGINFO")  # faulthandler writes every thread's stack
+INTERRUPT_SIGNAL = _spare_signal(12, "SIGEMT")  # a watch() block raises HangError
+EXIT_SIGNAL = _spare_signal(13, "SIGXCPU")  # a watch() block that cannot be interrupted exits
+HUNG = 124  # the exit status of an aborted job, as with timeout(1)
+
+
+@dataclass
+class Settings:
+    entry_point: str  # "run", "watch" or "attach"
+    root: int  # the launcher, or the process that is watched
+    folder: str  # the run folder
+    options: Options = field(default_factory=Options)
+    program: str = ""  # what to call the job: no arguments, which may hold secrets
+    identity: str = ""  # a digest of the command and its folder, to find the same job's previous run
+    notebook: bool = False
+    helpers: list[int] = field(default_factory=list)  # mapdoctor's own processes, the supervisor first
+
+
+@dataclass
+class Replace:
+    """The supervisor's order to the engine: end this worker's call."""
+
+    reason: EndReason
+    holder: int | None = None  # with FORK_LOCK: the native id of the parent's thread that held the lock
+    mutex: int = 0  # with FORK_LOCK: the lock's address, if it is a pthread mutex
+
+
+@dataclass
+class Abort:
+    """The supervisor is ending a hang."""
+
+    headline: str
+    fix: str
+
+
+@dataclass
+class Done:
+    """The supervisor has done what was asked."""
+
+
+class Segment(NamedTuple):
+    """A stretch of a table that lies in one Arrow file."""
+
+    rows: int
+    file: str | None
+    position: int  # of its first row in that file
+    split_position: int | None  # of its first row in the split that a builder made
+
+
+@dataclass
+class Layout:
+    """Where an operation's rows are stored. The file `indices`, if any, holds its mapping as 8-byte integers."""
+
+    segments: list[Segment]
+    mapped: bool = False
+    data_files: list[str] = field(default_factory=list)  # what the builder read
+    split_rows: int = 0
+    previews: dict[str, str] = field(default_factory=dict)  # of the largest rows, only with show_data
+
+
+class Mailbox:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._read_to = 0
+
+    def path(self, kind: str, name: object = "") -> str:
+        return os.path.join(self.folder, f"{kind}-{name}")
+
+    def emit(self, event: events.Event) -> None:
+        # One append is atomic on a local disk. No descriptor is kept, because jobs close and reuse them.
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self.path("events"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            try:
+                os.write(descriptor, codec.encode(event))
+            finally:
+                os.close(descriptor)
+
+    def new_events(self) -> list[events.Event]:
+        try:
+            with open(self.path("events"), "rb") as file:
+                file.seek(self._read_to)
+                lines = [line for line in file if line.endswith(b"\n")]
+        except OSError:
+            return []
+        self._read_to += sum(map(len, lines))
+        found = []
+        for line in lines:
+            with contextlib.suppress(ValueError):
+                found.append(codec.decode(line, events.KINDS))
+        return found
+
+    def post(self, message: object, name: object = "") -> None:
+        """Leave a message, whole or not at all, for `fetch`."""
+        path = self.path(type(message).__name__, name)
+        with contextlib.suppress(OSError):
+            with open(f"{path}.{os.getpid()}", "wb") as file:
+                file.write(codec.encode(message))
+            os.replace(file.name, path)
+
+    def fetch(self, kind: type[T], name: object = "") -> T | None:
+        try:
+            with open(self.path(kind.__name__, name), "rb") as file:
+                return codec.decode(file.read(), {kind.__name__: kind})
+        except (OSError, ValueError):
+            return None
+
+    def discard(self, kind: str, name: object = "") -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self.path(kind, name))

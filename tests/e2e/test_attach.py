@@ -1,0 +1,160 @@
+"""`mapdoctor attach`, on jobs started with plain `python`."""
+
+import subprocess
+
+import psutil
+import pytest
+import scripts
+from jobs import wait_until
+
+from mapdoctor.supervisor.collect import procfs
+from mapdoctor.supervisor.collect.permissions import choose_remedy
+
+
+def start_and_wait_for_workers(jobs, script):
+    job = jobs.python(script).wait_for("num_proc=")
+    wait_until(lambda: len(job.descendants()) >= 3, "two workers and the manager")
+    return job
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "rows"),
+    [
+        pytest.param(scripts.with_main(scripts.INHERITED_LOCK, "hang()"), "fork-inherited-lock", [], id="lock"),
+        pytest.param(
+            """
+            import threading, time
+            from datasets import Dataset
+            LOCK = threading.Lock()
+            LOCK.acquire()
+            def label(row):
+                with LOCK:  # here
+                    return row
+            def let_go():
+                while threading.active_count() < 4:  # until the pool has its threads
+                    time.sleep(0.05)
+                LOCK.release()
+            threading.Thread(target=let_go).start()
+            Dataset.from_dict({"n": range(120)}).map(label, num_proc=2)
+            """,
+            "fork-inherited-lock",
+            [],
+            id="holder gone",
+        ),
+        pytest.param(
+            """
+            import re
+            from datasets import Dataset
+            titles = ["a b"] * 1000
+            titles[637] = "word " * 50 + "?"
+            ds = Dataset.from_dict({"title": titles})
+            ds.filter(lambda row: bool(re.match(r"(\\w+\\s?)+$", row["title"])), num_proc=2)  # here
+            """,
+            "stuck-row",
+            [637],
+            marks=pytest.mark.core,
+            id="regex",
+        ),
+        pytest.param(
+            """
+            import socket
+            from datasets import Dataset
+            server = socket.create_server(("127.0.0.1", 0))
+            def fetch(row):
+                if row["n"] == 73:
+                    socket.create_connection(server.getsockname()).recv(1)  # here
+            Dataset.from_dict({"n": range(120)}).map(fetch, num_proc=2)
+            """,
+            "blocked-io",
+            [73],
+            id="socket",
+        ),
+        pytest.param(
+            """
+            from concurrent.futures import ThreadPoolExecutor
+            from datasets import Dataset
+            EXECUTOR = ThreadPoolExecutor(1)
+            def double(batch):
+                return {"n": list(EXECUTOR.map(abs, batch["n"]))}  # here
+            double({"n": [1]})
+            Dataset.from_dict({"n": range(120)}).map(double, batched=True, num_proc=2)
+            """,
+            "fork-lost-threads",
+            [],
+            id="executor",
+        ),
+    ],
+)
+def test_attach_to_a_worker_finds_kind_line_and_row(jobs, source, kind, rows):
+    script = jobs.script(source)
+    job = start_and_wait_for_workers(jobs, script)
+    family = job.descendants()
+    attach = jobs.mapdoctor("attach", "--out", "out", family[0].pid).wait()
+
+    (finding,) = attach.findings
+    assert (attach.status, finding["kind"], finding["rows"]) == (0, kind, rows)
+    assert finding["where"]["line"] == scripts.marked_line(script)
+    assert f"[{kind}]" in attach.stdout and "started without mapdoctor" in attach.stdout
+    assert job.status is None and all(each.is_running() and each.status() != psutil.STATUS_STOPPED for each in family)
+
+
+def test_attach_names_openmp(jobs):
+    pytest.importorskip("torch")
+    script = jobs.script("""
+        import torch
+        from datasets import Dataset
+        torch.set_num_threads(2)
+        def embed(batch):
+            return {"n": torch.tanh(torch.ones(512, 512))[0, : len(batch["n"])].tolist()}  # here
+        embed({"n": []})
+        Dataset.from_dict({"n": range(120)}).map(embed, batched=True, num_proc=2)
+    """)
+    job = start_and_wait_for_workers(jobs, script)
+    wait_until(lambda: procfs.thread_state((pid := job.descendants()[0].pid), pid).sealed, "the deadlock")
+    (finding,) = jobs.mapdoctor("attach", "--out", "out", job.pid).wait().findings
+    assert (finding["kind"], finding["where"]["line"]) == ("fork-lost-threads", scripts.marked_line(script))
+    assert "OpenMP" in finding["headline"]
+
+
+@pytest.mark.core
+def test_attach_to_a_healthy_job_gives_rows_and_rates(jobs):
+    script = jobs.script("""
+        import time
+        from datasets import Dataset
+        Dataset.from_dict({"n": range(100_000)}).map(lambda row: time.sleep(0.01), num_proc=2)
+    """)
+    attach = jobs.mapdoctor("attach", "--out", "out", start_and_wait_for_workers(jobs, script).pid).wait()
+    (operation,) = attach.report["operations"]
+    assert (attach.findings, operation["kind"], operation["rows"]) == ([], "map", 100_000)
+    assert [worker["ranges"] for worker in operation["workers"]] == [[[0, 50_000]], [[50_000, 100_000]]]
+    assert all(worker["rows_done"] > 0 for worker in operation["workers"]) and attach.stdout.count("rows/s") == 2
+
+
+def test_a_wrong_pid_gets_a_clear_error(jobs):
+    ended = subprocess.Popen(["true"])
+    ended.wait()
+    sleeper = jobs.start("sleep", "100")
+    for pid, cause in [
+        (ended.pid, "no process"),
+        (-5, "no process"),
+        (10**30, "no process"),
+        (sleeper.pid, "not a Python"),
+    ]:
+        attach = jobs.mapdoctor("attach", "--", pid).wait()
+        assert attach.status == 2 and cause in attach.stderr and "Traceback" not in attach.stderr
+
+
+@pytest.mark.parametrize(
+    ("machine", "remedy"),
+    [
+        ({"platform": "darwin"}, "sudo"),
+        ({"yama": "1"}, "ptrace_scope is 1"),
+        ({"yama": "3", "root": True}, "next boot"),
+        ({"container": True, "root": True}, "--cap-add SYS_PTRACE"),
+        ({"kubernetes": True, "container": True}, "securityContext"),
+        ({"other_user": True}, "another user"),
+        ({"tracer": "12", "root": True, "may_trace": True}, "process 12"),
+    ],
+)
+def test_the_remedy_fits_the_machine(machine, remedy):
+    assert remedy in choose_remedy("mapdoctor attach 1", **machine)

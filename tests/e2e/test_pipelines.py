@@ -1,0 +1,133 @@
+"""The pipelines in repro/ print the same under `run`, `watch()` and `--rebalance` as under python."""
+
+import linecache
+import re
+
+import pytest
+from jobs import ROOT
+
+pytestmark = pytest.mark.timeout(400)
+PIPELINES = ROOT / "repro" / "pipelines"
+WATCHED = """
+    import os, runpy, sys
+    import mapdoctor
+
+    del sys.argv[0]
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    with mapdoctor.watch(out="watch"):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+# transformers imports torch where it finds it, which takes longer than these small jobs do.
+HIDE_TORCH = """
+    import importlib.util
+    find_spec = importlib.util.find_spec
+    importlib.util.find_spec = lambda name, package=None: None if name == "torch" else find_spec(name, package)
+"""
+
+
+def start(jobs, entry_point, name, *arguments):
+    """Each door has a work folder of its own, so that none is served from another's cache."""
+    command = [PIPELINES / f"{name}.py", f"work-{entry_point}", *arguments]
+    options = {"out": entry_point, "env": {"PYTHONPATH": jobs.script(HIDE_TORCH, "site/sitecustomize.py").parent}}
+    if entry_point in ("run", "rebalance"):
+        return jobs.run(*["--rebalance"] * (entry_point == "rebalance"), *command, **options)
+    return jobs.python(*[jobs.script(WATCHED)] * (entry_point == "watch"), *command, **options)
+
+
+def watched_runs(jobs, name, *arguments):
+    plain = start(jobs, "python", name, *arguments).wait()
+    assert plain.status == 0, plain.stderr
+    assert "sha256" in plain.stdout
+    rebalanced = start(jobs, "rebalance", name, *arguments).wait()
+    assert (rebalanced.status, rebalanced.stdout) == (0, plain.stdout), rebalanced.stderr
+    declined = [each for each in rebalanced.report["findings"] if each["kind"] == "not-rebalanced"]
+    assert all("one batch" in each["evidence"][0] for each in declined), declined
+    for entry_point in ("run", "watch"):
+        job = start(jobs, entry_point, name, *arguments).wait()
+        assert (job.status, job.stdout) == (0, plain.stdout), job.stderr
+        assert {operation["status"] for operation in job.report["operations"]} <= {"finished", "cached"}
+        assert {operation["where"]["file"] for operation in job.report["operations"]} == {f"{PIPELINES / name}.py"}
+        yield job
+
+
+def operations(job, *fields):
+    return [tuple(operation[field] for field in fields) for operation in job.report["operations"]]
+
+
+def problems(job):
+    """On a busy machine, starting the workers of a tiny map can truly take seconds."""
+    return [finding["kind"] for finding in job.findings if finding["kind"] != "slow-startup"]
+
+
+def source_line(finding):
+    return linecache.getline(finding["where"]["file"], finding["where"]["line"])
+
+
+def test_tokenize_slices(jobs):
+    for job in watched_runs(jobs, "tokenize_slices", "--rows", 20, "--percent", 50):
+        each_slice = [("map", "tokenize", 2, 10), ("save", None, None, 10)]
+        expected = [("build", "json", None, 20), *each_slice, ("build", "json", None, 0), *each_slice]
+        assert operations(job, "kind", "function", "num_proc", "rows_done") == expected
+        assert problems(job) == []
+
+
+def test_pack_blocks(jobs):
+    for job in watched_runs(jobs, "pack_blocks", "--rows", 200):
+        assert operations(job, "function", "split", "rows_done") == [
+            ("text", None, 220),
+            ("tokenize", "train", 200),
+            ("tokenize", "validation", 20),
+            ("pack", "train", 200),
+            ("pack", "validation", 20),
+        ]
+        assert problems(job) == []
+
+
+def test_pack_streaming(jobs):
+    for job in watched_runs(jobs, "pack_streaming", "--rows", 200):
+        build, *maps = operations(job, "kind", "function", "rows_done")
+        assert build == ("build", "json", 300)
+        assert maps[:2] == [("map", "tokenize", 100), ("map", "pack", 100)]
+        assert sorted(maps[2:]) == [("stream", "pack", 200), ("stream", "tokenize", 200)]
+        assert problems(job) == []
+
+
+@pytest.mark.core
+def test_preference_pairs(jobs):
+    for job in watched_runs(jobs, "preference_pairs", "--rows", 200):
+        # A tenth of the pairs are ties, and one in 25 has no prompt.
+        steps = [("filter", 200, 50), ("filter", 180, 45), ("map", 172, 43), ("map", 172, 43), ("filter", 172, 43)]
+        expected = [(kind, split, count) for kind, *counts in steps for split, count in zip(["train", "test"], counts)]
+        assert operations(job, "kind", "split", "rows_done") == [("build", None, 250), *expected]
+        assert job.findings == []
+
+
+def test_a_misspelt_keyword_raises_the_error_of_datasets(jobs):
+    errors = set()
+    for entry_point in ("python", "run", "watch"):
+        job = start(jobs, entry_point, "preference_pairs", "--rows", 20, "--misspell", 1).wait()
+        assert job.status == 1
+        errors.add(tuple(re.findall(r"^\w+Error: .*", job.stderr, re.MULTILINE)))
+    assert errors == {("TypeError: DatasetDict.filter() got an unexpected keyword argument 'num_procs'",)}
+
+
+def test_build_from_files(jobs):
+    for job in watched_runs(jobs, "build_from_files", "--rows", 200):
+        assert job.stdout.split()[1:7] == [f"articles-{part}.jsonl" for part in range(6)]
+        assert operations(job, "kind", "function", "num_proc", "rows_done") == [("build", "read_articles", 2, 200)]
+        assert [worker["rows_done"] for worker in job.report["operations"][0]["workers"]] == [12, 188]
+        assert problems(job) == []
+
+
+@pytest.mark.parametrize(
+    ("entry_point", "name", "rows", "kind", "line"),
+    [
+        ("run", "tokenize_slices", 2400, "straggler", "encoded = tokenizer("),
+        ("watch", "pack_streaming", 4000, "superlinear-batch", "sum(batch[name], [])"),
+    ],
+)
+def test_the_fault_shows_at_full_size(entry_point, name, rows, kind, line, jobs):
+    job = start(jobs, entry_point, name, "--rows", rows).wait()
+    assert job.status == 0, job.stderr
+    assert set(problems(job)) == {kind}, job.stderr
+    assert all(line in source_line(finding) for finding in job.findings if finding["kind"] == kind)

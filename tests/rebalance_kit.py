@@ -1,0 +1,174 @@
+"""Runs maps with `rebalance` and no supervisor, and compares them with stock's."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import datasets
+import psutil
+import pyarrow as pa
+
+from mapdoctor.injob import boot
+from mapdoctor.injob.engine import dispatch, piece, schedule
+from mapdoctor.injob.probe import session, state
+from mapdoctor.wire import events
+from mapdoctor.wire.enums import EndReason
+from mapdoctor.wire.mailbox import Mailbox, Replace, Settings
+from mapdoctor.wire.options import Options
+
+
+class Run:
+    def __init__(self, mailbox):
+        self.mailbox = mailbox
+        self._events = []
+
+    def did(self, action):
+        self._events += self.mailbox.new_events()
+        return [each for each in self._events if isinstance(each, events.Rebalanced) and each.action == action]
+
+
+@contextlib.contextmanager
+def probed():
+    """Maps are stock's until a `rebalanced` block. Blocks inside one of these share a fork server."""
+    if state.active:
+        yield state.active
+        return
+    before = set(psutil.Process().children())
+    with tempfile.TemporaryDirectory() as folder:
+        Mailbox(folder).post(Settings("watch", os.getpid(), folder))
+        try:
+            probe = session.start(folder)
+            boot.add_rebalancing()
+            yield probe
+        finally:
+            session.stop()
+    left = set(psutil.Process().children()) - before
+    assert not [each for each in left if "resource_tracker" not in " ".join(each.cmdline())]
+
+
+@contextlib.contextmanager
+def rebalanced(**options):
+    os.environ.pop("PYTEST_CURRENT_TEST", None)  # another environment means another server
+    with probed() as probe:
+        probe.mailbox.new_events()
+        probe.blocks["test"] = Options(rebalance=True, **options)
+        run = Run(probe.mailbox)
+        try:
+            yield run
+        finally:
+            del probe.blocks["test"]
+            run.did("")
+
+
+def order_replacement(fork_at_fault):
+    """From inside a worker: what the supervisor would do about the hang that follows."""
+    state.active.mailbox.post(Replace(EndReason.FORK_THREADS if fork_at_fault else EndReason.DEADLOCK), os.getpid())
+
+
+@contextlib.contextmanager
+def cut_at(*rows):
+    """Split the dataset at the calls that hold these rows, as if they were giants, and commit every write group."""
+
+    def giants(shapes, sizes, workers):
+        places = [(shape, row - shape.offset) for row in rows for shape in shapes]
+        return [schedule.Giant(1, shape.index, shape.call_at(row)) for shape, row in places if 0 <= row < shape.rows]
+
+    real = schedule.giants, piece._WORK_PER_COMMIT, piece._LONGEST_PAUSE
+    dispatch.schedule.giants, piece._WORK_PER_COMMIT, piece._LONGEST_PAUSE = giants, 0, 0
+    try:
+        yield
+    finally:
+        dispatch.schedule.giants, piece._WORK_PER_COMMIT, piece._LONGEST_PAUSE = real
+
+
+def on_disk(dataset, folder):
+    dataset.save_to_disk(str(folder))
+    return datasets.load_from_disk(str(folder))
+
+
+def stored(folder):
+    """Every cache file in a folder: its schema with the metadata, and its record batches."""
+    found = {}
+    for path in Path(folder).glob("cache-*"):
+        reader = pa.ipc.open_stream(path.read_bytes())
+        found[path.name] = (
+            reader.schema.serialize(),
+            [repr(batch.to_pydict()) for batch in reader],
+            path.stat().st_mode,
+        )
+    return found
+
+
+def summary(dataset):
+    rows = repr(dataset.with_format("arrow")[:].to_pydict())
+    files = [os.path.basename(each["filename"]) for each in dataset.cache_files]
+    return rows, dataset.features, dataset.data.schema, dataset.format, dataset._fingerprint, files
+
+
+def outcome(transform, dataset):
+    try:
+        return summary(transform(dataset))
+    except Exception as error:
+        return type(error)
+
+
+def assert_equals_stock(transform, dataset, folder=None, cuts=(), between=lambda: None, **options):
+    """`folder` holds the dataset's cache files. Returns the rebalanced run, with stock's outcome as `expected`."""
+    others = set(os.listdir(folder)) if folder else set()
+    expected = outcome(transform, dataset)
+    files = stored(folder) if folder else {}
+    for name in set(os.listdir(folder)) - others if folder else ():
+        os.unlink(os.path.join(folder, name))
+    between()
+    with cut_at(*cuts) if cuts else contextlib.nullcontext(), rebalanced(**options) as run:
+        run.expected = expected
+        found = outcome(transform, dataset) if isinstance(expected, type) else summary(transform(dataset))
+        assert found == expected, f"\n{found}\n{expected}"
+    if folder and not isinstance(expected, type):
+        assert stored(folder) == files
+        assert set(os.listdir(folder)) == others | set(files)
+    return run
+
+
+def first_time(folder, name, times=1):
+    """True for the first calls with this name, whichever process makes them."""
+    for count in range(times):
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(os.path.join(folder, f"{name}.{count}"), os.O_CREAT | os.O_EXCL))
+            return True
+    return False
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def script(folder, source, *arguments, command=(sys.executable,), **popen):
+    """A script in a process group of its own, which is ended afterwards."""
+    (folder / "job.py").write_text(textwrap.dedent(source))
+    path = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "HF_DATASETS_CACHE": str(folder / "cache"), "TMPDIR": str(folder)}
+    settings = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment} | popen
+    with subprocess.Popen([*command, "job.py", *arguments], cwd=folder, start_new_session=True, **settings) as job:
+        try:
+            yield job
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+
+
+def output_of(folder, source, *arguments, **settings):
+    with script(folder, source, *arguments, **settings) as job:
+        out, err = job.communicate(timeout=120)
+    assert job.returncode == 0, err
+    return out

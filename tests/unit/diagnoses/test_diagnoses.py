@@ -1,0 +1,248 @@
+"""Diagnoses as pure functions of records: the borders between kinds, and the alarms that must not sound."""
+
+from dataclasses import replace
+
+import pytest
+from records import FOREVER, LINE, PARENT, Map, pid_of
+
+from mapdoctor.diagnoses.analysis import timing
+from mapdoctor.record import observations as seen
+from mapdoctor.wire import events
+from mapdoctor.wire.events import Peak, ThreadAtFork
+from mapdoctor.wire.frames import Frame
+
+pytestmark = pytest.mark.core
+HOLDER = Frame("/job.py", 3, "refresh")
+
+
+def text_of(finding):
+    return " ".join([finding.headline, *finding.evidence, finding.fix])
+
+
+def blocked_on_lock(holds, quiet=1, wait=FOREVER, others=(), wakers=(), **options):
+    job = Map(1, **options).source(LINE, "with LOCK:").source(HOLDER, "reload()", holds)
+    job.add(events.Forked(pid_of(0), [ThreadAtFork("refresher", 7, [HOLDER])], t=0))
+    return job.beat(0, quiet, 0, quiet).snapshot(0, quiet, wait, *others, wakers=wakers)
+
+
+def test_fork_is_blamed_only_for_the_lock_that_a_parent_thread_held():
+    assert blocked_on_lock(["LOCK"]).verdicts() == [("fork-inherited-lock", "error", "proved", True)]
+    assert blocked_on_lock(["OTHER_LOCK"]).verdicts() == [("deadlock", "error", "proved", True)]
+
+
+def test_a_lock_taken_twice_is_no_fault_of_fork_even_if_a_parent_thread_uses_it():
+    outer = Frame("/job.py", 12, "outer")
+    job = blocked_on_lock(["LOCK"]).source(outer, "work()", ["LOCK"]).snapshot(0, 1, FOREVER, stack=[outer, LINE])
+    assert [finding.kind for finding in job.findings()] == ["deadlock"]
+
+
+@pytest.mark.parametrize(
+    "doubt",
+    [
+        {"wait": replace(FOREVER, timed=True)},
+        {"wait": replace(FOREVER, private=False)},
+        {"others": [seen.ThreadSnapshot(9, wait=replace(FOREVER, timed=True), still=True)]},
+        {"others": [seen.ThreadSnapshot(9, wait=FOREVER, still=False)]},
+        {"wakers": ["SIGALRM"]},
+    ],
+)
+def test_anything_that_could_end_the_wait_leaves_it_likely(doubt):
+    assert blocked_on_lock(["LOCK"], **doubt).verdicts() == []
+    assert blocked_on_lock(["LOCK"], 31, **doubt).verdicts() == [("fork-inherited-lock", "error", "likely", False)]
+    assert blocked_on_lock(["LOCK"], 31, rebalance=True, **doubt).findings()[0].hang
+
+
+def test_idle_native_threads_and_the_progress_bars_monitor_do_not_spoil_a_proof():
+    monitor = seen.ThreadSnapshot(
+        8, stack=[Frame("/site-packages/tqdm/_monitor.py", 1, "run")], wait=seen.Wait("futex")
+    )
+    job = blocked_on_lock(["LOCK"], others=[monitor, seen.ThreadSnapshot(9, wait=FOREVER, still=True)])
+    assert job.findings()[0].confidence == "proved"
+
+
+@pytest.mark.parametrize(
+    ("done", "busy", "quiet", "options", "expected"),
+    [
+        (500, 1, 29, {}, []),
+        (500, 1, 31, {}, [("stuck-row", "error", "likely", False)]),
+        (500, 1, 601, {}, [("stuck-row", "error", "likely", True)]),
+        (500, 1, 6, {"stall_after": 5}, [("stuck-row", "error", "likely", True)]),
+        (10, 200, 45, {}, []),  # its calls take 20 s anyway
+        (0, 0, 45, {}, [("stalled", "note", "likely", False)]),  # a model may be loading
+        (0, 0, 601, {}, [("stuck-row", "error", "likely", True)]),
+    ],
+)
+def test_when_a_stall_is_told_and_when_it_is_a_hang(done, busy, quiet, options, expected):
+    job = Map(1, cores=1, **options).beat(0, busy + quiet, done, quiet).snapshot(0, busy + quiet, None)
+    assert job.verdicts() == expected
+
+
+DYING = seen.ProcessSnapshot(pid_of(0), [seen.ThreadSnapshot(pid_of(0), running=True)], t=40.1)
+UNWINDING = replace(
+    DYING, threads=[seen.ThreadSnapshot(pid_of(0), stack=[Frame("/pool.py", 1, "worker")], running=True)]
+)
+INTERRUPTED = events.TaskEnded("0", events.Progress(), events.Failure("KeyboardInterrupt"), t=40.05)
+
+
+@pytest.mark.parametrize(
+    ("timed", "aftermath"),
+    [(False, [DYING]), (True, [DYING]), (False, [UNWINDING]), (True, [UNWINDING, INTERRUPTED])],
+)
+def test_a_signal_to_the_workers_does_not_undo_their_diagnosis(timed, aftermath):
+    job = blocked_on_lock(["LOCK"], 40, replace(FOREVER, timed=timed))
+    (before,) = job.findings()
+    (after,) = job.add(events.Signalled("SIGINT", t=40.01), *aftermath).findings()
+    assert (after.kind, after.confidence, after.where) == ("fork-inherited-lock", before.confidence, LINE)
+
+
+def test_a_cured_hang_stays_as_a_warning():
+    job = blocked_on_lock(["LOCK"], rebalance=True)
+    job.add(events.Exited(pid_of(0), -9, requested=True, t=2), events.Rebalanced("op", "forkserver", t=2))
+    job.add(events.OperationEnded("op", t=3))
+    assert job.verdicts()[0] == ("fork-inherited-lock", "warning", "proved", False)
+
+
+def test_an_oversized_row_is_named_inside_its_running_batch():
+    job = (
+        Map(peaks=[Peak(1240, 900_000, "text")], batch_size=100).finish(1).beat(1, 9, 200, quiet=8).snapshot(1, 9, None)
+    )
+    job.function("def work(batch):", "    return tokenizer(batch['text'], truncation=True, max_length=128)")
+    (finding,) = job.findings()
+    assert (finding.kind, finding.rows, finding.batch) == ("oversized-example", [1240], (1200, 1300))
+    assert "9,000 times the median" in finding.headline and 'column "text"' in text_of(finding)
+    assert finding.fix.index("text[:2560]") < finding.fix.index("--rebalance") and "no fork deadlock" in text_of(
+        finding
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "joins"),
+    [("'<s>'.join(row['text'])", True), ("' '.join(row['text'].split())", False), ("' '.join(row['words'])", False)],
+)
+def test_joining_the_characters_of_one_string_is_told_from_other_joins(line, joins):
+    job = Map(peaks=[Peak(1240, 900_000, "text")]).function("def work(row):", f"    return encode({line})")
+    job.add(seen.SlowCall("1", 1240, 1, 9, t=9)).finish(1, 10)
+    assert ("joins the characters" in text_of(job.findings()[0])) == joins
+
+
+def test_a_large_row_that_is_quick_and_a_slow_first_call_everywhere_are_healthy():
+    assert Map(peaks=[Peak(5, 900_000, "text")]).finish(4, 4).findings() == []
+    assert (
+        Map().add(seen.SlowCall("0", 0, 1, 7, t=7), seen.SlowCall("1", 1000, 1, 7, t=7)).finish(8, 8).findings() == []
+    )
+    (finding,) = Map().add(seen.SlowCall("1", 1000, 1, 7, t=7)).finish(1, 8).findings()
+    assert (finding.kind, finding.rows) == ("slow-row", [1000])
+
+
+def test_a_straggler_is_judged_by_work_and_not_by_waiting_for_a_core():
+    (finding,) = Map(shard_bytes=[100_000, 900_000]).finish(1, 9).findings()
+    assert (finding.kind, finding.seconds_lost) == ("straggler", 4)
+    assert Map().finish(3, 9, waited={1: 6}).findings() == []
+    assert Map(cores=1).finish(2, 9, waited={0: 1, 1: 1}).findings() == []  # one core is busy either way
+    assert Map().finish(0.1, 0.9).findings() == []
+
+
+def test_time_remaining_goes_by_bytes():
+    job = Map(1).beat(0, 5, 500)
+    job.add(events.Sizes("op", [0, 500, 1000], [0, 50_000, 550_000], 100, t=5))
+    assert timing.remaining(job.run.operations["op"]) == pytest.approx(50)
+
+
+def test_the_breakdown_adds_up_to_the_operations_time():
+    job = Map(3).add(events.Stage("op", "dispatched", 0.0, 3, t=0)).finish(2, 4, 9)
+    parts = timing.breakdown(job.run.operations["op"])
+    assert (parts["function"], parts["idle"], sum(parts.values())) == (5, 4, 9)
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "grows"),
+    [
+        ([100 + 40 * t for t in range(10)], True),
+        ([100 + 20 * t for t in range(10)], False),  # too little
+        ([100] * 3 + [900] * 7, False),  # one load
+        ([100, 900] * 5, False),  # each batch's own peak
+    ],
+)
+def test_only_steady_growth_is_a_leak(megabytes, grows):
+    job = Map(1, cores=1).add(seen.MemoryLeft(2 * 10**9, 400 * 10**6, contained=True, t=0))
+    for t, amount in enumerate(megabytes, 1):
+        job.beat(0, t, 10 * t, memory=amount * 10**6)
+    assert [finding.kind for finding in job.findings()] == ["memory-growth"] * grows
+    assert all(
+        "runs out in 10 s, before the map ends" in text_of(each) and "container" in text_of(each)
+        for each in job.findings()
+    )
+
+
+@pytest.mark.parametrize(
+    ("seconds_at", "decays"), [(lambda x: 20 * x * x, True), (lambda x: 4 * x + 30 * max(0, x - 0.5), False)]
+)
+def test_a_steady_rise_in_cost_is_decay_and_one_step_is_not(seconds_at, decays):
+    job = Map(1, cores=1)
+    for done in range(50, 1000, 50):
+        job.beat(0, seconds_at(done / 1000), done)
+    assert [finding.kind for finding in job.finish(seconds_at(1)).findings()] == ["throughput-decay"] * decays
+
+
+@pytest.mark.parametrize(
+    ("workers", "cores", "advice"), [(2, 16, "pass num_proc=16"), (2, 2, None), (16, 2, "pass num_proc=2")]
+)
+def test_num_proc_advice_goes_both_ways(workers, cores, advice):
+    job, waited = Map(workers, cores), 40 * max(0, 1 - cores / workers)
+    for worker in range(workers):
+        for t in (10, 20, 30, 39):
+            job.beat(worker, t, 25 * t, waited=waited * t / 40)
+    job.finish(*[40] * workers, waited=dict.fromkeys(range(workers), waited))
+    assert [(each.severity, each.fix) for each in job.findings()] == [("note", advice)] * bool(advice)
+
+
+def test_many_small_maps_share_one_finding():
+    job = Map().finish(0.01, 0.01)
+    for n in range(30):
+        job.add(
+            replace(job.run.operations["op"].started, op=f"op{n}", t=n),
+            events.Spawned(n, PARENT, "worker", "fork", f"op{n}", t=n),
+        )
+        job.add(events.OperationEnded(f"op{n}", t=n + 0.5))
+    (finding,) = job.findings()
+    assert (finding.kind, len(finding.operations)) == ("slow-startup", 31)
+
+
+@pytest.mark.parametrize(("calls", "expected"), [(1, []), (6, ["slow-decoding"])])
+def test_a_small_loss_counts_once_its_line_has_paid_it_often(calls, expected):
+    job = Map(1, cores=1).finish(0.01)
+    first = job.run.operations["op"]
+    for n in range(1, calls + 1):
+        op, columns = f"op{n}", {"photo": "Image"}
+        job.add(
+            replace(first.started, op=op, columns=columns, t=n), replace(first.tasks[0].started, task=op, op=op, t=n)
+        )
+        job.add(events.Costs(op, decode={"photo": 0.45}, t=n), events.TaskEnded(op, events.Progress(1000), t=n + 0.5))
+        job.add(events.OperationEnded(op, t=n + 0.5))
+    assert [finding.kind for finding in job.findings()] == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"values": {"Scorer.born": "2", "limit": "1"}}, "Scorer.born changed"),
+        ({"unhashable": ["connection"]}, "connection cannot be hashed"),
+        ({"values": {"Scorer.born": "1", "limit": "2"}}, None),  # a setting that the code reads
+        ({"code": "edited"}, None),
+        ({"input": "other data"}, None),
+        ({"output": "other rows"}, None),
+        ({"fingerprint": "a"}, None),
+    ],
+)
+def test_a_cache_miss_against_the_previous_run(change, named):
+    values = {"Scorer.born": "1", "limit": "1"}
+    before = events.Fingerprinted("old", "a", "in", "code", "out", 5, values, ["Scorer.born"], list(values), t=0)
+    job = Map().add(seen.PreviousRun([before], t=0), replace(before, **{"op": "op", "fingerprint": "b", **change}))
+    assert [named in each.headline for each in job.finish(5, 5).findings()] == [True] * bool(named)
+
+
+def test_workers_that_the_pool_or_a_signal_ended_did_not_die():
+    killed = events.Exited(pid_of(0), -9, t=2)
+    assert [each.kind for each in Map().beat(0, 1, 5).add(killed).findings()] == ["worker-died"]
+    assert Map().beat(0, 1, 5).add(replace(killed, requested=True)).findings() == []
+    assert Map().beat(0, 1, 5).add(events.Signalled("SIGTERM", t=2), killed).findings() == []
