@@ -17,6 +17,7 @@ from mapdoctor.record import folder as run_folder
 from mapdoctor.reports.result import Report, display_in_notebook, empty_report, report_of
 from mapdoctor.supervisor import process
 from mapdoctor.wire import events
+from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Mailbox, Settings
 from mapdoctor.wire.options import Options, resolve
@@ -135,7 +136,9 @@ class _Outer:
         program = "notebook" if notebook else os.path.basename(sys.argv[0] if sys.argv else "")
         identity = process.identity_of([] if notebook else sys.argv)
         helpers = [self._supervisor.pid]
-        settings = Settings("watch", os.getpid(), str(self._folder), options, program, identity, notebook, helpers)
+        settings = Settings(
+            EntryPoint.WATCH, os.getpid(), str(self._folder), options, program, identity, notebook, helpers
+        )
         self._mailbox = process.open_mailbox(settings)
         probe = session.start(self._mailbox.folder)
         assert probe

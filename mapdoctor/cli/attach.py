@@ -15,6 +15,7 @@ from mapdoctor.supervisor import process
 from mapdoctor.supervisor.collect import permissions, tree, unhooked
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.loop import Supervisor
+from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Settings
 
@@ -37,7 +38,9 @@ def main(args: argparse.Namespace) -> int:
     except psutil.Error:
         raise MapdoctorError(f"process {args.pid} ended while mapdoctor was looking at it") from None
     folder = run_folder.claim(options.out)
-    settings = Settings("attach", root.pid, str(folder), options, scripts[0] if scripts else f"process {root.pid}")
+    settings = Settings(
+        EntryPoint.ATTACH, root.pid, str(folder), options, scripts[0] if scripts else f"process {root.pid}"
+    )
     mailbox = process.open_mailbox(settings)
     try:
         Supervisor(settings, mailbox, spy, sys.stdout).supervise(time.sleep, lambda: time.monotonic() > deadline)

@@ -16,6 +16,7 @@ from mapdoctor.injob import boot
 from mapdoctor.record import folder as run_folder
 from mapdoctor.supervisor import process
 from mapdoctor.wire import events, kernel
+from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import HUNG, Abort, Mailbox, Settings
 from mapdoctor.wire.options import Options
@@ -76,7 +77,7 @@ class _Witness:
 def launch(command: list[str], program: str, options: Options) -> int:
     _fill_closed_streams()
     folder = run_folder.claim(options.out)
-    settings = Settings("run", os.getpid(), str(folder), options, program, process.identity_of(command))
+    settings = Settings(EntryPoint.RUN, os.getpid(), str(folder), options, program, process.identity_of(command))
     mailbox = process.open_mailbox(settings)
     kernel.adopt_orphans()
     signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that has no handler

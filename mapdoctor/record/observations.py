@@ -6,6 +6,7 @@ Fields may be added, with a default, but never changed: released records must st
 from dataclasses import dataclass, field
 
 from mapdoctor.wire import codec, events
+from mapdoctor.wire.enums import EntryPoint, Phase
 from mapdoctor.wire.events import Event, Fingerprinted, Progress
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.options import Options
@@ -18,7 +19,7 @@ class RunStarted(Event):
     """The first line of every record."""
 
     format: int
-    entry_point: str = field(default="run", metadata={"stored_as": "door"})
+    entry_point: EntryPoint = field(default=EntryPoint.RUN, metadata={"stored_as": "door"})
     program: str = ""
     options: Options = field(default_factory=Options)
     clock: float = 0.0  # seconds since 1970 at time `t`
@@ -51,7 +52,7 @@ class Beat(Event):
     task: str
     progress: Progress
     row: int = 0  # the first row of the running call
-    phase: str = "function"  # or "read", "decode", "write", "yielded", "stopped", "debugger"
+    phase: Phase = Phase.FUNCTION
     quiet: float = 0.0  # seconds since it last made progress
     memory: int = 0  # private bytes, without mapped files
     running: int = 1  # threads that are on a core or waiting for one

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from mapdoctor.record import observations as seen
 from mapdoctor.wire import events
+from mapdoctor.wire.enums import Action, OperationKind, ProcessRole
 from mapdoctor.wire.frames import Frame
 
 Stack = tuple[Frame, ...]
@@ -53,6 +54,7 @@ class Task:
     samples: Samples = field(default_factory=lambda: defaultdict(float))
     samples_by_row: dict[int, Samples] = field(default_factory=dict)
     latest_stack: list[Frame] = field(default_factory=list)  # the commonest of the last burst of samples
+    discarded: bool = False  # the engine threw its work away, so its exception or death does not count
 
     @property
     def last(self) -> seen.Beat | None:
@@ -105,6 +107,10 @@ class Operation:
         return self.started.op
 
     @property
+    def kind(self) -> OperationKind:
+        return OperationKind(self.started.kind)
+
+    @property
     def site(self) -> Frame | None:
         """The user's line that called it."""
         return self.started.callers[-1] if self.started.callers else None
@@ -112,8 +118,7 @@ class Operation:
     @property
     def name(self) -> str:
         started = self.started
-        verb = {"save": "save_to_disk", "stream": "streaming map", "open": "load", "build": "build"}.get(started.kind)
-        return f"{verb or started.kind}({started.function})" if started.function else verb or started.kind
+        return f"{self.kind.label}({started.function})" if started.function else self.kind.label
 
     @property
     def split(self) -> str | None:
@@ -251,7 +256,7 @@ class Run:
                 self.versions |= {"python": event.python, **event.versions}
             case events.Spawned():
                 process.spawned, process.parent = event, event.parent
-                if event.role == "worker" and (owner := self.operations.get(event.op or "")):
+                if event.role == ProcessRole.WORKER and (owner := self.operations.get(event.op or "")):
                     owner.workers.append(process)
             case events.Forked():
                 process.forked = event
@@ -296,6 +301,8 @@ class Run:
                 operation.fingerprinted = event
             case events.Rebalanced():
                 operation.rebalanced.append(event)
+                if event.action == Action.DISCARDED:
+                    _discard_latest_task(operation, event.pid)
             case seen.IdlePeriod():
                 operation.idle_period = event
             case seen.Paused():
@@ -317,6 +324,13 @@ def _adds_to(
         stall and earlier and earlier[-1].t >= stall.quiet_since and any(thread.stack for thread in earlier[-1].threads)
     )
     return bool(snapshot.threads) and not explained
+
+
+def _discard_latest_task(operation: Operation, pid: int | None) -> None:
+    for task in reversed(operation.tasks):
+        if task.started.pid == pid:
+            task.discarded = True
+            return
 
 
 def _worker_number(operation: Operation, started: events.TaskStarted) -> int:

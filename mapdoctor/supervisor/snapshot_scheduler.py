@@ -11,6 +11,7 @@ from mapdoctor.supervisor.collect import procfs, snapshots
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog, Watchdog
+from mapdoctor.wire.enums import Phase
 from mapdoctor.wire.events import Limitation
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.mailbox import Mailbox
@@ -53,7 +54,7 @@ class SnapshotScheduler:
         """Whether anything new was seen. `others` are the Python processes that have no task."""
         self._deadline = time.monotonic() + _SECONDS_PER_TICK
         looked = False
-        quiet = [each for each in tasks if now - each.since > 0.5 and each.held != "stopped"]
+        quiet = [each for each in tasks if now - each.since > 0.5 and each.held != Phase.STOPPED]
         typical = {operation: timing.typical_call(operation) or 0.0 for operation in {each.operation for each in quiet}}
         for task in sorted(quiet, key=lambda each: self._state(each.pid).looked):
             process, usual = task.task.process, 3 * typical[task.operation]
@@ -68,7 +69,7 @@ class SnapshotScheduler:
             )
             if (
                 now - since > 1
-                and idle_period.held != "stopped"
+                and idle_period.held != Phase.STOPPED
                 and self._is_due(idle_period, since, idle_period.operation.process, 0, now)
             ):
                 looked |= self._look_at_operation(idle_period, now)
@@ -170,8 +171,8 @@ class SnapshotScheduler:
         main = stacks.thread_of(snapshot)
         at_prompt = bool(main and main.wait and main.wait.target.startswith(("/dev/pts/", "/dev/tty")))
         in_debugger = at_prompt or any(name in frame.file for frame in frames for name in _DEBUGGERS)
-        if in_debugger or watchdog.held == "debugger":
-            watchdog.hold("debugger" if in_debugger else "", now)
+        if in_debugger or watchdog.held == Phase.DEBUGGER:
+            watchdog.hold(Phase.DEBUGGER if in_debugger else None, now)
 
     def _attend_to_other(self, process: Process, others: list[Process], now: float) -> bool:
         """Outside operations, only proofs count, and pools that have nothing to do, and ranks that wait."""

@@ -6,6 +6,7 @@ from mapdoctor.supervisor.collect import procfs
 from mapdoctor.supervisor.collect.tree import Tree, Usage
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.wire import events, limits
+from mapdoctor.wire.enums import Phase, StageName
 from mapdoctor.wire.heartbeat import HeartbeatReading
 
 SLOW_CALL_SECONDS = 0.4
@@ -47,13 +48,13 @@ class Watchdog:
     def __init__(self, operation: Operation, recorder: Recorder, tree: Tree, since: float) -> None:
         self.operation = operation
         self.since = since  # when it last made progress
-        self.held = ""  # "stopped" or "debugger"
+        self.held: Phase | None = None  # why it is paused
         self._recorder = recorder
         self._tree = tree
         self._activity = Activity(tree)
         self._held_from = 0.0
 
-    def hold(self, reason: str, now: float) -> None:
+    def hold(self, reason: Phase | None, now: float) -> None:
         if self.held and not reason:
             self.forgive(now - self._held_from)
             self.since = now
@@ -67,8 +68,8 @@ class Watchdog:
         self._recorder.keep(seen.Paused(self.operation.id, seconds * share))
 
     def _follow_stops(self, stopped: bool, now: float) -> None:
-        if stopped or self.held == "stopped":
-            self.hold("stopped" if stopped else "", now)
+        if stopped or self.held == Phase.STOPPED:
+            self.hold(Phase.STOPPED if stopped else None, now)
 
 
 class TaskWatchdog(Watchdog):
@@ -99,11 +100,11 @@ class TaskWatchdog(Watchdog):
             moved = reading.entered if self._read < reading.entered else (self._read + now) / 2
             # The call that was last seen running shares the time since with those that followed it.
             self.call_ended(self._read + (moved - self._read) / max(1.0, reading.calls - before.calls))
-            self.hold("", now)
+            self.hold(None, now)
             self.since = moved
         elif (
             covered
-            or reading.phase == "yielded"
+            or reading.phase == Phase.YIELDED
             or (now - self.since > 0.5 and not self._in_users_code(reading) and self._activity.seen([self.pid], now))
         ):
             self.since = now
@@ -114,12 +115,14 @@ class TaskWatchdog(Watchdog):
 
     def _in_users_code(self, reading: HeartbeatReading) -> bool:
         started = self.operation.started
-        return reading.phase == "function" and (started.kind != "build" or started.definition is not None)
+        return reading.phase == Phase.FUNCTION and (
+            not self.operation.kind.makes_rows or started.definition is not None
+        )
 
     def call_ended(self, at: float) -> None:
         seconds, known = at - self.since, self.task.slow_calls
         if (
-            self.reading.phase != "function"
+            self.reading.phase != Phase.FUNCTION
             or seconds < SLOW_CALL_SECONDS
             or self.held
             or self.operation.started.is_async
@@ -174,18 +177,18 @@ class OperationWatchdog(Watchdog):
     def polling(self) -> bool:
         """The parent asks its pool for results, which is I/O but no progress."""
         stages, started = self.operation.stages, self.operation.started
-        return "dispatched" in stages and "collected" not in stages and not started.options.rebalance
+        return StageName.DISPATCHED in stages and StageName.COLLECTED not in stages and not started.options.rebalance
 
     def update(self, now: float, covered: bool) -> None:
         operation = self.operation
         progress = (len(operation.tasks), len(operation.stages), len(operation.workers), len(operation.rebalanced))
         if covered or progress != self._progress:
-            self.hold("", now)
+            self.hold(None, now)
             self.since, self.unchanged_since, self._progress = now, now, progress
         elif now - self.since > 0.2:
-            collected = "collected" in operation.stages
+            collected = StageName.COLLECTED in operation.stages
             pids = [operation.process.pid, *(worker.pid for worker in operation.workers if not collected)]
-            if self._activity.seen(pids, now, count_io=not self.polling) and self.held != "debugger":
+            if self._activity.seen(pids, now, count_io=not self.polling) and self.held != Phase.DEBUGGER:
                 self.since = now
             self._follow_stops(self._activity.stopped, now)
         quiet = 0.0 if self.held or now - self.since < 1 else now - self.since

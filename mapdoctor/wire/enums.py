@@ -10,6 +10,90 @@ class Word(str, enum.Enum):
         return str(self.value)
 
 
+class EntryPoint(Word):
+    """How the user started mapdoctor."""
+
+    RUN = "run"
+    WATCH = "watch"
+    ATTACH = "attach"
+
+
+class OperationKind(Word):
+    """Ask what a kind can do through its properties, so that a new kind needs a change only here."""
+
+    MAP = "map"
+    FILTER = "filter"
+    BUILD = "build"  # a builder's download_and_prepare
+    SAVE = "save"
+    STREAM = "stream"  # one pass over a streaming map
+    OPEN = "open"  # a builder's constructor
+
+    @property
+    def label(self) -> str:
+        """Its name in reports."""
+        return {"save": "save_to_disk", "stream": "streaming map", "open": "load"}.get(self.value, self.value)
+
+    @property
+    def is_transform(self) -> bool:
+        """It hashes a function and calls it on each row of a `Dataset`. Such work can be split by rows."""
+        return self in (OperationKind.MAP, OperationKind.FILTER)
+
+    @property
+    def is_lazy(self) -> bool:
+        """It runs only while its consumer asks for rows, so the time between two rows is not its own."""
+        return self is OperationKind.STREAM
+
+    @property
+    def calls_function(self) -> bool:
+        """It calls the user's function once for each row or batch."""
+        return self.is_transform or self.is_lazy
+
+    @property
+    def makes_rows(self) -> bool:
+        """Its input is files or a generator, so its tasks are jobs and not ranges of rows."""
+        return self is OperationKind.BUILD
+
+    @property
+    def copies_rows(self) -> bool:
+        """It writes the rows as they are. Its shards are files, whose tasks do not know their first row."""
+        return self is OperationKind.SAVE
+
+    @property
+    def is_indexed(self) -> bool:
+        """The row that a task reports is an index into the operation's input."""
+        return not (self.makes_rows or self.copies_rows)
+
+
+class StageName(Word):
+    """How far the parent of an operation has come."""
+
+    HASHED = "hashed"  # the fingerprint is known
+    DISPATCHED = "dispatched"  # the shards went to a pool
+    COLLECTED = "collected"  # all results are in
+
+
+class Phase(Word):
+    """What a task is doing."""
+
+    READ = "read"
+    DECODE = "decode"
+    FUNCTION = "function"
+    WRITE = "write"
+    YIELDED = "yielded"  # a stream waits for its consumer
+    STOPPED = "stopped"  # its process is suspended
+    DEBUGGER = "debugger"
+
+    @property
+    def is_paused(self) -> bool:
+        """The user holds the task still on purpose."""
+        return self in (Phase.STOPPED, Phase.DEBUGGER)
+
+
+class ProcessRole(Word):
+    WORKER = "worker"  # of a pool
+    OTHER = "other"
+
+
 class Action(Word):
     """One thing that the engine did or declined to do. Rows are `[start, stop)` of the event."""
 

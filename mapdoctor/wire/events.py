@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mapdoctor.wire.enums import Action
+from mapdoctor.wire.enums import Action, OperationKind, ProcessRole, StageName
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.options import Options
 
@@ -60,7 +60,7 @@ class Forked(Event):
 class Spawned(Event):
     pid: int
     parent: int
-    role: str  # "worker" of a pool, or "other"
+    role: ProcessRole
     method: str  # "fork", "spawn" or "forkserver"
     op: str | None = None
     callers: list[Frame] = field(default_factory=list)  # the user's frames, for a pool outside any operation
@@ -84,7 +84,7 @@ class Failure:
 class OperationStarted(Event):
     op: str
     pid: int
-    kind: str  # "map", "filter", "build", "save", "stream", or "open" for a builder's constructor
+    kind: OperationKind
     callers: list[Frame] = field(default_factory=list)  # the user's frames
     function: str = ""
     definition: Frame | None = None
@@ -106,10 +106,10 @@ class OperationStarted(Event):
 
 @dataclass(slots=True)
 class Stage(Event):
-    """The parent reached "hashed", "dispatched" (to a pool) or "collected" (all results are in)."""
+    """The parent reached a stage."""
 
     op: str
-    name: str
+    name: StageName
     seconds: float = 0.0  # spent hashing
     shards: int = 0
 

@@ -9,6 +9,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mapdoctor.wire.enums import Phase
+
 # Indices of the doubles at the start of the file.
 CALLS = 0  # finished calls of the user's function, plus UNDER_WAY during one that is not timed
 ENTERED = 1  # when the running call began if it is timed, or 0
@@ -24,7 +26,7 @@ _SLOTS = struct.Struct("10d")
 
 UNDER_WAY = 0.5
 DECODING, WRITING, YIELDED = 1.0, 2.0, 3.0
-_PHASES = {DECODING: "decode", WRITING: "write", YIELDED: "yielded"}
+_PHASES = {DECODING: Phase.DECODE, WRITING: Phase.WRITE, YIELDED: Phase.YIELDED}
 PREVIEW_BYTES = 448
 _SIZE = _SLOTS.size + PREVIEW_BYTES
 
@@ -73,8 +75,8 @@ class HeartbeatReading(NamedTuple):
         )
 
     @property
-    def phase(self) -> str:
-        return _PHASES.get(self.aside) or ("function" if self.entered else "read")
+    def phase(self) -> Phase:
+        return _PHASES.get(self.aside) or (Phase.FUNCTION if self.entered else Phase.READ)
 
     def rows_done(self, step: int, rows: int | None) -> int:
         done = int(self.calls * step if step else self.done)

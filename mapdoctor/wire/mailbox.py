@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from mapdoctor.wire import codec, events
-from mapdoctor.wire.enums import EndReason
+from mapdoctor.wire.enums import EndReason, EntryPoint
 from mapdoctor.wire.options import Options
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ HUNG = 124  # the exit status of an aborted job, as with timeout(1)
 
 @dataclass
 class Settings:
-    entry_point: str  # "run", "watch" or "attach"
+    entry_point: EntryPoint
     root: int  # the launcher, or the process that is watched
     folder: str  # the run folder
     options: Options = field(default_factory=Options)

@@ -8,6 +8,7 @@ from typing import Any
 from mapdoctor.injob.probe import operations
 from mapdoctor.injob.probe.state import Probe
 from mapdoctor.wire import events
+from mapdoctor.wire.enums import ProcessRole
 
 _POOL_LOOPS = ("worker", "_process_worker")
 
@@ -28,7 +29,8 @@ def _hook(probe: Probe, module: str) -> None:
             original(self, process)
             with probe.guard():
                 operation = operations.current()
-                event = events.Spawned(self.pid, os.getpid(), "worker" if is_worker else "other", self.method)
+                role = ProcessRole.WORKER if is_worker else ProcessRole.OTHER
+                event = events.Spawned(self.pid, os.getpid(), role, self.method)
                 if operation:
                     event.op = operation.id
                 elif is_worker:

@@ -12,6 +12,7 @@ from typing import Any
 
 from mapdoctor.injob.probe import state
 from mapdoctor.wire import events
+from mapdoctor.wire.enums import OperationKind, StageName
 from mapdoctor.wire.frames import Frame, is_user_file, stack_of, stack_of_traceback
 from mapdoctor.wire.options import Options
 
@@ -60,7 +61,7 @@ class Operation:
             events.OperationStarted(
                 self.id,
                 self._pid,
-                self.kind,
+                OperationKind(self.kind),
                 self.callers,
                 thread=threading.get_native_id(),
                 options=self.options,
@@ -74,11 +75,11 @@ class Operation:
     def hashed(self, seconds: float) -> None:
         self.hashing += seconds
         if seconds > 0.01:
-            self.mailbox.emit(events.Stage(self.id, "hashed", self.hashing))
+            self.mailbox.emit(events.Stage(self.id, StageName.HASHED, self.hashing))
 
     def dispatched(self, shards: int, sizes: Any = None) -> None:
         """The work is with a pool, so the parent is free to measure the rows."""
-        self.mailbox.emit(events.Stage(self.id, "dispatched", self.hashing, shards))
+        self.mailbox.emit(events.Stage(self.id, StageName.DISPATCHED, self.hashing, shards))
         self.begin(shards, sizes)
 
     def begin(self, shards: int = 1, sizes: Any = None) -> None:
@@ -88,7 +89,7 @@ class Operation:
                 self.measure(sizes)
 
     def collected(self) -> None:
-        self.mailbox.emit(events.Stage(self.id, "collected"))
+        self.mailbox.emit(events.Stage(self.id, StageName.COLLECTED))
 
     def end(self, error: BaseException | None) -> None:
         if os.getpid() == self._pid:

@@ -14,11 +14,17 @@ import psutil
 from mapdoctor.supervisor.collect import procfs
 from mapdoctor.supervisor.collect.pyspy import PySpy, PythonThread
 from mapdoctor.wire import events
+from mapdoctor.wire.enums import OperationKind, ProcessRole, StageName
 from mapdoctor.wire.frames import Frame, is_user_file
 from mapdoctor.wire.heartbeat import WRITING, HeartbeatReading
 from mapdoctor.wire.options import Options
 
-_KINDS = {"map": "map", "filter": "filter", "save_to_disk": "save", "download_and_prepare": "build"}
+_KINDS = {
+    "map": OperationKind.MAP,
+    "filter": OperationKind.FILTER,
+    "save_to_disk": OperationKind.SAVE,
+    "download_and_prepare": OperationKind.BUILD,
+}
 _SHARD_LOOPS = ("_map_single", "_save_to_disk_single", "_prepare_split_single")
 
 
@@ -131,7 +137,7 @@ class Unhooked:
         self._tasks: dict[int, _Task] = {}
         self._known: dict[int, bool] = {}  # whether each child is a pool's worker
         self._workers: list[int] = []  # of the latest pool
-        self._stages: set[str] = set()
+        self._stages: set[StageName] = set()
         self._count = 0
 
     def sample(self, children: list[int], deadline: float) -> Iterator[events.Event | Sample]:
@@ -197,8 +203,9 @@ class Unhooked:
         self._workers = list(workers) or self._workers
         if self._operation:
             functions = {frame.function for thread in parent for frame in thread.stack if "/pool.py" in frame.file}
-            stage = "collected" if functions & {"join", "terminate"} else "dispatched" if workers else ""
-            if stage and stage not in self._stages:
+            is_closing = bool(functions & {"join", "terminate"})
+            stage = StageName.COLLECTED if is_closing else StageName.DISPATCHED
+            if (is_closing or workers) and stage not in self._stages:
                 self._stages.add(stage)
                 yield events.Stage(self._operation.op, stage, shards=len(workers))
 
@@ -221,7 +228,7 @@ class Unhooked:
     def _introduce(self, pid: int, threads: list[PythonThread], parent: list[PythonThread]) -> Iterator[events.Event]:
         files = " ".join(frame.file for thread in threads for frame in thread.stack)
         method = "fork" if "popen_fork.py" in files else "forkserver" if "forkserver.py" in files else "spawn"
-        yield events.Spawned(pid, self.pid, "worker", method, self._operation.op if self._operation else None)
+        yield events.Spawned(pid, self.pid, ProcessRole.WORKER, method, self._operation.op if self._operation else None)
         if method == "fork":
             # The fork is long past, so the parent's threads of today stand in for those it had then.
             forker = {thread.ident for thread in threads}
@@ -248,7 +255,7 @@ class Unhooked:
             yield from [self._end_task(pid)] if pid in self._tasks and is_idle else []
             return
         if pid not in self._tasks:
-            if position.row is None and operation.kind in ("map", "filter") and not position.writing:
+            if position.row is None and operation.kind.is_transform and not position.writing:
                 return  # between two rows; the next dump will show one
             self._tasks[pid] = _Task(self._task_started(operation, pid, thread, position))
             yield self._tasks[pid].started

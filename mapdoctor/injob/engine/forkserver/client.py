@@ -14,6 +14,7 @@ import mapdoctor
 from mapdoctor.injob.engine.forkserver.server import REPLY, REQUEST, START, STARTED
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.wire import events
+from mapdoctor.wire.enums import ProcessRole
 from mapdoctor.wire.errors import MapdoctorError
 
 _BOOT = """\
@@ -49,7 +50,7 @@ class Server:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=dict(os.environ)
             )
-        operation.mailbox.emit(events.Spawned(self._process.pid, self._owner, "other", "spawn", operation.id))
+        operation.mailbox.emit(events.Spawned(self._process.pid, self._owner, ProcessRole.OTHER, "spawn", operation.id))
         operation.probe.closers.append(self.close)
         atexit.register(self.close)
 
@@ -106,7 +107,7 @@ class Served:
         self._server, self._mailbox = server, operation.mailbox
         self._status: int | None = None
         self._requested = False
-        self._mailbox.emit(events.Spawned(pid, os.getpid(), "worker", "forkserver", operation.id))
+        self._mailbox.emit(events.Spawned(pid, os.getpid(), ProcessRole.WORKER, "forkserver", operation.id))
 
     @property
     def exitcode(self) -> int | None:
