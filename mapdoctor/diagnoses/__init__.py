@@ -12,7 +12,7 @@ from dataclasses import replace
 from types import ModuleType
 
 from mapdoctor.diagnoses import kinds
-from mapdoctor.diagnoses.analysis import words
+from mapdoctor.diagnoses.analysis import phrases, units
 from mapdoctor.diagnoses.finding import SEVERITIES, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
 
@@ -100,7 +100,7 @@ def _merged(found: Iterable[Finding]) -> Iterable[Finding]:
         lost = worst.seconds_lost + sum(other.seconds_lost for other in others if other.operations != worst.operations)
         evidence = list(worst.evidence)
         if len(operations) > len(worst.operations):
-            cost = f", costing {words.duration(lost)} in all" if lost >= 1 else ""
+            cost = f", costing {units.duration(lost)} in all" if lost >= 1 else ""
             evidence.append(f"found in {len(operations)} calls from this line{cost}; the figures are the worst one's")
         pids = [pid for finding in (worst, *others) for pid in finding.pids]
         yield replace(worst, operations=operations, seconds_lost=lost, evidence=evidence, pids=pids)
@@ -112,7 +112,7 @@ def _completed(runs: Sequence[Run], finding: Finding) -> Finding:
     if finding.operations:
         operation = finding.operations[0]
         for row in finding.rows[:3]:
-            finding.evidence += words.origin(operation, row)
+            finding.evidence += phrases.origin(operation, row)
         if operation.process.rank is not None and "rank" not in finding.headline:
             finding.headline = f"rank {operation.process.rank}: {finding.headline}"
     return finding

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation
 from mapdoctor.reports.document import status_of
@@ -39,9 +39,9 @@ def render(verdict: Verdict) -> str:
         unseen = [f"{each.what}. Fix: {each.remedy}" if each.remedy else each.what for each in verdict.limitations]
         lines += ["## What mapdoctor could not see", "", *(f"- {_text(each)}" for each in unseen), ""]
     lines += _operations(verdict)
-    memory = f", {words.size(run.memory.limit)} of memory" if run.memory else ""
+    memory = f", {units.size(run.memory.limit)} of memory" if run.memory else ""
     versions = {"mapdoctor": run.header.mapdoctor, **run.versions}
-    machine = f"{run.header.platform}, {words.count(run.header.cores, 'core')}{memory}"
+    machine = f"{run.header.platform}, {units.count(run.header.cores, 'core')}{memory}"
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
     return "\n".join([*lines, "## Environment", "", f"- {_text(machine)}", f"- {_text(software)}", ""])
 
@@ -71,15 +71,15 @@ def _operations(verdict: Verdict) -> Iterator[str]:
     head = ["operation", "called at", "status", "rows", "num_proc", "time", "most of it in"]
     yield from _table(head, [_row(operation) for operation in operations if operation in longest])
     if len(operations) > len(longest):
-        yield from [f"{words.count(len(operations) - len(longest), 'shorter one')} can be found in report.json.", ""]
+        yield from [f"{units.count(len(operations) - len(longest), 'shorter one')} can be found in report.json.", ""]
     for operation in dict.fromkeys(each for each in named if each.pooled and each.tasks):
         tasks = sorted(operation.tasks, key=lambda task: (task.succeeded, -task.seconds))[:_MOST_WORKERS]
         rows: list[list[object]] = []
         for task in sorted(tasks, key=lambda task: task.worker):
             (start, stop), size = timing.span(operation, task), timing.task_bytes(operation, task)
             whole = f"{start} to {stop - 1}" if task.started.rows else ""
-            figures = [f"{task.progress.done:,}", words.size(size[1]) if size else "", words.duration(task.seconds)]
-            rows.append([task.worker, whole, *figures, words.duration(task.progress.cpu)])
+            figures = [f"{task.progress.done:,}", units.size(size[1]) if size else "", units.duration(task.seconds)]
+            rows.append([task.worker, whole, *figures, units.duration(task.progress.cpu)])
         yield from [f"### Workers of {_text(operation.name)}", ""]
         yield from _table(["worker", "rows", "done", "bytes", "time", "CPU"], rows)
 
@@ -93,8 +93,8 @@ def _row(operation: Operation) -> list[object]:
         status_of(operation),
         f"{done:,}" if started.rows in (None, done) else f"{done:,} of {started.rows:,}",
         started.num_proc or "",
-        words.duration(operation.seconds),
+        units.duration(operation.seconds),
         ", ".join(
-            f"{timing.PARTS[part]} {words.share(seconds, operation.seconds)}" for part, seconds in parts if seconds
+            f"{timing.PARTS[part]} {units.share(seconds, operation.seconds)}" for part, seconds in parts if seconds
         ),
     ]

@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import TextIO
 
-from mapdoctor.diagnoses.analysis import stacks, timing, words
+from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.reports.verdict import Verdict
 from mapdoctor.wire.frames import Frame
@@ -59,7 +59,7 @@ def summary_lines(verdict: Verdict, folder: Path | None, repeat: bool = False) -
     }.get(verdict.outcome, "")
     statuses = [run.ended.status for run in verdict.runs if run.ended and run.ended.status]
     if verdict.outcome == "failed" and statuses and verdict.runs[0].header.entry_point == "run":
-        outcome = f"the job {words.status(statuses[0])}; "
+        outcome = f"the job {phrases.status(statuses[0])}; "
     elif verdict.outcome == "failed" and not all(operation.succeeded for _, operation in verdict.operations):
         outcome = "an operation did not finish; "
     head: Line = [("mapdoctor: ", "bold"), (outcome + verdict.summary, "")]
@@ -166,16 +166,16 @@ def progress_lines(verdict: Verdict) -> list[Line]:
     for _, operation in [pair for pair in verdict.operations if not pair[1].succeeded][-8:]:
         started, done = operation.started, timing.rows_done(operation)
         place = f" at {operation.site.place}" if operation.site else ""
-        rows = f"{done:,} of {started.rows:,} rows" if started.rows else words.count(done, "row")
+        rows = f"{done:,} of {started.rows:,} rows" if started.rows else units.count(done, "row")
         left = timing.remaining(operation)
         stuck = any(operation in finding.operations and finding.pids for finding in verdict.findings)
-        text = f"{operation.name}{place}: {rows} in {words.duration(operation.seconds)}"
+        text = f"{operation.name}{place}: {rows} in {units.duration(operation.seconds)}"
         lines.append(
-            [("  ", ""), (text + (f", about {words.duration(left)} left" if left and not stuck else ""), "bold")]
+            [("  ", ""), (text + (f", about {units.duration(left)} left" if left and not stuck else ""), "bold")]
         )
         for task in sorted((task for task in operation.tasks if not task.succeeded), key=lambda each: each.worker)[:8]:
             line = stacks.current_line(task)
             if task.last:
                 doing = f"row {task.last.row}, {timing.rate(task):,.4g} rows/s" + (f", at {line.place}" if line else "")
-                lines.append([("    ", ""), (f"{words.workers(operation, [task])}: {doing}", "")])
+                lines.append([("    ", ""), (f"{phrases.workers(operation, [task])}: {doing}", "")])
     return lines

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mapdoctor.diagnoses import diagnose
-from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.analysis import phrases, timing, units
 from mapdoctor.diagnoses.finding import SEVERITIES, Finding
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.events import Limitation
@@ -41,7 +41,7 @@ class Verdict:
     def limitations(self) -> list[Limitation]:
         found = {what: limitation for run in self.runs for what, limitation in run.limitations.items()}
         if damaged := sum(run.damaged_lines for run in self.runs):
-            found["damage"] = Limitation(f"{words.count(damaged, 'line')} of the record could not be read")
+            found["damage"] = Limitation(f"{units.count(damaged, 'line')} of the record could not be read")
         return list(found.values())
 
     @property
@@ -66,12 +66,12 @@ class Verdict:
         """One line, such as "no problems found in 2 operations (4,000 rows, 3.1 s)"."""
         operations = self.operations
         counts = [(severity, sum(each.severity == severity for each in self.findings)) for severity in SEVERITIES]
-        found = words.listed(words.count(number, severity) for severity, number in counts if number)
+        found = phrases.listed(units.count(number, severity) for severity, number in counts if number)
         if not self.loud:
             found = f"no problems and {found}" if found else "no problems found"
         if not operations:
             return f"{found}; no datasets operation was seen"
-        rows = words.count(sum(timing.rows_done(operation) for _, operation in operations), "row")
+        rows = units.count(sum(timing.rows_done(operation) for _, operation in operations), "row")
         busy = timing.union((run.clock(each.started.t), run.clock(each.until)) for run, each in operations)
-        seconds = words.duration(sum(stop - start for start, stop in busy))
-        return f"{found} in {words.count(len(operations), 'operation')} ({rows}, {seconds})"
+        seconds = units.duration(sum(stop - start for start, stop in busy))
+        return f"{found} in {units.count(len(operations), 'operation')} ({rows}, {seconds})"

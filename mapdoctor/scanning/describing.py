@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from mapdoctor.diagnoses.analysis import words
+from mapdoctor.diagnoses.analysis import units
 
 if TYPE_CHECKING:
     from mapdoctor.scanning.result import Scan
@@ -32,10 +32,10 @@ def _lines(scan: "Scan", title: str) -> Iterator[Line]:
     if not scan.num_rows:
         yield Line(f"{title}no rows", "bold")
         return
-    yield Line(f"{title}{words.count(scan.num_rows, 'row')}, {words.size(scan.total_bytes)}", "bold")
+    yield Line(f"{title}{units.count(scan.num_rows, 'row')}, {units.size(scan.total_bytes)}", "bold")
     yield Line(
-        f"  median {words.size(scan.median_bytes)}, 99th percentile {words.size(scan._details.percentile_99)}, "
-        f"largest {words.size(scan.largest[0].bytes)}"
+        f"  median {units.size(scan.median_bytes)}, 99th percentile {units.size(scan._details.percentile_99)}, "
+        f"largest {units.size(scan.largest[0].bytes)}"
     )
     for section in (_distribution, _largest, _shards, _verdict):
         yield Line("")
@@ -51,8 +51,8 @@ def _bar(part: float, whole: float) -> str:
 def _distribution(scan: "Scan") -> Iterator[Line]:
     yield Line(f"{'row size':<20}{'rows':>13}  share of the bytes", "bold")
     for low, high, rows, weight in scan._details.histogram:
-        span = f"{words.size(low)} to {words.size(high)}".replace(".0 ", " ")
-        share = words.share(weight, scan.total_bytes)
+        span = f"{units.size(low)} to {units.size(high)}".replace(".0 ", " ")
+        share = units.share(weight, scan.total_bytes)
         yield Line(f"  {span:<18}{rows:>13,}  {share:>4} {_bar(weight, scan.total_bytes)}")
 
 
@@ -60,8 +60,8 @@ def _largest(scan: "Scan") -> Iterator[Line]:
     yield Line("largest rows", "bold")
     width = max(len(str(row.index)) for row in scan.largest)
     for row in scan.largest:
-        ratio = f"{words.times(row.bytes / scan.median_bytes)} the median, " if scan.median_bytes else ""
-        yield Line(f'  row {row.index:<{width}}  {words.size(row.bytes):>6}  {ratio}most in column "{row.column}"')
+        ratio = f"{units.times(row.bytes / scan.median_bytes)} the median, " if scan.median_bytes else ""
+        yield Line(f'  row {row.index:<{width}}  {units.size(row.bytes):>6}  {ratio}most in column "{row.column}"')
         for remark in scan._details.remarks.get(row.index, []):
             yield Line(f"    {remark}", "dim")
 
@@ -76,12 +76,12 @@ def _shards(scan: "Scan") -> Iterator[Line]:
         bar = _bar(shard.bytes, shown[0][1].bytes)
         yield Line(
             f"  {number:>{len(str(len(scan.shards) - 1))}}  {spans[number]:<{width}}  "
-            f"{words.size(shard.bytes):>6} {bar}"
+            f"{units.size(shard.bytes):>6} {bar}"
         )
     if rest:
-        lightest, heaviest = words.size(rest[-1][1].bytes), words.size(rest[0][1].bytes)
+        lightest, heaviest = units.size(rest[-1][1].bytes), units.size(rest[0][1].bytes)
         each = lightest if lightest == heaviest else f"{lightest} to {heaviest}"
-        yield Line(f"  and {words.count(len(rest), 'more shard')} of {each}")
+        yield Line(f"  and {units.count(len(rest), 'more shard')} of {each}")
 
 
 def _verdict(scan: "Scan") -> Iterator[Line]:
@@ -92,13 +92,13 @@ def _verdict(scan: "Scan") -> Iterator[Line]:
     oversized = top.bytes >= _OVERSIZED_RATIO * max(scan.median_bytes, scan.total_bytes / scan.num_rows / 10, 10)
     if oversized or outweighs_a_shard:
         share = top.bytes / scan.total_bytes
-        weight = f"{share:.0%} of all the bytes" if share >= 0.01 else words.size(top.bytes)
+        weight = f"{share:.0%} of all the bytes" if share >= 0.01 else units.size(top.bytes)
         yield Line(f"oversized: row {top.index} alone holds {weight}, and workers cannot share a row", "bold yellow")
         yield Line(f'fix: if it proves slow, cut, split or filter out the largest values of "{top.column}"')
     if scan.speedup >= _WORTHWHILE_SPEEDUP:
-        held = words.share(heaviest.bytes, scan.total_bytes)
+        held = units.share(heaviest.bytes, scan.total_bytes)
         yield Line(f"skewed: shard {number} of {len(scan.shards)} holds {held} of the bytes", "bold yellow")
-        yield Line(f"fix: --rebalance would be up to {words.times(scan.speedup)} as fast, if time goes by bytes")
+        yield Line(f"fix: --rebalance would be up to {units.times(scan.speedup)} as fast, if time goes by bytes")
     elif len(scan.shards) == 1:
         yield Line("one worker: there are no shards to even out")
     elif outweighs_a_shard:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mapdoctor.diagnoses.analysis import stacks, words
+from mapdoctor.diagnoses.analysis import phrases, stacks
 from mapdoctor.diagnoses.analysis.locks import Cause
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.run import Run
@@ -57,7 +57,7 @@ def explain(run: Run, snapshot: ProcessSnapshot, thread: ThreadSnapshot, asynchr
         or (in_network_code(stack) and call != "sleep")
         or (asynchronous and snapshot.connections)
     ):
-        peer = target.removeprefix("socket to ") if " to " in target else words.listed(snapshot.connections, 3)
+        peer = target.removeprefix("socket to ") if " to " in target else phrases.listed(snapshot.connections, 3)
         what = "a connection" if call == "connect" else "an answer" if call != "write" else "a socket to take more data"
         untimed = bool(wait and not wait.timed)
         evidence = [f"the socket{f' to {peer}' if peer else ''} is silent" + ", and the wait has no timeout" * untimed]

@@ -3,7 +3,7 @@
 import signal
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.analysis import stacks, words
+from mapdoctor.diagnoses.analysis import phrases, stacks
 from mapdoctor.record.run import Process, Run
 from mapdoctor.wire.frames import Frame
 
@@ -19,7 +19,7 @@ class Death:
 
     @property
     def how(self) -> str:
-        return "disappeared" if self.status is None else words.status(self.status)
+        return "disappeared" if self.status is None else phrases.status(self.status)
 
     @property
     def crashed(self) -> bool:

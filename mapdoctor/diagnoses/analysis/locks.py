@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mapdoctor.diagnoses.analysis import stacks, words
+from mapdoctor.diagnoses.analysis import phrases, stacks
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.run import Process, Run
 from mapdoctor.wire.events import ThreadAtFork
@@ -203,7 +203,7 @@ def _lost_threads(
         return [] if here else [each for each in others if stacks.has_frame(each.stack, file, function)]
 
     def named(threads: list[ThreadAtFork]) -> str:
-        return f"thread{'s' * (len(threads) > 1)} " + words.listed((f'"{each.name}"' for each in threads), 3)
+        return f"thread{'s' * (len(threads) > 1)} " + phrases.listed((f'"{each.name}"' for each in threads), 3)
 
     def in_worker(name: str, threads: list[ThreadAtFork]) -> tuple[str, str]:
         remedy = f"create the {name} inside the function, so that each worker has its own"

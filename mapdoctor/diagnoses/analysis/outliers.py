@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.analysis import stalls, timing, words
+from mapdoctor.diagnoses.analysis import stalls, timing, units
 from mapdoctor.record.run import Operation, Task
 from mapdoctor.wire.events import Peak
 
@@ -38,8 +38,8 @@ def oversized_in(operation: Operation, task: Task) -> list[Peak]:
 
 def size_against_median(operation: Operation, peak: Peak) -> str:
     median = max(1, operation.sizes.median) if operation.sizes else 1
-    against = f"{words.times(peak.bytes / median)} the median row ({words.size(median)})"
-    return f'row {peak.row} is {words.size(peak.bytes)}, most of it in column "{peak.column}": {against}'
+    against = f"{units.times(peak.bytes / median)} the median row ({units.size(median)})"
+    return f'row {peak.row} is {units.size(peak.bytes)}, most of it in column "{peak.column}": {against}'
 
 
 def find(operation: Operation) -> list[Outlier]:

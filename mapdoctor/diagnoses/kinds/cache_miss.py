@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mapdoctor.diagnoses.analysis import words
+from mapdoctor.diagnoses.analysis import phrases, units
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.events import Fingerprinted
@@ -40,7 +40,7 @@ def _subject(fingerprinted: Fingerprinted) -> tuple[str, str]:
 
 
 def _finding(operation: Operation, confidence: str, headline: str, evidence: str, fix: str) -> Finding:
-    cost = f"the map took {words.duration(operation.seconds)}, all of which the cache would save"
+    cost = f"the map took {units.duration(operation.seconds)}, all of which the cache would save"
     return Finding(
         "cache-miss",
         "warning",
@@ -55,7 +55,7 @@ def _finding(operation: Operation, confidence: str, headline: str, evidence: str
 
 
 def _unhashable(operation: Operation, now: Fingerprinted) -> Finding:
-    names = words.listed(now.unhashable)
+    names = phrases.listed(now.unhashable)
     return _finding(
         operation,
         "proved",
@@ -72,7 +72,7 @@ def _changed(operation: Operation, now: Fingerprinted, before: Fingerprinted, wh
         return
     evidence = f"its code and its input are those of {when}, and so is a sample of its output"
     if changed:
-        names = words.listed(changed)
+        names = phrases.listed(changed)
         unread = all(name in now.unread for name in changed)
         fix = f"keep {names} out of what the function captures, or leave it out in __getstate__"
         fix += "" if unread else "; if it is made from a set, sort it"
@@ -85,7 +85,7 @@ def _changed(operation: Operation, now: Fingerprinted, before: Fingerprinted, wh
             fix,
         )
     else:
-        suspects = words.listed(name for name in now.values if name not in now.settings) or "a captured object"
+        suspects = phrases.listed(name for name in now.values if name not in now.settings) or "a captured object"
         headline = f"{operation.name} missed the cache, because using {suspects} changes its state"
         fix = "call the function once before the first map, so that its final state is hashed, or pass new_fingerprint"
         yield _finding(operation, "likely", headline, evidence, fix)

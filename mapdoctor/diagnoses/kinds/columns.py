@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import thresholds, timing, words
+from mapdoctor.diagnoses.analysis import thresholds, timing, units
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
 
@@ -55,8 +55,8 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
 
 def _share(operation: Operation, seconds: float, what: str) -> str:
     own = timing.breakdown(operation)["function"]
-    share = f"{words.duration(seconds)} of {words.duration(operation.seconds)}"
-    return f"{what} takes {share}, and the function itself {words.duration(own)}"
+    share = f"{units.duration(seconds)} of {units.duration(operation.seconds)}"
+    return f"{what} takes {share}, and the function itself {units.duration(own)}"
 
 
 def _encoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding]:
@@ -87,7 +87,7 @@ def _encoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
     else:
         return  # plain values have no quicker form
     headline = (
-        f'{operation.name} spends {words.share(seconds, operation.seconds)} of its time encoding column "{column}"'
+        f'{operation.name} spends {units.share(seconds, operation.seconds)} of its time encoding column "{column}"'
     )
     evidence = [_share(operation, seconds, "encoding"), f'"{column}" is returned as {kind}, and {why}']
     where = operation.started.definition or operation.site
@@ -133,7 +133,7 @@ def _decoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
     else:
         fix = f'if the function needs less than the decoded "{column}", cast it to {kind}(decode=False) first'
     headline = (
-        f'{operation.name} spends {words.share(seconds, operation.seconds)} of its time decoding column "{column}"'
+        f'{operation.name} spends {units.share(seconds, operation.seconds)} of its time decoding column "{column}"'
     )
     severity = "note" if used and kind not in _PLAIN else "warning"
     headline += ", which it does not use" * (not used)
@@ -168,7 +168,7 @@ def _scattered(operation: Operation) -> Iterator[Finding]:
         "scattered-reads",
         "note" if saving else "warning",
         "proved",
-        f"{operation.name} spends {words.share(seconds, operation.seconds)} of its time gathering rows after a {name}",
+        f"{operation.name} spends {units.share(seconds, operation.seconds)} of its time gathering rows after a {name}",
         operation.site,
         [_share(operation, seconds, "gathering"), f"{made} left an indices mapping, so each row is read on its own"],
         "raise num_proc for this step"

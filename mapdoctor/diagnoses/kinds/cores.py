@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import stacks, thresholds, timing, words
+from mapdoctor.diagnoses.analysis import stacks, thresholds, timing, units
 from mapdoctor.diagnoses.finding import NOTES, TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
 
@@ -45,13 +45,13 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
             "oversubscription",
             "warning",
             "proved",
-            f"{operation.name} keeps about {threads * workers:.0f} threads busy on {words.count(cores, 'core')}",
+            f"{operation.name} keeps about {threads * workers:.0f} threads busy on {units.count(cores, 'core')}",
             stacks.hottest_line(operation),
             [
-                f"each of its {words.count(workers, 'worker')} has about {threads:.0f} threads ready to run",
-                f"a worker waits for a core {words.share(waited * workers, seconds)} of the time, while others spin",
+                f"each of its {units.count(workers, 'worker')} has about {threads:.0f} threads ready to run",
+                f"a worker waits for a core {units.share(waited * workers, seconds)} of the time, while others spin",
             ],
-            f"allow each worker {words.count(each, 'thread')}: {limits}",
+            f"allow each worker {units.count(each, 'thread')}: {limits}",
             seconds_lost=waited,
             explains=("num-proc", "straggler", "throughput-decay", "slow-row"),
         )
@@ -64,7 +64,7 @@ def _advice(operation: Operation, cores: float, workers: int, seconds: float, th
     computing = cpu / max(1e-9, sum(map(timing.work, operation.tasks)))
     used, usable = cpu * workers / seconds, max(1, int(cores))
     evidence = [
-        f"the job may use {words.count(cores, 'core')}, by its affinity and quota, and this map used {used:.1f}"
+        f"the job may use {units.count(cores, 'core')}, by its affinity and quota, and this map used {used:.1f}"
     ]
     whole = operation.seconds + (timing.remaining(operation) or 0.0)
     if (
@@ -75,9 +75,9 @@ def _advice(operation: Operation, cores: float, workers: int, seconds: float, th
         and operation.process.rank is None
     ):
         lost = whole * (1 - workers / usable)
-        processes, idle = words.count(workers, "process", "processes"), words.count(usable - workers, "core")
+        processes, idle = units.count(workers, "process", "processes"), units.count(usable - workers, "core")
         headline = f"{operation.name} computes in {processes}, and leaves {idle} idle"
-        evidence.append(f"using them could save up to {words.duration(lost)}")
+        evidence.append(f"using them could save up to {units.duration(lost)}")
         yield Finding(
             "num-proc",
             "note",
@@ -89,6 +89,6 @@ def _advice(operation: Operation, cores: float, workers: int, seconds: float, th
             seconds_lost=lost,
         )
     elif computing > 0.8 and workers > 3 * cores:
-        headline = f"{operation.name} has {workers} computing workers for {words.count(cores, 'core')}"
+        headline = f"{operation.name} has {workers} computing workers for {units.count(cores, 'core')}"
         evidence.append("the extra workers add memory and start-up time, but no speed")
         yield Finding("num-proc", "note", "likely", headline, operation.site, evidence, f"pass num_proc={usable}")

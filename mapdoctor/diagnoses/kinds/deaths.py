@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import deaths, outliers, stacks, stalls, words
+from mapdoctor.diagnoses.analysis import deaths, outliers, phrases, stacks, stalls, units
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Explanation, Finding
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.wire.frames import user_frame
@@ -81,19 +81,19 @@ def _died(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]])
         rows = rows or [peak.row for peak in peaks[:3]]
         evidence.append(outliers.size_against_median(operation, peaks[0]))
     if operation.started.kind == "build":
-        evidence.append(words.builder_position(operation, task))
+        evidence.append(phrases.builder_position(operation, task))
     if len(dead) > 1:
         evidence.append(f"{len(dead)} workers died in all")
     doing = {"write": "while writing", "read": "between rows"}.get(last.phase if last else "read", "")
-    place = f"on {words.call(rows[:1] if not batch else [], batch)}" if rows or batch else doing
+    place = f"on {phrases.call(rows[:1] if not batch else [], batch)}" if rows or batch else doing
     return Finding(
         "worker-died",
         "error",
         "proved",
-        f"{words.subject(operation, [task])[0]} {death.how} {place}".strip(),
+        f"{phrases.subject(operation, [task])[0]} {death.how} {place}".strip(),
         stacks.blamed_line(operation, stack),
         evidence or ["it ended in the middle of its rows"],
-        words.with_rebalance(operation, death.remedy(), "worker-died"),
+        phrases.with_rebalance(operation, death.remedy(), "worker-died"),
         rows,
         batch,
         task.seconds,
@@ -109,14 +109,14 @@ def _memory_trend(run: Run, task: Task) -> list[str]:
     peak = max(beats, key=lambda beat: beat.memory)
     low = min((beat for beat in beats if beat.t <= peak.t), key=lambda beat: beat.memory)
     limit = (
-        f"; the {'container' if run.memory.contained else 'machine'} has {words.size(run.memory.limit)}"
+        f"; the {'container' if run.memory.contained else 'machine'} has {units.size(run.memory.limit)}"
         if run.memory
         else ""
     )
     if peak.memory - low.memory < max(20e6, 0.1 * low.memory):
-        return [f"its memory was steady at {words.size(peak.memory)} when last seen{limit}"]
-    span = words.duration(peak.t - low.t)
-    return [f"its memory rose from {words.size(low.memory)} to {words.size(peak.memory)} in {span}{limit}"]
+        return [f"its memory was steady at {units.size(peak.memory)} when last seen{limit}"]
+    span = units.duration(peak.t - low.t)
+    return [f"its memory rose from {units.size(low.memory)} to {units.size(peak.memory)} in {span}{limit}"]
 
 
 def _died_starting(run: Run, operation: Operation) -> Iterator[Finding]:
@@ -158,23 +158,25 @@ def _raised(run: Run, operation: Operation, tasks: list[Task]) -> Iterator[Findi
     rows, batch = [row for rows, _ in calls for row in rows], calls[0][1] if calls else None
     if operation.succeeded or not (operation.pooled or rows or batch):
         return
-    evidence = words.message(failure)
+    evidence = phrases.message(failure)
     if operation.running and any(task.running for task in operation.tasks):
         evidence.append("the map has failed, but datasets will say so only when every other shard has ended")
     elif operation.pooled and hidden > 1:
-        evidence.append(f"datasets kept it back for {words.duration(hidden)}, until the other shards had ended")
+        evidence.append(f"datasets kept it back for {units.duration(hidden)}, until the other shards had ended")
     if not calls and operation.started.kind != "build":
         evidence.append("it came from datasets, while reading the rows or writing what the function returned")
     if operation.started.kind == "build":
-        evidence.append(words.builder_position(operation, first))
+        evidence.append(phrases.builder_position(operation, first))
     caught = run.ended is not None and run.ended.status == 0
-    place = f" on {words.call(rows, batch)}" if rows or batch else ""
-    at_once = f"; with {words.rebalance_flag(operation)} it arrives at once" if words.can_rebalance(operation) else ""
+    place = f" on {phrases.call(rows, batch)}" if rows or batch else ""
+    at_once = (
+        f"; with {phrases.rebalance_flag(operation)} it arrives at once" if phrases.can_rebalance(operation) else ""
+    )
     yield Finding(
         "worker-raised",
         "error" if operation.pooled and not caught else "note",
         "proved",
-        f"{words.subject(operation, [first])[0]} raised {failure.type}{place}",
+        f"{phrases.subject(operation, [first])[0]} raised {failure.type}{place}",
         stacks.blamed_line(operation, failure.stack),
         evidence or ["the traceback is the job's own"],
         ("stop the job, and " if operation.running else "") + f"mend the error{place}{at_once}",

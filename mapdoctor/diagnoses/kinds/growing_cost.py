@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from itertools import pairwise
 
-from mapdoctor.diagnoses.analysis import stacks, thresholds, timing, words
+from mapdoctor.diagnoses.analysis import stacks, thresholds, timing, units
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.wire.frames import Frame
@@ -114,12 +114,12 @@ def _superlinear(run: Run, operation: Operation, in_function: float) -> Iterator
         ):
             continue
         evidence = [
-            f"this line takes {words.share(lost, operation.seconds)} of the map's {words.duration(operation.seconds)}"
+            f"this line takes {units.share(lost, operation.seconds)} of the map's {units.duration(operation.seconds)}"
         ]
         evidence += [f"it goes over all that came before for each of a batch's {rows:,} rows"] if fix else []
         if measured and confirmed:
             last = f"the last one, of {measured[0]:,} rows"
-            evidence.append(f"a byte costs {words.times(measured[1])} as much in a full batch as in {last}")
+            evidence.append(f"a byte costs {units.times(measured[1])} as much in a full batch as in {last}")
         yield Finding(
             "superlinear-batch",
             "warning",
@@ -182,7 +182,7 @@ def _decay(run: Run, operation: Operation) -> Iterator[Finding]:
     costs = max(rising.values(), key=lambda each: each[-1] / each[0])
     where = stacks.hottest_line(operation)
     searches = re.search(r"\bin \w|\.(index|count|remove)\(", run.statement(where))
-    ratio = words.times(costs[-1] / costs[0])
+    ratio = units.times(costs[-1] / costs[0])
     yield Finding(
         "throughput-decay",
         "warning",
@@ -191,7 +191,7 @@ def _decay(run: Run, operation: Operation) -> Iterator[Finding]:
         where,
         [
             f"cost per byte, by quarter of the rows: {', '.join(f'{cost / costs[0]:.1f}' for cost in costs)}",
-            f"at its first pace it would have saved {words.duration(lost)}, or {words.share(lost, operation.seconds)}",
+            f"at its first pace it would have saved {units.duration(lost)}, or {units.share(lost, operation.seconds)}",
         ],
         "this line searches something that keeps growing: make it a set or a dict"
         if searches

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from mapdoctor.diagnoses.analysis import stacks, timing, words
+from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run, Task
 
@@ -61,30 +61,30 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         return
     worst = max(growing, key=lambda growth: growth.bytes)
     task = worst.task
-    per_row = f", or {words.size(worst.bytes / worst.rows)} a row" if worst.rows > 0 else ""
-    rise = f"from {words.size(worst.first)} to {words.size(worst.last)} in {words.duration(worst.seconds)}"
+    per_row = f", or {units.size(worst.bytes / worst.rows)} a row" if worst.rows > 0 else ""
+    rise = f"from {units.size(worst.first)} to {units.size(worst.last)} in {units.duration(worst.seconds)}"
     evidence, runs_out = [f"{rise}{per_row}; mapped files aside"], False
     if run.memory:
         pace = sum(growth.bytes / growth.seconds for growth in growing)
         seconds, left = run.memory.available / pace, timing.remaining(operation)
-        limit = f"the {'container' if run.memory.contained else 'machine'}'s {words.size(run.memory.limit)}"
-        share = words.share(sum(growth.bytes for growth in growing), run.memory.limit)
+        limit = f"the {'container' if run.memory.contained else 'machine'}'s {units.size(run.memory.limit)}"
+        share = units.share(sum(growth.bytes for growth in growing), run.memory.limit)
         runs_out = operation.running and (left is None or seconds < left)
         verb = "runs out in" if operation.running else "would have run out in another"
         ending = ", before the map ends" if runs_out and left else ""
         evidence.append(f"that is {share} of {limit}, over all workers")
-        evidence.append(f"at this pace, memory {verb} {words.duration(seconds)}{ending}")
+        evidence.append(f"at this pace, memory {verb} {units.duration(seconds)}{ending}")
     written = task.costs.written if task.costs else 0
     severity = "warning"
     fix = "bound what the function keeps between rows, such as a list or a cache: functools.lru_cache(maxsize=...)"
     if "torch" in run.versions:
         fix += "; a kept tensor holds its whole graph, unless it was made under torch.no_grad()"
     if not operation.started.on_disk and written > worst.bytes / 3:
-        evidence.append(f"its output, {words.size(written)}, stays in memory, because the dataset has no cache files")
+        evidence.append(f"its output, {units.size(written)}, stays in memory, because the dataset has no cache files")
         severity, fix = "warning" if runs_out else "note", "pass cache_file_name=..., or load the dataset from disk"
     elif not written and task.running and operation.started.batch_size is None and task.progress.done < 1000:
         evidence.append("nothing is written yet: datasets holds back 1,000 results at a time")
         fix += "; if the results are large, lower writer_batch_size"
-    subject, ending = words.subject(operation, [growth.task for growth in growing])
-    headline = f"{subject} keep{ending} growing, by {words.size(worst.bytes)}" + " each" * (not ending)
+    subject, ending = phrases.subject(operation, [growth.task for growth in growing])
+    headline = f"{subject} keep{ending} growing, by {units.size(worst.bytes)}" + " each" * (not ending)
     yield Finding("memory-growth", severity, "proved", headline, stacks.fallback_line(operation), evidence, fix)

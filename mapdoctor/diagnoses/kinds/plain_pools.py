@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mapdoctor.diagnoses.analysis import deaths, locks, stacks, stalls, words
+from mapdoctor.diagnoses.analysis import deaths, locks, stacks, stalls, units
 from mapdoctor.diagnoses.finding import Explanation, Finding
 from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Process, Run
@@ -95,7 +95,7 @@ def _deadlocked_alone(run: Run, process: Process, snapshot: ProcessSnapshot) -> 
 def _deadlocked_workers(run: Run, workers: list[Process]) -> Iterator[Finding]:
     stuck = [(each, snapshot) for each in workers if (snapshot := _last_look(each)) and locks.is_deadlocked(snapshot)]
     if stuck:
-        subject = f"{words.count(len(stuck), 'worker')} of {_pool_name(stuck[0][0])} wait{'s' * (len(stuck) == 1)}"
+        subject = f"{units.count(len(stuck), 'worker')} of {_pool_name(stuck[0][0])} wait{'s' * (len(stuck) == 1)}"
         yield from _proof(run, *stuck[0], subject, [each.pid for each, _ in stuck])
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mapdoctor.diagnoses.analysis import stacks, stalls, timing, words
+from mapdoctor.diagnoses.analysis import phrases, stacks, stalls, timing, units
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Operation, Process, Run
@@ -52,15 +52,15 @@ def _finding(run: Run, operation: Operation, waiting: dict[Process, ProcessSnaps
     if operation.seconds < _NOTED_AFTER and not too_late:
         return
     ranks = sorted(process.rank or 0 for process in waiting)
-    who = f"rank {ranks[0]} waits" if len(ranks) == 1 else f"ranks {words.listed(ranks)} wait"
+    who = f"rank {ranks[0]} waits" if len(ranks) == 1 else f"ranks {phrases.listed(ranks)} wait"
     headline = f"{who} at a barrier for rank {operation.process.rank}'s {operation.name}"
     thread = stacks.thread_of(next(iter(waiting.values())))
     line = user_frame(thread.stack) if thread else None
-    evidence = [f"they have waited {words.duration(operation.seconds)}" + (f", at {line.place}" if line else "")]
+    evidence = [f"they have waited {units.duration(operation.seconds)}" + (f", at {line.place}" if line else "")]
     if left:
-        evidence.append(f"the map needs about {words.duration(left)} more")
+        evidence.append(f"the map needs about {units.duration(left)} more")
     if timeout:
-        evidence.append(f"the process group's timeout is {words.duration(timeout)}")
+        evidence.append(f"the process group's timeout is {units.duration(timeout)}")
     if too_late:
         headline += (
             ", which will outlast the process group's timeout"
@@ -69,7 +69,7 @@ def _finding(run: Run, operation: Operation, waiting: dict[Process, ProcessSnaps
         )
     fix = "run the preprocessing once without the launcher, so that it is cached"
     fix += (
-        f", or raise the timeout above {words.duration(whole * 1.5)} in init_process_group or --ddp_timeout"
+        f", or raise the timeout above {units.duration(whole * 1.5)} in init_process_group or --ddp_timeout"
         if too_late
         else ""
     )

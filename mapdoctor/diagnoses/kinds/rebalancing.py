@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from mapdoctor.diagnoses.analysis import stacks, timing, words
+from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
 from mapdoctor.diagnoses.finding import NOTES, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.events import Rebalanced
@@ -40,7 +40,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         return
     if dropped := operation.actions("dropped"):
         rows = list(dict.fromkeys(each.start for each in dropped))
-        headline = f"{operation.name} dropped {words.count(len(rows), 'bad row')}: {words.listed(rows)}"
+        headline = f"{operation.name} dropped {units.count(len(rows), 'bad row')}: {phrases.listed(rows)}"
         evidence = [f"row {each.start}: {each.detail}" for each in dropped[:5]]
         fix = "look at those rows, and mend them or the function; the result has a fingerprint of its own"
         severity = "note" if operation.running else "warning"  # told once, when the list is whole
@@ -65,7 +65,7 @@ def _overdue(operation: Operation, overdue: Rebalanced) -> Finding:
         "likely",
         f"row {row} {overdue.detail} in {operation.name}",
         stacks.hottest_line(operation, samples),
-        ["mapdoctor ended its worker, and raised BadRowError", *words.usual_call(operation)],
+        ["mapdoctor ended its worker, and raised BadRowError", *phrases.usual_call(operation)],
         "mend that row or this line, raise the row timeout, or drop such rows with --on-bad-row skip",
         [row],
         explains=("slow-row", "straggler"),
@@ -77,19 +77,19 @@ def _done(operation: Operation) -> Iterator[Finding]:
     if (moves := operation.actions("moved", "giant")) and not operation.actions("unsplit"):
         for action, text in (("moved", "moved {} to idle workers"), ("giant", "ran {} first for being so large")):
             rows = sum(map(len, _merged(each for each in moves if each.action == action)))
-            deeds += [text.format(words.count(rows, "row"))] if rows else []
+            deeds += [text.format(units.count(rows, "row"))] if rows else []
         spans = [f"{each[0]} to {each[-1]}" if len(each) > 1 else str(each[0]) for each in _merged(moves)]
-        evidence.append(f"those are rows {words.listed(spans, 6)}")
+        evidence.append(f"those are rows {phrases.listed(spans, 6)}")
         if operation.succeeded and (saved := _saved(operation)) > 0.05 * operation.seconds:
-            took = f"it took {words.duration(operation.seconds)}"
+            took = f"it took {units.duration(operation.seconds)}"
             evidence.append(
-                f"{took}; with stock's shards it would take about {words.duration(operation.seconds + saved)}"
+                f"{took}; with stock's shards it would take about {units.duration(operation.seconds + saved)}"
             )
-            deeds.append(f"saved about {words.duration(saved)}")
+            deeds.append(f"saved about {units.duration(saved)}")
     if resumed := sum(each.stop - each.start for each in operation.actions("resumed")):
-        deeds.append(f"took {words.count(resumed, 'row')} from a checkpoint")
+        deeds.append(f"took {units.count(resumed, 'row')} from a checkpoint")
     if replaced := operation.actions("replaced"):
-        deeds.append(f"replaced {words.count(len(replaced), 'worker')}")
+        deeds.append(f"replaced {units.count(len(replaced), 'worker')}")
     if operation.actions("forkserver") or operation.actions("rebuilt"):
         deeds.append("used the fork server")
     evidence += list(
@@ -98,7 +98,7 @@ def _done(operation: Operation) -> Iterator[Finding]:
         )
     )[:8]
     if deeds:
-        headline = f"for {operation.name}, mapdoctor {words.listed(deeds)}"
+        headline = f"for {operation.name}, mapdoctor {phrases.listed(deeds)}"
         yield Finding("rebalanced", "note", "proved", headline, operation.site, evidence, "nothing to do")
 
 

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import blocking, locks, outliers, stacks, stalls, thresholds, timing, words
+from mapdoctor.diagnoses.analysis import blocking, locks, outliers, phrases, stacks, stalls, thresholds, timing, units
 from mapdoctor.diagnoses.analysis.outliers import Outlier
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
@@ -82,7 +82,7 @@ def _is_working(run: Run, outlier: Outlier) -> bool:
 
 def _at_stake(operation: Operation, lost: float) -> str:
     return (
-        f"the delay is {words.share(lost, operation.seconds)} of the map's {words.duration(operation.seconds)}"
+        f"the delay is {units.share(lost, operation.seconds)} of the map's {units.duration(operation.seconds)}"
         + " so far" * operation.running
     )
 
@@ -93,7 +93,7 @@ def _line(operation: Operation, group: list[Outlier]) -> Frame | None:
 
 
 def _took(operation: Operation, outlier: Outlier) -> str:
-    spent = f"{words.duration(outlier.seconds)} in {operation.name}"
+    spent = f"{units.duration(outlier.seconds)} in {operation.name}"
     if not outlier.running:
         return f"took {spent}"
     return f"has taken {spent} so far" if outlier.task.running else f"had not finished after {spent}"
@@ -108,11 +108,11 @@ def _oversized(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
     peaks = [peak for each in group for peak in each.peaks]
     peak, median = peaks[0], max(1, operation.sizes.median if operation.sizes else 1)
     whose = f"row {peak.row}" if worst.rows == 1 else f"the batch with row {peak.row}"
-    size = f"{words.size(peak.bytes)}, {words.times(peak.bytes / median)} the median"
+    size = f"{units.size(peak.bytes)}, {units.times(peak.bytes / median)} the median"
     headline = f"{whose} ({size}) {_took(operation, worst)}"
-    evidence = [outliers.size_against_median(operation, each) for each in peaks[:3]] + words.usual_call(operation)
+    evidence = [outliers.size_against_median(operation, each) for each in peaks[:3]] + phrases.usual_call(operation)
     if len(peaks) > 3:
-        evidence.append(f"so are rows {words.listed(each.row for each in peaks[3:])}")
+        evidence.append(f"so are rows {phrases.listed(each.row for each in peaks[3:])}")
     code = _code(run, operation, where)
     fixes = []
     if joined := _joins_characters(operation, code):
@@ -131,9 +131,9 @@ def _oversized(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
         fixes.insert(0, f"cut the text before tokenizing, as in text[:{limit}], since it is truncated anyway")
     else:
         fixes.append("split such rows or filter them out first")
-    if words.can_rebalance(operation):
+    if phrases.can_rebalance(operation):
         fixes.append(
-            f"failing that, {words.rebalance_flag(operation)} starts them first and moves the rest to other workers"
+            f"failing that, {phrases.rebalance_flag(operation)} starts them first and moves the rest to other workers"
         )
     rows = [each.row for each in peaks]
     return Finding(
@@ -174,19 +174,19 @@ def _slow_row(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
     worst, where = group[0], _line(operation, group)
     rows = [each.row for each in group if each.rows == 1]
     batch = _batch(operation, worst)
-    call = words.call(rows if worst.rows == 1 else [], batch)
+    call = phrases.call(rows if worst.rows == 1 else [], batch)
     typical = timing.typical_call(operation)
     headline = f"{call} {_took(operation, worst)}" + (
-        f", where others take {words.duration(typical)}" if typical else ""
+        f", where others take {units.duration(typical)}" if typical else ""
     )
     evidence = (
-        [f"the input is of ordinary size; the median row is {words.size(operation.sizes.median)}"]
+        [f"the input is of ordinary size; the median row is {units.size(operation.sizes.median)}"]
         if operation.sizes
         else []
     )
     if len(group) > 1:
         evidence.append(
-            "also slow: " + words.listed(f"row {each.row} ({words.duration(each.seconds)})" for each in group[1:])
+            "also slow: " + phrases.listed(f"row {each.row} ({units.duration(each.seconds)})" for each in group[1:])
         )
     fix = f"call {operation.started.function or 'the function'} on {call} alone, and mend this line"
     if re.search(r"\.(match|fullmatch|search|sub|findall|finditer)\(", run.statement(where)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mapdoctor.diagnoses.analysis import thresholds, timing, words
+from mapdoctor.diagnoses.analysis import thresholds, timing, units
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run
 
@@ -42,11 +42,11 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     if not operation.tasks and not operation.running and not operation.succeeded:
         return
     evidence = [
-        f"hashing took {words.duration(parts['hashing'])}, and pickling and starting {words.duration(parts['startup'])}"
+        f"hashing took {units.duration(parts['hashing'])}, and pickling and starting {units.duration(parts['startup'])}"
     ]
     if not operation.stages and operation.running:
         evidence = ["datasets is still hashing all that the function captures"]
-    evidence += [f"{name} ({kind}) is about {words.size(size)}" for name, kind, size in largest]
+    evidence += [f"{name} ({kind}) is about {units.size(size)}" for name, kind, size in largest]
     fix = "capture less: load large objects inside the function, once in each worker"
     because = ""
     if largest and largest[0][1] == "Dataset" and largest[0][0] == "the dataset itself":
@@ -57,7 +57,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     elif largest:
         because = f", hashing and pickling {largest[0][0]}"
         fix = f"do not capture {largest[0][0]}: load it inside the function, once in each worker, or pass only a part"
-    spent = f"{words.duration(lost)}, or {words.share(lost, operation.seconds)}"
+    spent = f"{units.duration(lost)}, or {units.share(lost, operation.seconds)}"
     headline = f"{operation.name} spends {spent}, before its first row{because}"
     yield Finding(
         "slow-startup",
@@ -95,14 +95,14 @@ def _many_pools(run: Run, operations: list[Operation]) -> Iterator[Finding]:
     if lost >= 2 and lost >= 0.5 * total and lost >= 0.1 * run.seconds:
         rows = sum(operation.started.rows or 0 for operation in operations) // len(operations)
         calls = f"{len(operations)} small calls of {first.name}"
-        took = f"they took {words.duration(total)} with {words.count(rows, 'row')} each"
+        took = f"they took {units.duration(total)} with {units.count(rows, 'row')} each"
         yield Finding(
             "slow-startup",
             "warning",
             "proved",
-            f"{calls} spend {words.share(lost, total)} of their time starting and stopping pools",
+            f"{calls} spend {units.share(lost, total)} of their time starting and stopping pools",
             first.site,
-            [f"{took}, and one process would need about {words.duration(in_one_process)}"],
+            [f"{took}, and one process would need about {units.duration(in_one_process)}"],
             "leave out num_proc here, or concatenate the datasets and map once",
             seconds_lost=lost,
             operations=operations,

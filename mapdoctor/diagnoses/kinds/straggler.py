@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import outliers, stacks, stalls, thresholds, timing, words
+from mapdoctor.diagnoses.analysis import outliers, phrases, stacks, stalls, thresholds, timing, units
 from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
 from mapdoctor.record.run import Operation, Run, Task
 
@@ -77,15 +77,15 @@ def _finding(
     finished = idle + sum(tasks[-1].succeeded for tasks in others)
     subject = f"worker {task.worker} of {operation.name}"
     if left:
-        headline = f"{subject} needs about {words.duration(left)} more"
+        headline = f"{subject} needs about {units.duration(left)} more"
         headline += (
-            f", while {words.count(finished, 'other')} {'has' if finished == 1 else 'have'} finished"
+            f", while {units.count(finished, 'other')} {'has' if finished == 1 else 'have'} finished"
             if finished
             else ", far more than the others"
         )
     else:
-        usual = words.duration(sum(each.seconds for each in by_time[len(by_time) // 2]))
-        took = words.duration(sum(each.seconds for each in lanes[task.worker]))
+        usual = units.duration(sum(each.seconds for each in by_time[len(by_time) // 2]))
+        took = units.duration(sum(each.seconds for each in lanes[task.worker]))
         headline = f"{subject} ran for {took}, and {'the other' if len(others) == 1 else 'a typical one'} for {usual}"
     shown = [lanes[task.worker], *by_time[::-1][: _SHOWN_SHARDS - 2], *by_time[:1]]
     evidence = [_shard(operation, tasks) for tasks in {tasks[0].worker: tasks for tasks in shown}.values()]
@@ -93,11 +93,11 @@ def _finding(
     if left and operation.started.rows and (done := timing.rows_done(operation)) and not operation.inferred:
         by_rows = operation.seconds * (operation.started.rows - done) / done
         if abs(by_rows - left) > 0.3 * left:
-            bar = f"counting rows, as the progress bar does, gives {words.duration(by_rows)}"
-            evidence.append(f"by its remaining bytes, {words.duration(left)} are left; {bar}")
+            bar = f"counting rows, as the progress bar does, gives {units.duration(by_rows)}"
+            evidence.append(f"by its remaining bytes, {units.duration(left)} are left; {bar}")
     tense = "save" if left else "have saved"
     evidence += [
-        f"even shards would {tense} {words.duration(saved)}, or {words.share(saved, whole)}",
+        f"even shards would {tense} {units.duration(saved)}, or {units.share(saved, whole)}",
         thresholds.NO_DEADLOCK,
     ]
     fix = "shuffle the dataset before the map, if its order does not matter"
@@ -105,8 +105,8 @@ def _finding(
         fix = "split the large files, or order the list so that each worker's run of files has about the same size"
     elif operation.started.kind == "save":
         fix = "pass a num_shards well above num_proc, so that idle workers take the next shard"
-    elif words.can_rebalance(operation):
-        fix = f"rerun with {words.rebalance_flag(operation)}, or {fix}"
+    elif phrases.can_rebalance(operation):
+        fix = f"rerun with {phrases.rebalance_flag(operation)}, or {fix}"
     where = stacks.hottest_line(operation, task.samples or None)
     return Finding(
         "straggler", "warning", "proved", headline, where, evidence, fix, seconds_lost=saved, explains=("num-proc",)
@@ -117,15 +117,15 @@ def _shard(operation: Operation, tasks: list[Task]) -> str:
     task = tasks[-1]
     start, stop = timing.span(operation, task)
     if operation.started.kind == "build" or len(tasks) > 1:
-        parts = [words.count(sum(each.progress.done for each in tasks), "row")]
+        parts = [units.count(sum(each.progress.done for each in tasks), "row")]
     else:
         parts = [f"rows {start} to {stop - 1}" + (f" ({task.progress.done:,} done)" if not task.succeeded else "")]
     if operation.sizes:
-        parts.append(words.size(sum(size[1] for each in tasks if (size := timing.task_bytes(operation, each)))))
+        parts.append(units.size(sum(size[1] for each in tasks if (size := timing.task_bytes(operation, each)))))
     elif task.started.inputs:
         names = [os.path.basename(file) for file, _ in sorted(task.started.inputs, key=lambda each: -each[1])]
-        parts.append(f"{words.size(timing.input_bytes(task))} in {words.listed(names, 3)}")
-    seconds = words.duration(sum(each.seconds for each in tasks))
+        parts.append(f"{units.size(timing.input_bytes(task))} in {phrases.listed(names, 3)}")
+    seconds = units.duration(sum(each.seconds for each in tasks))
     return f"worker {task.worker}: {', '.join(parts)}, {seconds}" + " so far" * task.running
 
 
@@ -135,5 +135,5 @@ def _why(operation: Operation, task: Task, others: list[Task]) -> list[str]:
         return []
     ratio = sizes[0] / (sum(sizes[1:]) / len(sizes[1:]))
     if ratio > 1.5:
-        return [f"shards are cut by rows, and this one has {words.times(ratio)} the bytes of the others"]
+        return [f"shards are cut by rows, and this one has {units.times(ratio)} the bytes of the others"]
     return ["its rows are no larger than the others', but each costs more"]

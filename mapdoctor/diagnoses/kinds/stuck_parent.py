@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import blocking, locks, stacks, stalls, words
+from mapdoctor.diagnoses.analysis import blocking, locks, phrases, stacks, stalls, units
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Explanation, Finding
 from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Operation, Run
@@ -94,9 +94,9 @@ def _lost_task(operation: Operation, snapshot: ProcessSnapshot) -> Finding | Non
         if task.ended and (failure := task.ended.failure):
             rows, batch = stalls.call_of(operation, task, task.ended.row) if task.ended.row is not None else ([], None)
             where = stacks.blamed_line(operation, failure.stack)
-            error = f"the {failure.type} raised on {words.call(rows, batch)}"
+            error = f"the {failure.type} raised on {phrases.call(rows, batch)}"
             headline = f"{operation.name} waits for ever, because {error} never arrived"
-            evidence += [f"the parent could not rebuild the {failure.type} from its pickle", *words.message(failure)]
+            evidence += [f"the parent could not rebuild the {failure.type} from its pickle", *phrases.message(failure)]
             fix = f"mend that error, and let {failure.type}(*error.args) work, or give the class a __reduce__"
             return Finding("lost-task", "error", "proved", headline, where, evidence, fix, rows, batch, hang=True)
     headline = f"{operation.name} waits for a result that the parent could not unpickle"
@@ -126,7 +126,7 @@ def _shutdown_hang(operation: Operation, snapshots: list[ProcessSnapshot]) -> Fi
     ]
     done = "has processed every row" if all(task.succeeded for task in operation.tasks) else "is over"
     headline = (
-        f"{operation.name} {done}, but waits for {words.count(len(last_looks) or 1, 'worker')} that will not exit"
+        f"{operation.name} {done}, but waits for {units.count(len(last_looks) or 1, 'worker')} that will not exit"
     )
     finding = Finding("shutdown-hang", "error", "likely", headline, operation.site, [], "")
     for snapshot in last_looks:
@@ -165,7 +165,7 @@ def _blocked(run: Run, operation: Operation, snapshots: list[ProcessSnapshot], q
     for snapshot in reversed(snapshots):
         thread = stacks.thread_of(snapshot, operation.started.thread)
         if thread and not waits_for_pool and (cause := blocking.explain(run, snapshot, thread)):
-            headline = f"{operation.name} has waited {words.duration(quiet)} for {cause.waits_for}, {when}"
+            headline = f"{operation.name} has waited {units.duration(quiet)} for {cause.waits_for}, {when}"
             where = user_frame(stacks.own_frames(thread.stack)) or operation.site
             return Finding(cause.kind, "error", "likely", headline, where, cause.evidence, cause.remedy)
     shown = {}
@@ -177,7 +177,7 @@ def _blocked(run: Run, operation: Operation, snapshots: list[ProcessSnapshot], q
                 shown["stack of the parent" if process is operation.process else "stack of a worker"] = (
                     stacks.own_frames(thread.stack)
                 )
-    headline = f"{operation.name} has made no progress for {words.duration(quiet)}, {when}"
+    headline = f"{operation.name} has made no progress for {units.duration(quiet)}, {when}"
     evidence = ["no task is running, and its processes neither compute nor move data"]
     fix = "start from these stacks; if this wait is expected, raise --stall-after"
     return Finding("stalled", "error", "likely", headline, operation.site, evidence, fix, stacks=shown)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mapdoctor.diagnoses.analysis import blocking, locks, outliers, stacks, stalls, words
+from mapdoctor.diagnoses.analysis import blocking, locks, outliers, phrases, stacks, stalls, units
 from mapdoctor.diagnoses.analysis.locks import Cause
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Explanation, Finding
 from mapdoctor.record.observations import ProcessSnapshot
@@ -121,7 +121,7 @@ def _examine(run: Run, operation: Operation, task: Task) -> _Stuck | None:
     elif cause and cause.kind == "stuck-row" and outliers.oversized_in(operation, task):
         return None  # that is an oversized example, hang or not
     elif grade.severity == "note" or cause is None:
-        shown = {f"stack of {words.workers(operation, [task])}": stack} if stack else None
+        shown = {f"stack of {phrases.workers(operation, [task])}": stack} if stack else None
         remedy = "if calls really take this long, raise --stall-after; otherwise start from this stack"
         if grade.severity == "note":
             remedy = "nothing, if the function loads a model or has a very large first batch; otherwise see the stack"
@@ -159,9 +159,9 @@ def _hot_line(operation: Operation, task: Task) -> Frame | None:
 def _computing(operation: Operation, task: Task, snapshots: list[ProcessSnapshot]) -> Cause:
     evidence = ["the call keeps a core busy, so this is no deadlock, and forkserver will not help"]
     if operation.sizes:
-        evidence.append(f"the input is of ordinary size; the median row is {words.size(operation.sizes.median)}")
+        evidence.append(f"the input is of ordinary size; the median row is {units.size(operation.sizes.median)}")
     rows, batch = stalls.call_of(operation, task)
-    remedy = f"call {operation.started.function or 'the function'} on {words.call(rows, batch)} alone"
+    remedy = f"call {operation.started.function or 'the function'} on {phrases.call(rows, batch)} alone"
     return Cause(
         "stuck-row", "", evidence, f"{remedy}, and look for a loop that never advances or a pattern that backtracks"
     )
@@ -169,32 +169,32 @@ def _computing(operation: Operation, task: Task, snapshots: list[ProcessSnapshot
 
 def _finding(run: Run, operation: Operation, stuck: _Stuck) -> Finding:
     cause, tasks = stuck.cause, stuck.tasks
-    subject, ending = words.subject(operation, tasks)
+    subject, ending = phrases.subject(operation, tasks)
     calls = [stalls.call_of(operation, task) for task in tasks]
     rows, batch = list(dict.fromkeys(row for rows, _ in calls for row in rows)), calls[0][1]
     quiet = stalls.quiet_of(tasks[0])
-    have, call = "has" if ending else "have", words.call(rows[:1], batch)
+    have, call = "has" if ending else "have", phrases.call(rows[:1], batch)
     at_fault = bool(rows or batch) and not cause.kind.startswith("fork-")
     on_call = f", on {call}" if at_fault and len(tasks) == 1 else ""
     evidence = list(cause.evidence)
     if stuck.proved:
         headline = f"{subject} wait{ending} for {cause.waits_for}{on_call}"
-        who = words.workers(operation, tasks)
+        who = phrases.workers(operation, tasks)
         evidence.insert(0, f"proved: every thread of {who} waits with no timeout, and no other process can wake them")
     elif cause.kind == "stuck-row":
-        call = call if len(tasks) == 1 or not rows else f"rows {words.listed(rows)}"
-        headline = f"{subject} {have} been computing on {call} for {words.duration(quiet)}"
+        call = call if len(tasks) == 1 or not rows else f"rows {phrases.listed(rows)}"
+        headline = f"{subject} {have} been computing on {call} for {units.duration(quiet)}"
     elif cause.kind == "stalled":
         first = "in the first call" if not tasks[0].progress.calls else "without progress"
-        headline = f"{subject} {have} been {first} for {words.duration(quiet)}{on_call}"
+        headline = f"{subject} {have} been {first} for {units.duration(quiet)}{on_call}"
     else:
-        headline = f"{subject} {have} waited {words.duration(quiet)} for {cause.waits_for}{on_call}"
+        headline = f"{subject} {have} waited {units.duration(quiet)} for {cause.waits_for}{on_call}"
     if not stuck.proved:
-        evidence += words.usual_call(operation)
+        evidence += phrases.usual_call(operation)
     if cause.kind == "deadlock" and cause.certain:
         evidence.append("fork did not cause this, and spawn or forkserver will not help")
     if operation.started.kind == "build":
-        evidence += [words.builder_position(operation, task) for task in tasks[:2]]
+        evidence += [phrases.builder_position(operation, task) for task in tasks[:2]]
     fork_at_fault = cause.kind.startswith("fork-")
     may_get_past = cause.curable and (fork_at_fault or any(task.progress.calls for task in operation.tasks))
     return Finding(
@@ -204,7 +204,7 @@ def _finding(run: Run, operation: Operation, stuck: _Stuck) -> Finding:
         headline,
         stuck.where,
         evidence,
-        words.with_rebalance(operation, cause.remedy, cause.kind) if may_get_past else cause.remedy,
+        phrases.with_rebalance(operation, cause.remedy, cause.kind) if may_get_past else cause.remedy,
         rows if at_fault else [],
         batch if at_fault else None,
         quiet,
@@ -222,6 +222,6 @@ def _suspended(operation: Operation, task: Task) -> Iterator[Finding]:
         other.succeeded or (other.last and other.last.phase != "stopped") for other in operation.tasks
     ):
         pid = task.started.pid
-        headline = f"{words.subject(operation, [task])[0]} has been suspended for {words.duration(task.last.quiet)}"
+        headline = f"{phrases.subject(operation, [task])[0]} has been suspended for {units.duration(task.last.quiet)}"
         evidence = [f"process {pid} was stopped by a signal or a debugger, and the map cannot end without it"]
         yield Finding("stalled", "note", "proved", headline, operation.site, evidence, f"kill -CONT {pid}", pids=[pid])

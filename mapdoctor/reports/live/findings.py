@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from mapdoctor.diagnoses.analysis import words
+from mapdoctor.diagnoses.analysis import phrases
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.reports.live import cells
 
@@ -27,7 +27,7 @@ def findings(found: Sequence[Finding], width: int, height: int) -> list[Text]:
             return [line for block in blocks for line in block]
     lines = blocks[0][: max(1, height - (len(found) > 1))]
     if len(found) > 1:
-        kinds = words.listed(finding.kind for finding in found[1:])
+        kinds = phrases.listed(finding.kind for finding in found[1:])
         lines.append(cells.plain(f"and {len(found) - 1} more: {kinds}", "dim"))
     return lines
 

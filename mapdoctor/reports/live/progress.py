@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.reports.live import cells
 from mapdoctor.reports.live.workers import Worker, prefixes
@@ -17,7 +17,7 @@ _WIDEST_BAR = 60
 def title(verdict: Verdict, width: int, live: bool, hint: str) -> Text:
     outcome = {"unfinished": "not recorded to its end, after", "finished": "finished in"}.get(verdict.outcome)
     state = "running for" if live else outcome or f"{verdict.outcome} after"
-    seconds = words.duration(max(run.seconds for run in verdict.runs))
+    seconds = units.duration(max(run.seconds for run in verdict.runs))
     nodes = f" on {len(verdict.runs)} nodes" if len(verdict.runs) > 1 else ""
     job = Text.assemble(("mapdoctor", "bold"), "  ", cells.plain(verdict.runs[0].header.program + nodes))
     return cells.spread(job, Text.assemble(f"{state} {seconds}", (f"  {hint}" if hint else "", "dim")), width)
@@ -35,7 +35,7 @@ def operations(shown: Sequence[tuple[Run, Operation]], workers: Sequence[Worker]
     for prefix, operation in labelled:
         own = [worker for worker in workers if worker.operation is operation]
         facts = [
-            words.count(timing.width(operation), "worker") if operation.pooled and own else "",
+            units.count(timing.width(operation), "worker") if operation.pooled and own else "",
             f'split "{operation.split}"' if operation.split else "",
             operation.site.place if operation.site else "",
         ]
@@ -53,7 +53,7 @@ def operations(shown: Sequence[tuple[Run, Operation]], workers: Sequence[Worker]
 
 def _outlook(operation: Operation, workers: Sequence[Worker], live: bool) -> Text:
     states = {worker.state for worker in workers}
-    took = words.duration(operation.seconds)
+    took = units.duration(operation.seconds)
     if operation.succeeded:
         return Text(f"done in {took}", "green")
     if "stuck" in states:
@@ -70,7 +70,7 @@ def _outlook(operation: Operation, workers: Sequence[Worker], live: bool) -> Tex
     left = None if states & {"quiet", "died", "failed"} else timing.remaining(operation)
     if left is None:
         return Text("time left unknown")
-    return Text(f"about {words.duration(left)} left" if left >= 1 else "under a second left", "bold")
+    return Text(f"about {units.duration(left)} left" if left >= 1 else "under a second left", "bold")
 
 
 def totals(shown: Sequence[tuple[Run, Operation]], width: int) -> list[Text]:
@@ -82,7 +82,7 @@ def totals(shown: Sequence[tuple[Run, Operation]], width: int) -> list[Text]:
     measures = [("rows", rows / all_rows, f"{min(rows, all_rows):,} of {all_rows:,}")]
     if all(operation.sizes for operation in each):
         size, whole = (sum(pair) for pair in zip(*map(_bytes, each)))
-        measures += [("bytes", size / whole, f"{words.size(size)} of {words.size(whole)}")] if whole > 0 else []
+        measures += [("bytes", size / whole, f"{units.size(size)} of {units.size(whole)}")] if whole > 0 else []
     # Sized for the widest figures, so that the bars keep their length as the job goes on.
     bar_width = min(_WIDEST_BAR, max(5, width - 13 - max(16, 2 * len(f"{all_rows:,}") + 4)))
     return [

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from mapdoctor.diagnoses.analysis import stacks, timing, words
+from mapdoctor.diagnoses.analysis import phrases, stacks, timing
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.reports.live import cells
@@ -227,7 +227,7 @@ def _line(worker: Worker, width: int) -> Text:
     if task.ended and task.ended.failure:
         return cells.plain(task.ended.failure.type)
     if worker.state == "died" and task.process.exited:
-        return cells.plain(words.status(task.process.exited.status).removeprefix("was "))
+        return cells.plain(phrases.status(task.process.exited.status).removeprefix("was "))
     frame = None if worker.state == "done" else stacks.current_line(task)
     if frame is None:
         return Text()

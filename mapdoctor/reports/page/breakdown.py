@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.record.run import Operation
 from mapdoctor.reports.page.markup import Html, section, tag
 
@@ -18,7 +18,7 @@ def bar(parts: Mapping[str, float], length: float = 1.0) -> Html:
             tag(
                 f"i.{name}",
                 style=f"flex:{1000 * seconds / total:.0f}",
-                title=f"{timing.PARTS[name]}: {words.duration(seconds)}",
+                title=f"{timing.PARTS[name]}: {units.duration(seconds)}",
             )
             for name, seconds in parts.items()
             if seconds > total / 500
@@ -33,7 +33,7 @@ def breakdown(operation: Operation) -> Html | None:
     if total <= 0:
         return None
     entries = (
-        tag("span", tag(f"i.{name}"), tag("b", words.share(seconds, total)), f" {meaning}, {words.duration(seconds)}")
+        tag("span", tag(f"i.{name}"), tag("b", units.share(seconds, total)), f" {meaning}, {units.duration(seconds)}")
         for name, meaning in timing.PARTS.items()
         if (seconds := parts[name]) > total / 200
     )
@@ -51,7 +51,7 @@ def _columns(operation: Operation) -> Html | None:
             costs.update({("encoding", column): seconds for column, seconds in task.costs.encode.items()})
     workers = timing.width(operation)
     entries = [
-        tag("span", f"{verb} ", tag("code", column), f": {words.duration(seconds / workers)}")
+        tag("span", f"{verb} ", tag("code", column), f": {units.duration(seconds / workers)}")
         for (verb, column), seconds in costs.most_common(_MOST_COLUMNS)
         if seconds / workers > operation.seconds / 20
     ]

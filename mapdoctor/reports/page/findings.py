@@ -2,7 +2,7 @@
 
 import time
 
-from mapdoctor.diagnoses.analysis import words
+from mapdoctor.diagnoses.analysis import phrases, units
 from mapdoctor.diagnoses.finding import SEVERITIES, Finding
 from mapdoctor.reports.page.markup import Html, join, prose, tag
 from mapdoctor.reports.page.stacks import stack_groups
@@ -24,10 +24,10 @@ def heading(verdict: Verdict) -> Html:
     mood = worst or ("healthy" if verdict.outcome == "finished" else "unsure")
     ending = ""
     if verdict.runs:
-        ending = f"{_OUTCOMES[verdict.outcome]} {words.duration(max(run.seconds for run in verdict.runs))}"
+        ending = f"{_OUTCOMES[verdict.outcome]} {units.duration(max(run.seconds for run in verdict.runs))}"
         statuses = [run.ended.status for run in verdict.runs if run.ended and run.ended.status]
         ending = verdict.outcome if verdict.block else ending
-        ending += f": it {words.status(statuses[0])}" if statuses and verdict.outcome == "failed" else ""
+        ending += f": it {phrases.status(statuses[0])}" if statuses and verdict.outcome == "failed" else ""
     summary = verdict.summary
     return tag(
         f"header.{mood}",
@@ -44,7 +44,7 @@ def findings(verdict: Verdict) -> Html:
     rest = len(verdict.findings) - _MOST_FINDINGS
     return join(
         (_card(verdict, finding) for finding in verdict.findings[:_MOST_FINDINGS]),
-        tag("p.muted", f"report.json has {words.count(rest, 'more finding')}.") if rest > 0 else None,
+        tag("p.muted", f"report.json has {units.count(rest, 'more finding')}.") if rest > 0 else None,
     )
 
 
@@ -93,8 +93,8 @@ def footer(verdict: Verdict) -> Html | None:
     run = verdict.runs[0]
     facts = [
         time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(max(0, run.header.clock), 2**32))),
-        words.count(len(verdict.runs), "node") if len(verdict.runs) > 1 else run.header.host,
-        words.count(round(sum(each.header.cores for each in verdict.runs), 1), "core"),
+        units.count(len(verdict.runs), "node") if len(verdict.runs) > 1 else run.header.host,
+        units.count(round(sum(each.header.cores for each in verdict.runs), 1), "core"),
         *(f"{name} {version}" for name, version in run.versions.items() if version),
         f"mapdoctor {run.header.mapdoctor}",
     ]

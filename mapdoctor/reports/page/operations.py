@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.reports.page.breakdown import bar, breakdown
@@ -54,12 +54,12 @@ def operations(verdict: Verdict) -> Html | None:
         else:
             drawn[row] = tag("div.row", cells)
     rest = [operation for row in ranked[_MOST_ROWS:] for _, operation in row.members]
-    seconds = words.duration(sum(operation.seconds for operation in rest))
+    seconds = units.duration(sum(operation.seconds for operation in rest))
     return tag(
         "div.operations",
         guarded(processes, verdict),
         (drawn[row] for row in rows if row in drawn),
-        tag("p.muted", f"report.json has {words.count(len(rest), 'more operation')}: {seconds}.") if rest else None,
+        tag("p.muted", f"report.json has {units.count(len(rest), 'more operation')}: {seconds}.") if rest else None,
         None if verdict.loud else _key(verdict),
     )
 
@@ -111,21 +111,21 @@ def _cells(row: _Row, longest: float, several_nodes: bool) -> Html:
     done, total = sum(map(timing.rows_done, members)), sum(each.started.rows or 0 for each in members)
     facts = [
         first.site.place if first.site else "",
-        words.count(len(members), "call") if len(members) > 1 else "",
+        units.count(len(members), "call") if len(members) > 1 else "",
         f'split "{first.split}"' if first.split and len(members) == 1 else "",
         f"rank {ranks[0]}" if len(ranks) == 1 else f"{len(ranks)} ranks" if ranks else "",
         hosts[0] if len(hosts) == 1 else f"{len(hosts)} nodes" if hosts else "",
         f"{done:,} of {total:,} rows"
         if 0 < done < total
-        else words.count(total or done, "row")
+        else units.count(total or done, "row")
         if total or done
         else "",
-        words.count(timing.width(first), "worker") if first.pooled and first.tasks else "",
+        units.count(timing.width(first), "worker") if first.pooled and first.tasks else "",
     ]
     return join(
         tag("span", tag("b", shortened(first.name, 80)), " ", tag("small", " · ".join(filter(None, facts)))),
         _state(row),
-        tag("span.time", words.duration(row.seconds)),
+        tag("span.time", units.duration(row.seconds)),
         bar(_parts(row.members), row.seconds / longest if longest else 0.0),
     )
 
@@ -164,5 +164,5 @@ def _detail(row: _Row) -> Html:
         return parts
     which = "the worst" if row.findings or not operation.succeeded else "the longest"
     rank = "" if operation.process.rank is None else f", on rank {operation.process.rank}"
-    text = f"Shown is {which} of these calls: operation {operation.number}{rank}, {words.duration(operation.seconds)}."
+    text = f"Shown is {which} of these calls: operation {operation.number}{rank}, {units.duration(operation.seconds)}."
     return join(tag("p.muted", text), parts)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from mapdoctor.diagnoses.analysis import words
+from mapdoctor.diagnoses.analysis import units
 from mapdoctor.record.run import Operation, Process, Run
 from mapdoctor.reports.page import plot
 from mapdoctor.reports.page.markup import Html, legend, section, tag
@@ -31,7 +31,7 @@ def processes(verdict: Verdict) -> Html | None:
             left, right = round(scale.x(offset + operation.started.t)), round(scale.x(offset + operation.until))
             boxes["working"].add(plot.box(left, max(left + 1, right - 1), top, thickness))
             if right - left >= 4:
-                text = f"{operation.name}: {words.duration(operation.seconds)}"
+                text = f"{operation.name}: {units.duration(operation.seconds)}"
                 hints.append(plot.hint(left, right, top, thickness, text))
         if pitch > 5 or index % 8 == 0:
             name = f"pid {process.pid}" if process.rank is None else f"rank {process.rank}"

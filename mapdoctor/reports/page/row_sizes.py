@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.record.run import Operation
 from mapdoctor.reports.page import plot
 from mapdoctor.reports.page.markup import Html, legend, section, tag
@@ -35,18 +35,18 @@ def row_sizes(operation: Operation) -> Html | None:
     borders = _borders(operation, sizes.edges[-1])
     marks = [
         *plot.row_axis(scale, _HEIGHT),
-        *(plot.left_label(y(tick), words.size(tick)) for tick in ticks),
+        *(plot.left_label(y(tick), units.size(tick)) for tick in ticks),
         *_shards(operation, scale, borders, sizes.cumulative[-1]),
     ]
     for peak in peaks:
-        title = tag("title", f'row {peak.row}: {words.size(peak.bytes)}, most of it in "{peak.column}"')
+        title = tag("title", f'row {peak.row}: {units.size(peak.bytes)}, most of it in "{peak.column}"')
         marks.append(tag("circle.peak", title, cx=scale.percent(peak.row + 0.5), cy=y(peak.bytes), r=4))
     shape = plot.path("size", f"M0 {_HEIGHT}{outline}V{_HEIGHT}z")
     chart = plot.chart("Row size along the dataset", _HEIGHT, shape, marks, behind=[plot.rule(y(t)) for t in ticks])
     key = [("size", "mean bytes a row")]
     key += [("border", "shard border")] if len(borders) > 2 else []
     key += [("peak", _largest_rows(peaks))] if peaks else []
-    note = f"{words.size(sizes.cumulative[-1])} in all; the median row has {words.size(sizes.median)}"
+    note = f"{units.size(sizes.cumulative[-1])} in all; the median row has {units.size(sizes.median)}"
     return section("Row size", chart, legend(key), note=note + ("; logarithmic scale" if logarithmic else ""))
 
 
@@ -88,19 +88,19 @@ def _shards(operation: Operation, scale: plot.Scale, borders: list[int], total: 
     labelled = 1 < shards <= _MOST_LABELLED_SHARDS
     for shard, (start, stop) in enumerate(itertools.pairwise(borders)):
         size = timing.bytes_between(operation, start, stop) or 0.0
-        share = words.share(size, total)
+        share = units.share(size, total)
         if shard:
             x = scale.percent(start)
             yield tag("line.border", x1=x, x2=x, y1=0 if labelled else _HEIGHT - 8, y2=_HEIGHT)
         if labelled:
             text = f"shard {shard}: {share}" if shards <= 6 else share
             yield tag("text", text, x=scale.percent((start + stop) / 2), y=11, text_anchor="middle")
-        text = f"shard {shard}, rows {start:,} to {stop - 1:,}: {words.size(size)}, {share} of the bytes"
+        text = f"shard {shard}, rows {start:,} to {stop - 1:,}: {units.size(size)}, {share} of the bytes"
         yield plot.hint(scale.x(start), scale.x(stop), 0, _HEIGHT, text)
     if labelled:
         yield plot.right_label(7, "of the bytes")
 
 
 def _largest_rows(peaks: list[Peak]) -> str:
-    named = (f'row {peak.row} ({words.size(peak.bytes)}, "{peak.column}")' for peak in peaks[:_MOST_LISTED])
+    named = (f'row {peak.row} ({units.size(peak.bytes)}, "{peak.column}")' for peak in peaks[:_MOST_LISTED])
     return f"largest: {', '.join(named)}"

@@ -4,7 +4,7 @@ import os
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from mapdoctor.diagnoses.analysis import stacks, timing, words
+from mapdoctor.diagnoses.analysis import stacks, timing, units
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.reports.page.markup import Html, section, shortened, tag
 from mapdoctor.wire.frames import Frame
@@ -66,7 +66,7 @@ def _lines(
             yield tag("div.gap", "⋮")
         previous = number
         share = shares.get((file, number))
-        spent = f"{share:>4.0%} {words.duration(share * seconds):>7}" if share else ""
+        spent = f"{share:>4.0%} {units.duration(share * seconds):>7}" if share else ""
         yield tag(
             "div.line.blamed" if (file, number) in marked else "div.line",
             tag("span.spent", spent, style=f"--share:{share:.0%}" if share else None),

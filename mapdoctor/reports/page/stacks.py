@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from mapdoctor.diagnoses.analysis import words
+from mapdoctor.diagnoses.analysis import phrases, units
 from mapdoctor.diagnoses.analysis.stacks import own_frames, thread_of
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.run import Operation, Run, Stack, Task
@@ -43,7 +43,7 @@ def _of_workers(operation: Operation) -> Iterator[Labelled]:
 def _who(operation: Operation, tasks: Sequence[Task]) -> str:
     number = len({task.worker for task in tasks})
     everyone = 2 < number == len({task.worker for task in operation.tasks})
-    return f"all {number} workers" if everyone else words.workers(operation, tasks)
+    return f"all {number} workers" if everyone else phrases.workers(operation, tasks)
 
 
 def _last_stacks(task: Task) -> Iterator[Labelled]:
@@ -99,7 +99,7 @@ def _sampled(operation: Operation) -> Iterator[Labelled]:
     for key in sorted(spent, key=lambda key: -spent[key])[:_MOST_SAMPLED]:
         if spent[key] > total / 20:
             tasks, members, weights = zip(*groups[key])
-            yield f"{_who(operation, tasks)}: {words.share(spent[key], total)} of the samples", _trunk(members, weights)
+            yield f"{_who(operation, tasks)}: {units.share(spent[key], total)} of the samples", _trunk(members, weights)
 
 
 def _trunk(members: Sequence[list[Frame]], weights: Sequence[float]) -> list[Frame]:
@@ -123,17 +123,17 @@ def stack_groups(runs: Sequence[Run], labelled: Sequence[Labelled]) -> Html:
     rest = len(groups) - _MOST_GROUPS
     return join(
         (
-            tag("div.listing.stack", tag("div.caption", words.listed(names)), _frames(runs, stack))
+            tag("div.listing.stack", tag("div.caption", phrases.listed(names)), _frames(runs, stack))
             for stack, names in itertools.islice(groups.items(), _MOST_GROUPS)
         ),
-        tag("p.muted", f"{words.count(rest, 'other stack')} not shown.") if rest > 0 else None,
+        tag("p.muted", f"{units.count(rest, 'other stack')} not shown.") if rest > 0 else None,
     )
 
 
 def _frames(runs: Sequence[Run], stack: Stack) -> Iterator[Html]:
     *outer, innermost = stack[-_MOST_FRAMES:]
     if len(stack) > _MOST_FRAMES:
-        yield tag("div.frame", f"{words.count(len(stack) - _MOST_FRAMES, 'outer frame')} not shown")
+        yield tag("div.frame", f"{units.count(len(stack) - _MOST_FRAMES, 'outer frame')} not shown")
     for is_users, group in itertools.groupby(outer, key=lambda frame: is_user_file(frame.file)):
         frames = list(group)
         shown = [_frame(runs, frame) for frame in frames]
@@ -141,7 +141,7 @@ def _frames(runs: Sequence[Run], stack: Stack) -> Iterator[Html]:
             yield from shown
         else:
             packages = dict.fromkeys(_short_path(frame.file).split("/")[0].removesuffix(".py") for frame in frames)
-            summary = f"{words.count(len(frames), 'frame')} in {words.listed(packages, 4)}"
+            summary = f"{units.count(len(frames), 'frame')} in {phrases.listed(packages, 4)}"
             yield tag("details.folded", tag("summary", summary), shown)
     yield _frame(runs, innermost)
 

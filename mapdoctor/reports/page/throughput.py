@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.record.run import Operation, Task
 from mapdoctor.reports.page import plot
 from mapdoctor.reports.page.markup import Html, legend, section
@@ -31,7 +31,7 @@ def throughput(operation: Operation) -> Html | None:
         )
         top = plot.ceiling(max(*sizes, 2))
         shapes.append(plot.path("bytes", f"M0 {_steps(sizes, top)}"))
-        labels += [plot.right_label(_HEIGHT * (1 - part), f"{words.size(top * part)}/s") for part in (0.5, 1)]
+        labels += [plot.right_label(_HEIGHT * (1 - part), f"{units.size(top * part)}/s") for part in (0.5, 1)]
         key.append(("bytes", "input bytes a second"))
     axis = plot.time_axis(plot.Scale(operation.started.t, operation.seconds), _HEIGHT)
     grid = [plot.rule(0), plot.rule(_HEIGHT / 2)]

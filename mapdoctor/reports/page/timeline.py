@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mapdoctor.diagnoses.analysis import timing, words
+from mapdoctor.diagnoses.analysis import phrases, timing, units
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.reports.page import plot
 from mapdoctor.reports.page.markup import Html, legend, section, tag
@@ -91,8 +91,8 @@ class _Drawing:
             self.marks.append(plot.left_label(middle, f"worker {worker}" if operation.pooled else "main"))
         if self.phased and (self.labelled or tasks[-1] is self.last_task):
             done = sum(task.progress.done for task in tasks)
-            rows = words.count(done, "row") if done < 1e6 else f"{done / 1e6:,.1f}M rows"
-            total = f"{rows}, {words.duration(sum(task.seconds for task in tasks))}"
+            rows = units.count(done, "row") if done < 1e6 else f"{done / 1e6:,.1f}M rows"
+            total = f"{rows}, {units.duration(sum(task.seconds for task in tasks))}"
             self.marks.append(plot.right_label(middle, total if self.labelled else f"last: worker {worker}"))
 
     def _fill(self, name: str, start: float, stop: float, top: float) -> None:
@@ -144,7 +144,7 @@ class _Drawing:
 
     def _add_stall(self, stall: Stall, top: float) -> None:
         self._fill("stuck" if stall.stuck else "quiet", stall.start, stall.stop, top)
-        text = f"{words.duration(stall.stop - stall.start)} {stall.rows}".strip()
+        text = f"{units.duration(stall.stop - stall.start)} {stall.rows}".strip()
         self._explain(stall.start, stall.stop, top, text)
         if self.labelled and self.scale.x(stall.stop) - self.scale.x(stall.start) > 14 * len(text):
             x = self.scale.percent(stall.start)
@@ -191,8 +191,8 @@ class _Drawing:
     def _described(self, task: Task) -> str:
         start, stop = timing.span(self.operation, task)
         rows = f", rows {start:,} to {stop - 1:,}" if task.started.rows and stop > start else ""
-        done = f": {task.progress.done:,} done in {words.duration(task.seconds)}" if self.phased else ""
-        return f"{words.workers(self.operation, [task])} (pid {task.started.pid}){rows}{done}"
+        done = f": {task.progress.done:,} done in {units.duration(task.seconds)}" if self.phased else ""
+        return f"{phrases.workers(self.operation, [task])} (pid {task.started.pid}){rows}{done}"
 
 
 def _stalls(task: Task, least: float, stuck: bool) -> list[Stall]:
@@ -223,4 +223,4 @@ def _bad_ending(operation: Operation, task: Task) -> str | None:
     if replaced:
         return f"replaced: {replaced[0].detail}" if replaced[0].detail else "replaced"
     exited = task.process.exited
-    return f"it {words.status(exited.status)}" if exited and exited.status and not exited.requested else None
+    return f"it {phrases.status(exited.status)}" if exited and exited.status and not exited.requested else None

@@ -1,41 +1,12 @@
-"""Numbers, workers and rows in words."""
+"""Phrases that several findings share: for workers, rows, exit statuses and `rebalance`."""
 
 import os
 import signal
 from collections.abc import Iterable
 
-from mapdoctor.diagnoses.analysis import timing
+from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.record.run import Operation, Task
 from mapdoctor.wire.events import Failure
-
-
-def duration(seconds: float) -> str:
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 or not seconds else f"{seconds * 1000:.2g} ms"
-    if seconds < 119.5:
-        return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
-    minutes = round(seconds / 60)
-    return f"{minutes} min" if minutes < 120 else f"{minutes // 60} h {minutes % 60} min".removesuffix(" 0 min")
-
-
-def size(amount: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if abs(amount) < 999.5:
-            return f"{amount:.1f} {unit}" if abs(amount) < 9.95 and unit != "B" else f"{amount:.0f} {unit}"
-        amount /= 1000
-    return f"{amount:,.1f} TB"
-
-
-def times(ratio: float) -> str:
-    return f"{ratio:.1f} times" if ratio < 9.95 else f"{ratio:,.0f} times"
-
-
-def share(part: float, whole: float) -> str:
-    return f"{min(1.0, part / whole):.0%}" if whole > 0 else "0%"
-
-
-def count(number: float, noun: str, plural: str = "") -> str:
-    return f"{number:,g} {noun}" if number == 1 else f"{number:,.10g} {plural or noun + 's'}"
 
 
 def listed(items: Iterable[object], most: int = 5) -> str:
@@ -98,12 +69,12 @@ def origin(operation: Operation, row: int) -> list[str]:
 
 def usual_call(operation: Operation) -> list[str]:
     typical = timing.typical_call(operation)
-    return [f"other calls take {duration(typical)}"] if typical else []
+    return [f"other calls take {units.duration(typical)}"] if typical else []
 
 
 def builder_position(operation: Operation, task: Task) -> str:
     files = listed((os.path.basename(file) for file, _ in task.started.inputs), 3)
-    return f"{workers(operation, [task])} had generated {count(task.progress.done, 'row')}" + (
+    return f"{workers(operation, [task])} had generated {units.count(task.progress.done, 'row')}" + (
         f" from {files}" if files else ""
     )
 
