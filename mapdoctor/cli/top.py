@@ -20,15 +20,14 @@ from rich.console import Console
 from rich.live import Live
 
 from mapdoctor.diagnoses import Settled, diagnose
-from mapdoctor.diagnoses.analysis import stacks
 from mapdoctor.record import folder as folders
+from mapdoctor.record.roles import task_frames, user_frame
 from mapdoctor.record.run import Run, Task
 from mapdoctor.reports.live import frame, most_urgent
 from mapdoctor.reports.terminal import printable
 from mapdoctor.reports.verdict import Verdict
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.wire.errors import MapdoctorError
-from mapdoctor.wire.frames import user_frame
 
 _INTERVAL = 0.5
 _FIRST_PEEK, _LATER_PEEKS = 0.4, 0.03  # seconds of each frame that go to reading stacks
@@ -91,7 +90,7 @@ class _Job:
                 break
             self._peeked[task] = time.monotonic()
             for thread in self._spy.dump(task.started.pid) if _belongs(task.started.pid, run) else ():
-                if user_frame(stack := stacks.task_frames(thread.stack)):
+                if user_frame(stack := task_frames(run.file_owners.labelled(thread.stack))):
                     task.latest_stack = stack
 
 

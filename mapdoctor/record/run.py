@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from mapdoctor.record import observations as seen
+from mapdoctor.record.owners import FileOwners
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import Action, OperationKind, ProcessRole
 from mapdoctor.wire.frames import Frame
@@ -169,6 +170,7 @@ class Run:
     signalled: events.Signalled | None = None
     ended: events.JobEnded | None = None
     damaged_lines: int = 0
+    file_owners: FileOwners = field(default_factory=FileOwners)
     _calls_by_site: Counter[Frame | None] = field(default_factory=Counter)
 
     @property
@@ -199,9 +201,25 @@ class Run:
             self.processes[pid] = Process(pid)
         return self.processes[pid]
 
+    def label(self, event: events.Event) -> None:
+        """Mark whose files the event's frames are in. A process without the probe may use another Python."""
+        process = self._process_of(event)
+        if process and process.checked_in:
+            self.file_owners.label(event)
+
+    def _process_of(self, event: events.Event) -> Process | None:
+        """The process in which the event's frames were seen."""
+        if isinstance(event, events.Spawned):
+            return self.processes.get(event.parent)
+        if hasattr(event, "pid"):
+            return self.processes.get(event.pid)
+        subject = self.tasks.get(getattr(event, "task", "")) or self.operations.get(getattr(event, "op", ""))
+        return subject.process if subject else None
+
     def apply(self, event: events.Event) -> None:
         """Fold in one line. One that refers to something unknown, as in a damaged record, is passed over."""
         self.now = max(self.now, event.t)
+        self.label(event)
         if isinstance(event, events.OperationStarted):
             operation = Operation(event, self.process(event.pid), len(self.operations) + 1, until=event.t)
             self._calls_by_site[operation.site] += 1
@@ -253,6 +271,7 @@ class Run:
                 self.job = event.pid
             case events.CheckedIn():
                 process.checked_in = event
+                self.file_owners.add(event.libraries)
                 self.versions |= {"python": event.python, **event.versions}
             case events.Spawned():
                 process.spawned, process.parent = event, event.parent

@@ -12,6 +12,7 @@ from mapdoctor.injob import sizes as arrow_sizes
 from mapdoctor.scanning.result import Details, Row, Scan, Scans, Shard
 from mapdoctor.wire import limits
 from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.shards import shard_borders
 
 LARGEST = 5
 _SIZE_CLASSES = [0, *(step * 10**power for power in range(1, 13) for step in (1, 3))]
@@ -94,9 +95,7 @@ def largest_rows(sizes: np.ndarray) -> list[int]:
 
 
 def _shards(sizes: np.ndarray, count: int) -> tuple[Shard, ...]:
-    """As `Dataset.shard(contiguous=True)` cuts them."""
-    share, extra = divmod(len(sizes), count)
-    borders = [share * shard + min(shard, extra) for shard in range(count + 1)]
+    borders = shard_borders(len(sizes), count)
     return tuple(Shard(start, stop, int(sizes[start:stop].sum())) for start, stop in pairwise(borders))
 
 

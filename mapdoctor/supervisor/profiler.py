@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import stacks, timing
 from mapdoctor.record.observations import Profile
+from mapdoctor.record.roles import role_of, task_frames
 from mapdoctor.record.run import Operation
 from mapdoctor.supervisor.collect.pyspy import Burst, PySpy
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import TaskWatchdog
-from mapdoctor.wire.frames import is_probe_file
 from mapdoctor.wire.mailbox import Mailbox
 
 _SHORTEST_GAP, _LONGEST_GAP = 3.0, 60.0
@@ -95,10 +95,11 @@ class Profiler:
     def _collect(self, running: _Running) -> None:
         self._running.remove(running)
         task = running.watchdog.task
-        sampled = running.burst.stacks()
+        labelled = self._recorder.run.file_owners.labelled
+        sampled = [(labelled(stack), seconds) for stack, seconds in running.burst.stacks()]
         # Only the task's own thread has the probe's frames.
-        own = [(stack, seconds) for stack, seconds in sampled if any(is_probe_file(each.file) for each in stack)]
-        total = stacks.pooled_samples({tuple(stacks.task_frames(stack)): seconds} for stack, seconds in own)
+        own = [(stack, seconds) for stack, seconds in sampled if any(role_of(each).is_mapdoctor for each in stack)]
+        total = stacks.pooled_samples({tuple(task_frames(stack)): seconds} for stack, seconds in own)
         top = sorted(((list(stack), seconds) for stack, seconds in total.items() if stack), key=lambda each: -each[1])
         if top:
             self._recorder.keep(Profile(task.started.task, top[:_MOST_STACKS], running.row))

@@ -11,14 +11,16 @@ from pathlib import Path
 from mapdoctor import __version__
 from mapdoctor.record import folder as run_folder
 from mapdoctor.record import observations as seen
+from mapdoctor.record.roles import FrameRole, has_role, inherited_depth, role_of, user_frames
 from mapdoctor.record.run import Run
 from mapdoctor.supervisor.collect.sources import Sources
 from mapdoctor.supervisor.process import say
 from mapdoctor.wire import codec, events, limits
-from mapdoctor.wire.frames import Frame, is_probe_file, is_user_file
+from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.mailbox import Settings
 
 _MOST_FINGERPRINTS = 200
+_LIBRARY_FRAMES = 5
 
 
 class Recorder:
@@ -48,6 +50,10 @@ class Recorder:
         self._recall_previous_run()
 
     def keep(self, event: events.Event) -> None:
+        if isinstance(event, events.CheckedIn):  # every spawned worker names the same paths
+            known = self.run.file_owners.paths
+            event.libraries = {path: owner for path, owner in event.libraries.items() if known.get(path) != owner}
+        self.run.label(event)
         for frames, whole_functions in _frames_in(event):
             for source in self.sources.describe(frames, whole_functions):
                 self.keep(source)
@@ -113,23 +119,28 @@ def _subject(event: seen.Beat | seen.IdlePeriod) -> str:
     return event.task if isinstance(event, seen.Beat) else event.op
 
 
-def _users(stack: list[Frame]) -> list[Frame]:
-    return [frame for frame in stack if is_user_file(frame.file)]
-
-
-def _telling(stack: list[Frame]) -> Iterator[tuple[list[Frame], bool]]:
+def _frames_to_describe(stack: list[Frame]) -> Iterator[tuple[list[Frame], bool]]:
     """The user's frames, and the innermost few of any library, where a lock may be taken."""
-    born = max((index for index, frame in enumerate(stack) if frame.function == "_bootstrap"), default=0)
-    is_thread_or_worker = any(frame.function == "_bootstrap" for frame in stack)
-    inside = max((index for index, frame in enumerate(stack) if "/datasets/" in frame.file), default=None)
-    first = born if is_thread_or_worker else inside or max(0, len(stack) - 1)
-    yield _users(stack[:first]), False
-    yield _users(stack[first:]), True
-    yield [frame for frame in stack[-5:] if not is_user_file(frame.file) and not _is_plumbing(frame.file)], False
+    first = _start_of_work(stack)
+    yield user_frames(stack[:first]), False
+    yield user_frames(stack[first:]), True
+    yield [frame for frame in stack[-_LIBRARY_FRAMES:] if _may_take_lock(frame)], False
 
 
-def _is_plumbing(file: str) -> bool:
-    return is_probe_file(file) or any(name in file for name in ("/multiprocess", "/selectors.py", "/arrow_dataset.py"))
+def _start_of_work(stack: list[Frame]) -> int:
+    """The frames before this one only led to the work, so their lines are enough without their whole functions."""
+    if has_role(stack, FrameRole.PROCESS_START, FrameRole.THREAD_START):
+        return inherited_depth(stack)
+    in_datasets = [index for index, frame in enumerate(stack) if role_of(frame).is_datasets]
+    return in_datasets[-1] if in_datasets else max(0, len(stack) - 1)
+
+
+def _may_take_lock(frame: Frame) -> bool:
+    """Whether this is a library's frame that does more than pass a call on."""
+    role = role_of(frame)
+    if role is FrameRole.USER or role.is_mapdoctor or role.is_pool:
+        return False
+    return not frame.file.endswith(("/selectors.py", "/arrow_dataset.py"))
 
 
 def _frames_in(event: events.Event) -> Iterator[tuple[list[Frame], bool]]:
@@ -141,14 +152,14 @@ def _frames_in(event: events.Event) -> Iterator[tuple[list[Frame], bool]]:
         case events.Spawned():
             yield event.callers, False
         case events.TaskEnded(failure=events.Failure() as failure):
-            yield _users(failure.stack), True
+            yield user_frames(failure.stack), True
         case seen.ProcessGone():
-            yield _users(event.crash_stack)[-1:], True
+            yield user_frames(event.crash_stack)[-1:], True
         case seen.Profile():
-            yield [frame for stack, _ in event.stacks for frame in _users(stack)], True
+            yield [frame for stack, _ in event.stacks for frame in user_frames(stack)], True
         case seen.ProcessSnapshot():
             for thread in event.threads:
-                yield from _telling(thread.stack)
+                yield from _frames_to_describe(thread.stack)
         case events.Forked():
             for at_fork in event.threads:
-                yield from _telling(at_fork.stack)
+                yield from _frames_to_describe(at_fork.stack)

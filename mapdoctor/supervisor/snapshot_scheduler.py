@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import stacks, stalls, timing
 from mapdoctor.record import observations as seen
+from mapdoctor.record.roles import FrameRole, has_role
 from mapdoctor.record.run import Operation, Process
 from mapdoctor.supervisor.collect import procfs, snapshots
 from mapdoctor.supervisor.collect.pyspy import PySpy
@@ -20,7 +21,6 @@ _SECONDS_PER_IDLE_LOOK = 4.0  # a look costs about 30 ms, so those made out of m
 _SAVED_LOOKS = 4
 _SECONDS_PER_TICK = 0.4
 _CHECK_SECONDS = 0.4
-_DEBUGGERS = ("/pdb.py", "/bdb.py", "/pydevd", "/pudb/", "/debugger.py")
 
 
 @dataclass
@@ -170,7 +170,7 @@ class SnapshotScheduler:
         frames = [frame for thread in snapshot.threads for frame in thread.stack[-12:] if thread.tid == snapshot.pid]
         main = stacks.thread_of(snapshot)
         at_prompt = bool(main and main.wait and main.wait.target.startswith(("/dev/pts/", "/dev/tty")))
-        in_debugger = at_prompt or any(name in frame.file for frame in frames for name in _DEBUGGERS)
+        in_debugger = at_prompt or has_role(frames, FrameRole.DEBUGGER)
         if in_debugger or watchdog.held == Phase.DEBUGGER:
             watchdog.hold(Phase.DEBUGGER if in_debugger else None, now)
 

@@ -94,6 +94,13 @@ class ProcessRole(Word):
     OTHER = "other"
 
 
+class FileOwner(Word):
+    USER = "user"
+    INSTALLED = "installed"
+    PYTHON = "python"  # the standard library
+    MAPDOCTOR = "mapdoctor"
+
+
 class Action(Word):
     """One thing that the engine did or declined to do. Rows are `[start, stop)` of the event."""
 

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mapdoctor.wire.enums import Action, OperationKind, ProcessRole, StageName
+from mapdoctor.wire.enums import Action, FileOwner, OperationKind, ProcessRole, StageName
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.options import Options
 
@@ -28,6 +28,8 @@ class CheckedIn(Event):
     versions: dict[str, str] = field(default_factory=dict)
     hooked: bool = False  # whether `datasets` is imported and reports its operations
     stack_fd: int | None = None  # where faulthandler writes
+    # The owners of the files that begin with these paths; the longest counts. Paths that the run knows are left out.
+    libraries: dict[str, FileOwner] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

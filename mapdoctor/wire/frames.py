@@ -26,8 +26,9 @@ class Frame(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
-@functools.lru_cache(maxsize=4096)
 def is_user_file(file: str) -> bool:
+    if owner := getattr(file, "owner", None):
+        return owner == "user"
     return not (is_probe_file(file) or _LIBRARY.search(file))
 
 

@@ -8,7 +8,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from mapdoctor.wire.frames import Frame, is_user_file
+from mapdoctor.injob.probe.libraries import is_user_file
+from mapdoctor.wire.frames import Frame
 
 _MOST_VALUES = 60
 _SAMPLE = 12

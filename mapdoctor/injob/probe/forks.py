@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.wire.events import ThreadAtFork
-from mapdoctor.wire.frames import is_user_file, stack_of
+from mapdoctor.wire.frames import stack_of
 
 _MOST_THREADS = 64
 _MOST_NAMES = 100

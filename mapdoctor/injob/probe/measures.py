@@ -2,7 +2,6 @@
 
 import shutil
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,17 @@ from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tasks import preview
 from mapdoctor.wire import events
 from mapdoctor.wire.mailbox import Layout
+from mapdoctor.wire.shards import shard_borders
 
 _MOST_ROWS = 100_000_000
 _PEAK_RATIO = 4
 _LARGEST = 16
-_WINDOW = 1 << 18
+_WINDOW = 1 << 18  # rows that are measured at once
+_BUCKETS = 96  # in all, unless that leaves a shard fewer than _BUCKETS_PER_SHARD
+_BUCKETS_PER_SHARD = 8
+_MEDIAN_SAMPLES = 100_000
+_SHUFFLED_SHARE = 0.1  # of the steps from one row to the next that go backwards in the table
+_DISK_SHARE = 0.05  # of the free space, which a copy of the indices mapping may take
 
 
 def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -> None:
@@ -40,11 +45,10 @@ def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -
             if operation.options.show_data and len(event.peaks) <= _LARGEST:
                 layout.previews[str(row)] = preview(table.slice(stored, 1))
     if mapping is not None:
-        event.mapping = (
-            "ordered" if np.mean(mapping[1:] < mapping[:-1] if len(mapping) > 1 else 0) < 0.1 else "shuffled"
-        )
+        backward_share = np.mean(mapping[1:] < mapping[:-1]) if len(mapping) > 1 else 0.0
+        event.mapping = "ordered" if backward_share < _SHUFFLED_SHARE else "shuffled"
         layout.mapped = True
-        if mapping.nbytes < shutil.disk_usage(operation.mailbox.folder).free // 20:
+        if mapping.nbytes < shutil.disk_usage(operation.mailbox.folder).free * _DISK_SHARE:
             mapping.tofile(operation.mailbox.path("indices", operation.id))
     operation.mailbox.post(layout, operation.id)
     operation.mailbox.emit(event)
@@ -54,14 +58,13 @@ class _Summary:
     """Bytes by bucket, and the largest rows: of each bucket, and of all."""
 
     def __init__(self, rows: int, shards: int) -> None:
-        share, extra = divmod(rows, shards)
-        borders: Any = [share * shard + min(shard, extra) for shard in range(shards + 1)]
-        steps = np.linspace(0, shards, shards * max(8, 96 // shards) + 1)
+        borders = shard_borders(rows, shards)
+        steps = np.linspace(0, shards, shards * max(_BUCKETS_PER_SHARD, _BUCKETS // shards) + 1)
         self.edges: list[int] = np.unique(np.interp(steps, range(shards + 1), borders).round()).astype(int).tolist()
         self.cumulative = [0]
         self.largest: dict[int, int] = {}
         self.samples: list[np.ndarray] = []
-        self._stride = (rows // 100_000) | 1
+        self._stride = (rows // _MEDIAN_SAMPLES) | 1
 
     def windows(self) -> list[tuple[int, int]]:
         stops = [0]

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mapdoctor.injob.probe import state
+from mapdoctor.injob.probe.libraries import is_user_file, report_changes
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import OperationKind, StageName
-from mapdoctor.wire.frames import Frame, is_user_file, stack_of, stack_of_traceback
+from mapdoctor.wire.frames import Frame, stack_of, stack_of_traceback
 from mapdoctor.wire.options import Options
 
 _here = threading.local()
@@ -134,6 +135,7 @@ def failure_of(error: BaseException | None, options: Options) -> events.Failure 
 
 def user_callers(probe: state.Probe) -> list[Frame]:
     _send_cells(probe)
+    report_changes(probe)
     return [frame for frame in stack_of(sys._getframe()) if is_user_file(frame.file)][-12:]
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 
 from mapdoctor.injob.adapters import pools
-from mapdoctor.injob.probe import access, forks, imports, state
+from mapdoctor.injob.probe import access, forks, imports, libraries, state
 from mapdoctor.wire import debug, events
 from mapdoctor.wire.mailbox import Mailbox, Settings
 
@@ -13,7 +13,7 @@ _fork_hooks_registered = False
 
 
 def start(folder: str) -> state.Probe | None:
-    """Report to this exchange from now on. None if its supervisor has finished."""
+    """Report to this mailbox from now on. None if its supervisor has finished."""
     if state.active and state.active.mailbox.folder == folder:
         return state.active
     mailbox = Mailbox(folder)
@@ -40,6 +40,7 @@ def stop() -> None:
         probe.patches.undo()
         for close in probe.closers:
             close()
+    debug.log_to(None)
 
 
 def _hook_datasets(probe: state.Probe) -> None:
@@ -53,7 +54,7 @@ def _hook_datasets(probe: state.Probe) -> None:
 def _check_in(probe: state.Probe) -> None:
     versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
     stack_fd = access.open_to(probe)
-    probe.mailbox.emit(events.CheckedIn(os.getpid(), sys.version.split()[0], versions, probe.hooked, stack_fd))
+    libraries.check_in(probe, events.CheckedIn(os.getpid(), sys.version.split()[0], versions, probe.hooked, stack_fd))
 
 
 def _register_fork_hooks() -> None:

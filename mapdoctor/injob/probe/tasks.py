@@ -11,10 +11,10 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from mapdoctor.injob.probe import state
+from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.probe.operations import OperationRef, failure_of
 from mapdoctor.injob.probe.row_timer import RowTimer
 from mapdoctor.wire import events, limits
-from mapdoctor.wire.frames import is_user_file
 from mapdoctor.wire.heartbeat import (
     CALLS,
     DONE,

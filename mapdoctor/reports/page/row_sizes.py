@@ -9,6 +9,7 @@ from mapdoctor.record.run import Operation
 from mapdoctor.reports.page import plot
 from mapdoctor.reports.page.markup import Html, legend, section, tag
 from mapdoctor.wire.events import Peak, Sizes
+from mapdoctor.wire.shards import shard_borders
 
 _HEIGHT = 100
 _HEADROOM = 22  # for the shards' labels
@@ -79,8 +80,7 @@ def _borders(operation: Operation, rows: int) -> list[int]:
     shards = operation.started.num_proc or 1
     shards = dispatched.shards if dispatched and operation.started.kind == "save" else shards
     shards = max(1, min(shards, rows, plot.WIDTH // 4))
-    each, extra = divmod(rows, shards)
-    return [each * shard + min(shard, extra) for shard in range(shards + 1)]
+    return shard_borders(rows, shards)
 
 
 def _shards(operation: Operation, scale: plot.Scale, borders: list[int], total: int) -> Iterator[Html]:

@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from mapdoctor.diagnoses.analysis import phrases, units
-from mapdoctor.diagnoses.analysis.stacks import own_frames, thread_of
+from mapdoctor.diagnoses.analysis.stacks import thread_of
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
+from mapdoctor.record.roles import is_user_file, own_frames
 from mapdoctor.record.run import Operation, Run, Stack, Task
 from mapdoctor.reports.page.markup import Html, join, section, shortened, tag
-from mapdoctor.wire.frames import Frame, is_user_file
+from mapdoctor.wire.frames import Frame
 
 _MOST_GROUPS = 8
 _MOST_SAMPLED = 3

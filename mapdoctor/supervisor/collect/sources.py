@@ -8,7 +8,8 @@ import tokenize
 from collections.abc import Iterable, Iterator
 
 from mapdoctor.record.observations import SourceFunction, SourceLine
-from mapdoctor.wire.frames import Frame, is_user_file
+from mapdoctor.record.roles import is_user_file
+from mapdoctor.wire.frames import Frame
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LONGEST_FUNCTION = 200

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from mapdoctor.record.roles import FrameRole, has_role, inherited_depth, is_user_file, role_of
 from mapdoctor.supervisor.collect import procfs
 from mapdoctor.supervisor.collect.pyspy import PySpy, PythonThread
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import OperationKind, ProcessRole, StageName
-from mapdoctor.wire.frames import Frame, is_user_file
+from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.heartbeat import WRITING, HeartbeatReading
 from mapdoctor.wire.options import Options
+from mapdoctor.wire.shards import shard_start
 
 _KINDS = {
     "map": OperationKind.MAP,
@@ -25,7 +27,8 @@ _KINDS = {
     "save_to_disk": OperationKind.SAVE,
     "download_and_prepare": OperationKind.BUILD,
 }
-_SHARD_LOOPS = ("_map_single", "_save_to_disk_single", "_prepare_split_single")
+# A stream has a shard loop too, but its variables give no row.
+_COUNTING_LOOPS = ("_map_single", "_save_to_disk_single", "_prepare_split_single")
 
 
 @dataclass
@@ -58,7 +61,7 @@ class _Task:
 
 
 def _in_datasets(frame: Frame) -> bool:
-    return "/datasets/" in frame.file and not is_user_file(frame.file)
+    return role_of(frame).is_datasets
 
 
 def _number(text: str | None) -> float | None:
@@ -68,22 +71,16 @@ def _number(text: str | None) -> float | None:
 
 
 def _own_part(thread: PythonThread) -> list[tuple[Frame, dict[str, str]]]:
-    frames = list(zip(thread.stack, thread.variables))
-    born = [n for n, (frame, _) in enumerate(frames) if frame.function == "_bootstrap" and "process.py" in frame.file]
-    return frames[born[-1] :] if born else frames
+    return list(zip(thread.stack, thread.variables))[inherited_depth(thread.stack) :]
 
 
 def is_pool_worker(threads: list[PythonThread]) -> bool:
-    return any(
-        frame.function in ("worker", "_process_worker") and previous.file.endswith("process.py")
-        for thread in threads
-        for previous, frame in zip(thread.stack, thread.stack[1:], strict=False)
-    )
+    return any(has_role(thread.stack, FrameRole.POOL_WORKER) for thread in threads)
 
 
 def is_child_of_pool(threads: list[PythonThread]) -> bool:
     """A pool's worker, or the manager or fork server beside it."""
-    files = [frame.file for thread in threads for frame in thread.stack if "/multiprocess" in frame.file]
+    files = [frame.file for thread in threads for frame in thread.stack if role_of(frame).is_pool]
     starters = ("/popen_fork.py", "/spawn.py", "/forkserver.py", "/resource_tracker.py")
     return any(file.endswith(starters) for file in files) and not any(
         thread.stack[-1].file.endswith("/popen_fork.py") and not is_pool_worker([thread])
@@ -99,7 +96,7 @@ def _position(thread: PythonThread) -> _Position | None:
         if not _in_datasets(frame):
             if position and position.function is None and is_user_file(frame.file):
                 position.function = frame
-        elif position is None and (frame.function in _SHARD_LOOPS or "num_examples_progress_update" in variables):
+        elif position is None and (frame.function in _COUNTING_LOOPS or "num_examples_progress_update" in variables):
             position = _Position(0, None, 1, _number(variables.get("_time")), None, False)
             position.step = int(_number(variables.get("batch_size")) or 1)
             position.offset = int(_number(variables.get("offset")) or 0)
@@ -141,7 +138,7 @@ class Unhooked:
         self._count = 0
 
     def sample(self, children: list[int], deadline: float) -> Iterator[events.Event | Sample]:
-        """Look at the parent, and at as many children as time allows, those seen least first."""
+        """Read the parent, and as many children as time allows, those seen least first."""
         parent = self._dump(self.pid)
         if not parent:
             return
@@ -291,7 +288,7 @@ class Unhooked:
         started.thread = thread.tid
         started.t = _started_at(pid)  # of a pool's worker, that is about when its shard began
         if operation.rows and position.row is not None:
-            each, extra = divmod(operation.rows, operation.num_proc or 1)
-            started.shard = round(position.offset * (operation.num_proc or 1) / operation.rows)
-            started.rows = each + (started.shard < extra)
+            rows, shards = operation.rows, operation.num_proc or 1
+            started.shard = round(position.offset * shards / rows)
+            started.rows = shard_start(rows, shards, started.shard + 1) - shard_start(rows, shards, started.shard)
         return started

@@ -11,10 +11,11 @@ from typing import Any
 
 from mapdoctor.injob.adapters.datasets import storage
 from mapdoctor.injob.probe import captured, fingerprints, measures, operations, state
+from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tasks import Assigned
 from mapdoctor.wire import events
-from mapdoctor.wire.frames import stack_of, user_frame
+from mapdoctor.wire.frames import stack_of
 
 _SLOW_START_SECONDS = 0.5
 _REORDERING_CALLS = ("shuffle", "sort", "train_test_split", "shard", "select")
@@ -200,7 +201,7 @@ def _noting_reordering(probe: state.Probe, original: Any) -> Any:
         result = original(*args, **kwargs)
         with probe.guard():
             stack = stack_of(sys._getframe())
-            if call := user_frame(stack):
+            if call := next((frame for frame in reversed(stack) if is_user_file(frame.file)), None):
                 names = [frame.function for frame in stack[stack.index(call) + 1 :]]
                 name = next((name for name in names if name in _REORDERING_CALLS), "select")
                 storage.note_reordering(result, call._replace(function=name))

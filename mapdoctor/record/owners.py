@@ -1,0 +1,86 @@
+"""Whose file a frame points into.
+
+The job knows, from `sysconfig` and the metadata of what is installed, and says so when it checks in. Each frame is
+labelled with the answer once, as its event is folded into the run. A file without a label is judged by its path: that
+is all there is under `attach`, and in records from before the job said so.
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+
+from mapdoctor.record import observations as seen
+from mapdoctor.wire import events
+from mapdoctor.wire.enums import FileOwner
+from mapdoctor.wire.frames import Frame
+
+_GUESSES = {
+    # The folders of earlier releases are listed too, since their records still open.
+    FileOwner.MAPDOCTOR: re.compile(r"/mapdoctor/((injob|boot|probe|rebalance|wire)/|(api|sizes|watching)\.py$)"),
+    FileOwner.INSTALLED: re.compile(r"/(site|dist)-packages/|/src/(datasets|transformers)/|\.p(xi|yx)$"),
+    FileOwner.PYTHON: re.compile(r"/lib(64)?/python3\.\d+t?/|^<frozen "),
+}
+
+
+class OwnedFile(str):
+    """A path that knows its owner. It compares, hashes and is stored as the plain path."""
+
+    owner: FileOwner
+
+
+def owner_of(file: str) -> FileOwner:
+    return file.owner if isinstance(file, OwnedFile) else _guess_owner(file)
+
+
+@functools.lru_cache(maxsize=4096)
+def _guess_owner(file: str) -> FileOwner:
+    return next((owner for owner, pattern in _GUESSES.items() if pattern.search(file)), FileOwner.USER)
+
+
+class FileOwners:
+    """What the processes of one run have said about their libraries."""
+
+    def __init__(self) -> None:
+        self.paths: dict[str, FileOwner] = {}
+        self._files: dict[str, OwnedFile] = {}
+
+    def add(self, paths: Mapping[str, FileOwner]) -> None:
+        if paths:
+            self.paths |= paths
+            self._files.clear()
+
+    def labelled(self, stack: Iterable[Frame]) -> list[Frame]:
+        if not self.paths:
+            return list(stack)
+        return [Frame(self._owned(frame.file), frame.line, frame.function) for frame in stack]
+
+    def label(self, event: events.Event) -> None:
+        """Label every frame of the event, in place."""
+        match event:
+            case events.OperationStarted():
+                event.callers = self.labelled(event.callers)
+                event.definition = event.definition and self.labelled([event.definition])[0]
+                event.reordered_by = event.reordered_by and self.labelled([event.reordered_by])[0]
+            case events.Spawned():
+                event.callers = self.labelled(event.callers)
+            case events.TaskEnded(failure=failure) | events.OperationEnded(failure=failure) if failure:
+                failure.stack = self.labelled(failure.stack)
+            case events.Forked() | seen.ProcessSnapshot():
+                for thread in event.threads:
+                    thread.stack = self.labelled(thread.stack)
+            case seen.ProcessGone():
+                event.crash_stack = self.labelled(event.crash_stack)
+            case seen.Profile():
+                event.stacks = [(self.labelled(stack), seconds) for stack, seconds in event.stacks]
+
+    def _owned(self, file: str) -> OwnedFile:
+        if file not in self._files:
+            owned = self._files[file] = OwnedFile(file)
+            owned.owner = self._find_owner(owned)
+        return self._files[file]
+
+    def _find_owner(self, file: str) -> FileOwner:
+        if not file.startswith("/"):  # frozen modules, Cython sources and notebook cells lie in no folder
+            return _guess_owner(str(file))
+        longest = max((path for path in self.paths if file.startswith(path)), key=len, default=None)
+        return FileOwner.USER if longest is None else self.paths[longest]
