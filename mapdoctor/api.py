@@ -16,7 +16,7 @@ from mapdoctor.injob.probe import interruption, session, state
 from mapdoctor.record import folder as run_folder
 from mapdoctor.reports.result import Report, display_in_notebook, empty_report, report_of
 from mapdoctor.supervisor import process
-from mapdoctor.wire import events
+from mapdoctor.wire import debug, events
 from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Mailbox, Settings
@@ -85,6 +85,7 @@ class Watch:
         try:
             scope = _Inner(outer, name, chosen) if outer else _Outer(options, chosen or run_folder.claim(None))
         except (OSError, MapdoctorError) as error:
+            debug.log_error("starting a watch() block", error)
             process.say(f"cannot watch this block ({error}); the job goes on")
             self._report = empty_report(str(error))
             yield
@@ -113,8 +114,8 @@ def _read_report(mailbox: Mailbox, name: str, folder: Path | None, answered: boo
             page = source / "report.html"
             html = page.read_text("utf-8") if page.exists() else None
             return report_of(json.loads((source / "report.json").read_bytes()), folder, html)
-    except (OSError, ValueError):
-        pass
+    except (OSError, ValueError) as error:
+        debug.log_error("reading the report of a watch() block", error)
     finally:
         shutil.rmtree(source, ignore_errors=True)
     process.say("the supervisor gave no report; the job goes on")
@@ -177,21 +178,21 @@ class _Inner:
         return _read_report(mailbox, self._name, self._out or Path(settings.folder), answered)
 
 
-_kept: tuple[object, process.SupervisorProcess] | None = None
+_reusable: tuple[object, process.SupervisorProcess] | None = None
 
 
 def _supervisor() -> process.SupervisorProcess:
     """One process serves block after block, so that entering again costs little. It sleeps in between."""
-    global _kept
+    global _reusable
     stderr = None
     with contextlib.suppress(OSError):
         stderr = os.fstat(2)[:3]
     owner = (os.getpid(), stderr, os.getcwd(), [each for each in os.environ.items() if _concerns_supervisor(each[0])])
-    if _kept and not (_kept[0] == owner and _kept[1].is_idle()):
-        _dismiss()
-    if _kept is None:
-        _kept = (owner, process.SupervisorProcess())
-    return _kept[1]
+    if _reusable and not (_reusable[0] == owner and _reusable[1].is_idle()):
+        _close_supervisor()
+    if _reusable is None:
+        _reusable = (owner, process.SupervisorProcess())
+    return _reusable[1]
 
 
 def _concerns_supervisor(variable: str) -> bool:
@@ -199,8 +200,8 @@ def _concerns_supervisor(variable: str) -> bool:
 
 
 @atexit.register
-def _dismiss() -> None:
-    global _kept
-    if _kept and _kept[1].parent == os.getpid():
-        _kept[1].close()
-    _kept = None
+def _close_supervisor() -> None:
+    global _reusable
+    if _reusable and _reusable[1].parent == os.getpid():
+        _reusable[1].close()
+    _reusable = None

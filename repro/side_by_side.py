@@ -35,7 +35,7 @@ def numbers_on_disk(path, rows):
     return path
 
 
-def one_ratio(folder, rows, script, doors):
+def one_ratio(folder, rows, script, entry_points):
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryFile("w+"))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
@@ -43,7 +43,7 @@ def one_ratio(folder, rows, script, doors):
             stack.enter_context(
                 subprocess.Popen([*entry_point, script, numbers_on_disk(folder / f"{n}-{rows}", rows)], **pipes)
             )
-            for n, entry_point in enumerate(doors)
+            for n, entry_point in enumerate(entry_points)
         ]
         if all(job.stdout.readline() for job in jobs):
             for job in jobs:

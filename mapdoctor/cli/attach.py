@@ -19,7 +19,7 @@ from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Settings
 
-_LOOKING_SECONDS = 5.0
+_WATCH_SECONDS = 5.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    deadline = time.monotonic() + _LOOKING_SECONDS
+    deadline = time.monotonic() + _WATCH_SECONDS
     options = dataclasses.replace(flags.read(args), rebalance=False, on_hang="wait")
     command = shlex.join(["mapdoctor", "attach", *args.argv])
     spy = PySpy(command)

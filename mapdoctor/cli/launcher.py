@@ -15,7 +15,7 @@ import time
 from mapdoctor.injob import boot
 from mapdoctor.record import folder as run_folder
 from mapdoctor.supervisor import process
-from mapdoctor.wire import events, kernel
+from mapdoctor.wire import debug, events, kernel
 from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import HUNG, Abort, Mailbox, Settings
@@ -25,6 +25,7 @@ _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _PASSED_ON = _ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM, signal.SIGURG, signal.SIGWINCH}
 _SNAPSHOT_SECONDS = 2.0
 _SAME_SIGNAL_SECONDS = 0.25
+_POLL_SECONDS = 0.02
 _WITNESS = """
 import os, signal
 while True:
@@ -55,16 +56,16 @@ class _Witness:
         assert self._process.stdout
         pipe, deadline = self._process.stdout.fileno(), arrived + _SAME_SIGNAL_SECONDS
         while self._seen.get(number, 0) < arrived - _SAME_SIGNAL_SECONDS:
-            if select.select([pipe], [], [], max(0.02, deadline - time.monotonic()))[0]:
+            if select.select([pipe], [], [], max(_POLL_SECONDS, deadline - time.monotonic()))[0]:
                 if not (numbers := os.read(pipe, 64)):
                     return False
                 self._seen |= dict.fromkeys(numbers, time.monotonic())
-            elif not self._has_yet_to_run():
+            elif not self._is_runnable():
                 return False
         return True
 
-    def _has_yet_to_run(self) -> bool:
-        """On a busy machine it may hold a signal that it has had no turn to tell of."""
+    def _is_runnable(self) -> bool:
+        """On a busy machine, it may have received a signal and still be waiting for a core to report it."""
         with contextlib.suppress(OSError), open(f"/proc/{self.pid}/stat", "rb") as stat:
             return stat.read().rpartition(b") ")[2].startswith((b"R", b"D"))
         return False
@@ -77,6 +78,7 @@ class _Witness:
 def launch(command: list[str], program: str, options: Options) -> int:
     _fill_closed_streams()
     folder = run_folder.claim(options.out)
+    debug.log_to(folder)
     settings = Settings(EntryPoint.RUN, os.getpid(), str(folder), options, program, process.identity_of(command))
     mailbox = process.open_mailbox(settings)
     kernel.adopt_orphans()
@@ -100,9 +102,11 @@ def launch(command: list[str], program: str, options: Options) -> int:
             job = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare_job)
         except OSError as error:
             raise MapdoctorError(f"cannot start {command[0]!r}: {error.strerror}") from None
+        debug.log(f"started the job as process {job.pid}, and its supervisor as {supervisor.pid}")
         mailbox.emit(events.JobStarted(job.pid))
         status = job.returncode = _wait(job.pid, mailbox, supervisor, witness)
         status = HUNG if mailbox.fetch(Abort) else status
+        debug.log(f"the job ended with status {job.returncode}, and mapdoctor ends with {status}")
         mailbox.emit(events.JobEnded(status))
         if not supervisor.wait_for(mailbox, "end"):
             process.say(f"the supervisor did not finish; for what it recorded: mapdoctor report {folder}")
@@ -133,6 +137,7 @@ def _wait(job: int, mailbox: Mailbox, supervisor: process.SupervisorProcess, wit
             # A job with a group of its own, such as `timeout`, does not get what is sent to ours.
             if not witness.saw(number, arrived) or os.getpgid(job) != os.getpgrp():
                 os.kill(job, number)
+                debug.log(f"passed {signal.Signals(number).name} on to the job")
             if number in signal.sigpending() and witness.saw(number, time.monotonic()):
                 signal.sigwait({number})  # `timeout` signals its child, and then the whole group
     return status

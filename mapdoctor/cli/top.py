@@ -59,7 +59,7 @@ class _Job:
 
     def __init__(self, path: Path) -> None:
         self.folder = folders.with_nodes(path)[0]
-        self._readers = {self.folder: folders.Reader(self.folder)}
+        self._readers = {self.folder: folders.RecordReader(self.folder)}
         self._settled: Settled = {}
         self._spy = PySpy()
         self._peeked: dict[Task, float] = {}
@@ -69,7 +69,7 @@ class _Job:
         with contextlib.suppress(OSError):  # the folder was moved or removed
             for folder in folders.with_nodes(self.folder):
                 with contextlib.suppress(MapdoctorError):  # a node that is only starting
-                    self._readers[folder] = self._readers.get(folder) or folders.Reader(folder)
+                    self._readers[folder] = self._readers.get(folder) or folders.RecordReader(folder)
         runs = [reader.refresh() for reader in self._readers.values()]
         self.live = any(map(folders.is_live, runs, self._readers))
         self.verdict = Verdict(runs, diagnose(runs, self._settled))

@@ -13,13 +13,16 @@ import psutil
 
 from mapdoctor.record.observations import FORMAT, KINDS, RunStarted
 from mapdoctor.record.run import Run
-from mapdoctor.wire import codec
+from mapdoctor.wire import codec, debug
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.events import Event
 
 RECORD = "record.jsonl"
 LATEST = "latest.jsonl"
-_OWN_FILES = (LATEST, "report.json", "report.md", "report.html", RECORD)
+_OWN_FILES = (LATEST, "report.json", "report.md", "report.html", debug.FILE, RECORD)
+_SILENT_SECONDS = 60  # a live supervisor writes more often than this
+_FRESH_SECONDS = 5  # a file that was written more recently may belong to a node that has just started
+_LARGEST_PID = 2**30
 
 
 def cache_home() -> Path:
@@ -75,8 +78,9 @@ def _put_away_finished_run(folder: Path) -> None:
     earlier = _private_folder(folder / "earlier") / f"{stamp}-{run.header.supervisor}-{run.header.t:.0f}"
     nodes = list(folder.glob("node-*"))
     earlier.mkdir(mode=0o700)  # fails for all but one of the nodes that start together
+    last_write = max(run.header.clock + run.seconds + _SILENT_SECONDS, time.time() - _FRESH_SECONDS)
     for path in [*nodes, *(folder / name for name in _OWN_FILES)]:
-        if path.exists() and path.stat().st_mtime <= max(run.header.clock + run.seconds + 60, time.time() - 5):
+        if path.exists() and path.stat().st_mtime <= last_write:
             path.rename(earlier / path.name)
 
 
@@ -84,9 +88,13 @@ def is_live(run: Run, folder: Path) -> bool:
     """Whether the run's supervisor is still writing to this folder."""
     if run.ended:
         return False
-    if run.header.host == socket.gethostname() and not psutil.pid_exists(max(1, min(run.header.supervisor, 2**30))):
+    supervisor = max(1, min(run.header.supervisor, _LARGEST_PID))  # a damaged record may hold any number
+    if run.header.host == socket.gethostname() and not psutil.pid_exists(supervisor):
         return False
-    return any(path.exists() and time.time() - path.stat().st_mtime < 60 for path in (folder / LATEST, folder / RECORD))
+    return any(
+        path.exists() and time.time() - path.stat().st_mtime < _SILENT_SECONDS
+        for path in (folder / LATEST, folder / RECORD)
+    )
 
 
 def latest_folder() -> Path:
@@ -109,7 +117,7 @@ def replace_file(path: Path, content: bytes) -> None:
         raise
 
 
-class Writer:
+class RecordWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._pending: list[bytes] = []
@@ -131,7 +139,7 @@ class Writer:
         replace_file(self.folder / LATEST, b"".join(map(codec.encode, events)))
 
 
-class Reader:
+class RecordReader:
     """Reads a record as far as it is good, and follows it as it grows."""
 
     def __init__(self, folder: Path) -> None:
@@ -182,7 +190,7 @@ def _header(line: bytes, path: Path) -> RunStarted:
 
 
 def load(folder: Path) -> Run:
-    return Reader(folder).refresh()
+    return RecordReader(folder).refresh()
 
 
 def with_nodes(folder: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.options import Options
 
 FORMAT = 1
+ONE_SAMPLE_SECONDS = 0.02  # the weight of a single stack in a Profile
 
 
 @dataclass(slots=True)
@@ -117,7 +118,7 @@ class ThreadSnapshot:
 
 @dataclass(slots=True)
 class ProcessSnapshot(Event):
-    """A close look at a process that has stopped moving. One without threads says that it moves again."""
+    """The threads of a process that makes no progress. One without threads says that it moves again."""
 
     stored_as = "Look"
     pid: int

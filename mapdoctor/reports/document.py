@@ -6,6 +6,7 @@ from mapdoctor.diagnoses.analysis import stacks, timing
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.reports.verdict import Verdict
+from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.frames import Frame
 
 SCHEMA = 1
@@ -18,7 +19,7 @@ def render(verdict: Verdict) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "outcome": verdict.outcome,
-        "exit_status": max(statuses, key=abs, default=None) if first.header.entry_point == "run" else None,
+        "exit_status": max(statuses, key=abs, default=None) if first.header.entry_point == EntryPoint.RUN else None,
         "environment": {
             "mapdoctor": first.header.mapdoctor,
             "program": first.header.program,
@@ -64,7 +65,7 @@ def status_of(operation: Operation) -> str:
 def _operation(run: Run, operation: Operation) -> dict[str, Any]:
     started, left = operation.started, timing.remaining(operation)
     return {
-        "kind": started.kind,
+        "kind": operation.kind.value,
         "function": started.function or None,
         "where": _where(operation.site),
         "host": run.header.host,

@@ -1,6 +1,7 @@
 """Findings on a terminal, in the manner of a compiler's diagnostics."""
 
 import contextlib
+import enum
 import os
 import re
 import shlex
@@ -10,12 +11,17 @@ from typing import TextIO
 from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.reports.verdict import Verdict
+from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.frames import Frame
 
 Line = list[tuple[str, str]]  # (text, rich style)
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STACK_FRAMES = 8
+_MOST_HEADLINES = 5
+_MOST_OPERATIONS = _MOST_TASKS = 8
+_NARROWEST_WRAP = 40  # columns
+PLACE_MARGIN = "  --> "
 
 
 def printable(text: str) -> str:
@@ -37,14 +43,31 @@ def _head(finding: Finding) -> Line:
     return [(f"{finding.severity}[{finding.kind}]", _COLOURS[finding.severity]), (f": {finding.headline}", "bold")]
 
 
-def finding_lines(finding: Finding) -> list[Line]:
+class Detail(enum.IntEnum):
+    """How much of a finding is shown. Each level includes those before it."""
+
+    HEADLINE = enum.auto()
+    FIX = enum.auto()  # and the user's line
+    EVIDENCE = enum.auto()
+    FULL = enum.auto()  # the stacks, and the whole path of the user's line
+
+
+def finding_lines(finding: Finding, detail: Detail = Detail.FULL) -> list[Line]:
+    """Every line but the first begins with its margin."""
     lines = [_head(finding)]
-    if finding.where:
-        lines.append([("  --> ", "blue"), (frame_text(finding.where), "")])
+    if detail is Detail.HEADLINE:
+        return lines
+    if finding.where and detail < Detail.FULL:
+        lines.append(
+            [(PLACE_MARGIN, "blue"), (f"{finding.where.place}  ", ""), ((finding.source or "").strip(), "dim")]
+        )
+    elif finding.where:
+        lines.append([(PLACE_MARGIN, "blue"), (frame_text(finding.where), "")])
         if finding.source:
             lines.append([(f"  {finding.where.line:>3} | ", "blue"), (finding.source.rstrip(), "")])
-    lines += [[("  = ", "blue"), (evidence, "")] for evidence in finding.evidence]
-    for label, stack in finding.stacks.items():
+    if detail >= Detail.EVIDENCE:
+        lines += [[("  = ", "blue"), (evidence, "")] for evidence in finding.evidence]
+    for label, stack in finding.stacks.items() if detail is Detail.FULL else ():
         lines.append([("  = ", "blue"), (f"{label}, innermost first:", "")])
         lines += [[("      ", ""), (frame_text(frame), "dim")] for frame in stack[: -_STACK_FRAMES - 1 : -1]]
     return [*lines, [("  fix: ", "bold green"), (finding.fix, "")]]
@@ -58,7 +81,7 @@ def summary_lines(verdict: Verdict, folder: Path | None, repeat: bool = False) -
         "unfinished": "the job is still running, or was killed; ",
     }.get(verdict.outcome, "")
     statuses = [run.ended.status for run in verdict.runs if run.ended and run.ended.status]
-    if verdict.outcome == "failed" and statuses and verdict.runs[0].header.entry_point == "run":
+    if verdict.outcome == "failed" and statuses and verdict.runs[0].header.entry_point == EntryPoint.RUN:
         outcome = f"the job {phrases.status(statuses[0])}; "
     elif verdict.outcome == "failed" and not all(operation.succeeded for _, operation in verdict.operations):
         outcome = "an operation did not finish; "
@@ -66,7 +89,7 @@ def summary_lines(verdict: Verdict, folder: Path | None, repeat: bool = False) -
     if not verdict.loud:
         return [[*head, (f"; report in {folder}" if folder else "", "dim")]]
     lines = [head]
-    lines += [[("  ", ""), *_head(finding)] for finding in verdict.loud[:5] if repeat]
+    lines += [[("  ", ""), *_head(finding)] for finding in verdict.loud[:_MOST_HEADLINES] if repeat]
     if folder:
         lines.append([("  report: ", "bold"), (str(folder / "report.html"), "")])
         lines.append([("  again:  ", "bold"), (f"mapdoctor report {shlex.quote(str(folder))}", "")])
@@ -107,7 +130,7 @@ def _coloured(lines: list[Line], stream: TextIO) -> str:
             text = Text.assemble(*((printable(part), style) for part, style in line))
             indent = len(line[0][0]) if line and line[0][0] in ("  = ", "  fix: ") else 4
             # Paths and commands are left to the terminal to wrap, so that they can be copied whole.
-            if text.cell_len <= width or width < 40 or max(map(len, text.plain.split())) > width / 2:
+            if text.cell_len <= width or width < _NARROWEST_WRAP or max(map(len, text.plain.split())) > width / 2:
                 console.print(text, soft_wrap=True)
                 continue
             for number, part in enumerate(text.wrap(console, width - indent)):
@@ -143,7 +166,7 @@ class Announcer:
         show(self._unsaid(verdict), self._stream, over_job=True)
 
     def whole(self, verdict: Verdict, why: str) -> None:
-        """A log may be all that survives, and only its end."""
+        """Say everything again, because the end of the job's log may be all that the user has afterwards."""
         self._unsaid(verdict)
         self._said_whole = [finding.key for finding in verdict.findings]
         head: Line = [("mapdoctor: ", "bold"), (f"{why}; so far, {verdict.summary}", "")]
@@ -163,7 +186,7 @@ class Announcer:
 def progress_lines(verdict: Verdict) -> list[Line]:
     """Where each unfinished operation stood."""
     lines: list[Line] = []
-    for _, operation in [pair for pair in verdict.operations if not pair[1].succeeded][-8:]:
+    for _, operation in [pair for pair in verdict.operations if not pair[1].succeeded][-_MOST_OPERATIONS:]:
         started, done = operation.started, timing.rows_done(operation)
         place = f" at {operation.site.place}" if operation.site else ""
         rows = f"{done:,} of {started.rows:,} rows" if started.rows else units.count(done, "row")
@@ -173,7 +196,8 @@ def progress_lines(verdict: Verdict) -> list[Line]:
         lines.append(
             [("  ", ""), (text + (f", about {units.duration(left)} left" if left and not stuck else ""), "bold")]
         )
-        for task in sorted((task for task in operation.tasks if not task.succeeded), key=lambda each: each.worker)[:8]:
+        unfinished = [task for task in operation.tasks if not task.succeeded]
+        for task in sorted(unfinished, key=lambda each: each.worker)[:_MOST_TASKS]:
             line = stacks.current_line(task)
             if task.last:
                 doing = f"row {task.last.row}, {timing.rate(task):,.4g} rows/s" + (f", at {line.place}" if line else "")

@@ -7,6 +7,7 @@ from mapdoctor.diagnoses import diagnose
 from mapdoctor.diagnoses.analysis import phrases, timing, units
 from mapdoctor.diagnoses.finding import SEVERITIES, Finding
 from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.enums import EntryPoint, OperationKind
 from mapdoctor.wire.events import Limitation
 
 
@@ -28,7 +29,7 @@ class Verdict:
             (run, operation)
             for run in self.runs
             for operation in run.operations.values()
-            if (operation.started.kind != "open" or operation in named)
+            if (operation.kind != OperationKind.OPEN or operation in named)
             and (self.block is None or self.block in operation.started.blocks)
         ]
         return sorted(pairs, key=lambda pair: pair[0].clock(pair[1].started.t))
@@ -57,7 +58,7 @@ class Verdict:
             return "aborted"
         if run.ended is None:
             return "interrupted" if run.signalled else "unfinished"
-        if run.header.entry_point == "attach":
+        if run.header.entry_point == EntryPoint.ATTACH:
             return "detached"
         return "finished" if run.ended.status == 0 else "interrupted" if run.signalled else "failed"
 

@@ -1,1 +1,1 @@
-"""The loop that watches a job from outside: watchdogs decide when to look, and findings when to speak or act."""
+"""Watches a job from outside. Watchdogs follow its progress, and a scheduler takes snapshots where it stops."""

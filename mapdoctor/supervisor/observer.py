@@ -1,4 +1,4 @@
-"""One round of observing: the job's events, its processes, its heartbeats, and a closer look where one is due."""
+"""One round of observing: the job's events, its processes, its heartbeats, and the snapshots that are due."""
 
 import os
 import time
@@ -13,16 +13,27 @@ from mapdoctor.supervisor.profiler import Profiler
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.snapshot_scheduler import SnapshotScheduler
 from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog
-from mapdoctor.wire import events, heartbeat, limits
+from mapdoctor.wire import debug, events, heartbeat, limits
+from mapdoctor.wire.enums import EntryPoint, Phase
 from mapdoctor.wire.mailbox import Mailbox, Settings
 
 _URGENT = (events.Exited, events.OperationEnded, events.Rebalanced, events.Limitation, events.Captured)
 _UNHOOKED_AFTER_SECONDS = 4.0
+_CALM_AGE_SECONDS = 8.0
+_CALM_CALL_SECONDS = 0.3
+_PREVIEW_AFTER_SECONDS = 1.0  # in one call
+_MOST_PREVIEWS = 10_000
+_SCAN_SECONDS = 1.0
+_SCAN_PAUSE_RATIO = 300  # to the CPU time of the last scan
+_MEMORY_SECONDS = (2.0, 60.0)  # the least and the most between two readings
+_UNHOOKED_ROUND_SECONDS = 1.5
+_UNHOOKED_PAUSE_SECONDS, _ATTACHED_PAUSE_SECONDS = 1.0, 0.3
+_UNHOOKED_PAUSE_RATIO = 15  # to the time that the last round took
 
 
 class Observer:
     def __init__(self, settings: Settings, mailbox: Mailbox, recorder: Recorder, spy: PySpy) -> None:
-        self.tree = Tree(settings.root, settings.entry_point != "run", settings.helpers)
+        self.tree = Tree(settings.root, settings.entry_point != EntryPoint.RUN, settings.helpers)
         self.requests: list[events.Event] = []  # those events that the loop has to answer
         self.news = False  # something happened that may change the findings
         self._settings = settings
@@ -33,7 +44,7 @@ class Observer:
         self._snapshot_scheduler = SnapshotScheduler(recorder, spy, mailbox)
         self._profiler = Profiler(recorder, spy, mailbox)
         self._tasks: dict[str, TaskWatchdog] = {}
-        self._lulls: dict[str, OperationWatchdog] = {}
+        self._operations: dict[str, OperationWatchdog] = {}
         self._unhooked: dict[int, Unhooked] = {}
         self._first_seen: dict[int, float] = {}
         self._previews: dict[tuple[str, int], str] = {}
@@ -51,15 +62,12 @@ class Observer:
             self._sample_unhooked(now)
         tasks = list(self._tasks.values())
         busy = {each.operation for each in tasks}
-        for idle_period in self._lulls.values():
-            idle_period.update(
-                now,
-                covered=idle_period.operation in busy
-                or self._has_operation_inside(idle_period.operation.process, idle_period.operation),
-            )
-        working = {each.pid for each in tasks if each.reading.phase != "yielded"}
+        for watchdog in self._operations.values():
+            operation = watchdog.operation
+            watchdog.update(now, covered=operation in busy or self._has_operation_inside(operation.process, operation))
+        working = {each.pid for each in tasks if each.reading.phase != Phase.YIELDED}
         others = [each for pid in self.tree if pid not in working and (each := self._run.process(pid)).python]
-        self.news |= self._snapshot_scheduler.attend(tasks, list(self._lulls.values()), others, now)
+        self.news |= self._snapshot_scheduler.take_due(tasks, list(self._operations.values()), others, now)
         self._profiler.update([each for each in tasks if each.task.process.checked_in], now)
         if self._spy.problem and self._spy.problem.what not in self._run.limitations and self._run.operations:
             self._recorder.keep(self._spy.problem)
@@ -67,11 +75,13 @@ class Observer:
     def is_calm(self, now: float) -> bool:
         """Work is under way, every task is past its start, and none is in a long call."""
         tasks = self._tasks.values()
-        return bool(tasks) and all(now - each.task.started.t > 8 and now - each.since < 0.3 for each in tasks)
+        return bool(tasks) and all(
+            now - each.task.started.t > _CALM_AGE_SECONDS and now - each.since < _CALM_CALL_SECONDS for each in tasks
+        )
 
     def snapshot(self) -> None:
         now = time.monotonic()
-        self._snapshot_scheduler.snapshot(list(self._tasks.values()), list(self._lulls.values()), now)
+        self._snapshot_scheduler.take_final(list(self._tasks.values()), list(self._operations.values()), now)
         for each in self._tasks.values():
             each.sample(now, keep=True)
 
@@ -82,10 +92,11 @@ class Observer:
 
     def forgive(self, seconds: float) -> None:
         """The supervisor itself stood still, so the job may have: a frozen container, or a suspended machine."""
+        debug.log(f"the supervisor stood still for {seconds:.1f} s, which does not count as a stall")
         for watchdog in self._tasks.values():
             watchdog.forgive(seconds)
-        for idle_period in self._lulls.values():
-            idle_period.since += seconds
+        for each in self._operations.values():
+            each.since += seconds
 
     def locate(self, operation: Operation, row: int) -> None:
         origin = origins.locate(self._mailbox, operation.id, row)
@@ -111,27 +122,27 @@ class Observer:
             self.requests.append(event)
             return
         if isinstance(event, events.TaskEnded) and event.task in self._tasks:
-            self._retire(self._tasks[event.task], event)
+            self._drop_watchdog(self._tasks[event.task], event)
         self._recorder.keep(event)
         self.news |= isinstance(event, _URGENT)
         if isinstance(event, events.CheckedIn | events.Spawned | events.JobStarted | events.TaskStarted):
-            self._meet(event.pid)
-        if isinstance(event, events.OperationStarted) and event.kind != "stream":
+            self._follow_process(event.pid)
+        if isinstance(event, events.OperationStarted) and not event.kind.is_lazy:
             operation = self._run.operations[event.op]
-            self._lulls[event.op] = OperationWatchdog(operation, self._recorder, self.tree, time.monotonic())
+            self._operations[event.op] = OperationWatchdog(operation, self._recorder, self.tree, time.monotonic())
         elif isinstance(event, events.OperationEnded):
-            self._lulls.pop(event.op, None)
+            self._operations.pop(event.op, None)
         elif isinstance(event, events.TaskStarted) and event.task in self._run.tasks:
             task, operation = self._run.tasks[event.task], self._run.operations[event.op]
             self._tasks[event.task] = TaskWatchdog(task, operation, self._recorder, self.tree)
         elif isinstance(event, events.Exited):
-            self._bury(event.pid)
+            self._process_ended(event.pid)
 
-    def _meet(self, pid: int) -> None:
+    def _follow_process(self, pid: int) -> None:
         if found := self.tree.add(pid):
             self._recorder.keep(found)
 
-    def _retire(self, watchdog: TaskWatchdog, ended: events.TaskEnded | None) -> None:
+    def _drop_watchdog(self, watchdog: TaskWatchdog, ended: events.TaskEnded | None) -> None:
         name = watchdog.task.started.task
         if ended and not ended.failure:
             watchdog.call_ended(ended.t)
@@ -147,7 +158,7 @@ class Observer:
         self._mailbox.discard("heartbeat", name)
 
     def _note_preview(self, watchdog: TaskWatchdog) -> None:
-        if watchdog.reading.preview and len(self._previews) < 10_000:
+        if watchdog.reading.preview and len(self._previews) < _MOST_PREVIEWS:
             self._previews[watchdog.operation.id, watchdog.row] = watchdog.reading.preview
 
     def _scan(self, now: float) -> None:
@@ -157,21 +168,22 @@ class Observer:
         self._notice_ends()
         self._find_unhooked(now)
         # Finding children means reading every process of the machine.
-        self._scan_due = now + max(1.0, 300 * (time.process_time() - cpu))
+        self._scan_due = now + max(_SCAN_SECONDS, _SCAN_PAUSE_RATIO * (time.process_time() - cpu))
         if self._tasks and now >= self._memory_due:
             self._recorder.keep(seen.MemoryLeft(*limits.memory()))
-            self._memory_due = now + min(60.0, max(2.0, self._run.seconds / 10))
+            least, most = _MEMORY_SECONDS
+            self._memory_due = now + min(most, max(least, self._run.seconds / 10))
 
     def _notice_ends(self) -> None:
         pids = {*self.tree, *(each.pid for each in self._tasks.values())}
         pids |= {operation.process.pid for operation in self._run.open_operations.values() if operation.running}
         ended = [pid for pid in pids if not self.tree.is_alive(pid)]
         if ended:
-            self._read_events()  # their last words
+            self._read_events()  # a process may have sent events just before it ended
         for pid in ended:
-            self._bury(pid)
+            self._process_ended(pid)
 
-    def _bury(self, pid: int) -> None:
+    def _process_ended(self, pid: int) -> None:
         process = self._run.process(pid)
         if process.gone:
             return
@@ -185,15 +197,15 @@ class Observer:
             for ended in [event for unhooked in self._unhooked.values() for event in unhooked.ended_with(pid)]:
                 self._take(ended)
         for watchdog in [each for each in self._tasks.values() if each.pid == pid]:
-            self._retire(watchdog, None)
-        self._lulls = {
-            op: idle_period for op, idle_period in self._lulls.items() if idle_period.operation.process is not process
+            self._drop_watchdog(watchdog, None)
+        self._operations = {
+            op: watchdog for op, watchdog in self._operations.items() if watchdog.operation.process is not process
         }
         self._recorder.keep(seen.ProcessGone(pid, crash_stack, oom_kill))
         for kind in ("started", "stacks", "Replace"):
             self._mailbox.discard(kind, pid)
-        for forgets in (self._unhooked, self._first_seen):
-            forgets.pop(pid, None)
+        for known in (self._unhooked, self._first_seen):
+            known.pop(pid, None)
         self.tree.forget(pid)
         self._snapshot_scheduler.forget(pid)
 
@@ -203,7 +215,7 @@ class Observer:
             if inner.process is process and inner.number > outer.number:
                 same_thread = process is not outer.process or inner.started.thread == outer.started.thread
                 tasks = [self._tasks.get(task.started.task) for task in inner.tasks]
-                if same_thread and not any(each and each.reading.phase == "yielded" for each in tasks):
+                if same_thread and not any(each and each.reading.phase == Phase.YIELDED for each in tasks):
                     return True
         return False
 
@@ -214,12 +226,12 @@ class Observer:
                 covered = nested and self._has_operation_inside(watchdog.task.process, watchdog.operation)
                 now = time.monotonic()
                 watchdog.update(reading, now, covered)
-                if reading.preview and now - watchdog.since > 1:
+                if reading.preview and now - watchdog.since > _PREVIEW_AFTER_SECONDS:
                     self._note_preview(watchdog)
 
     def _find_unhooked(self, now: float) -> None:
         """Python processes that use Arrow and have no hooks, as under `python -I` or `attach`."""
-        attached = self._settings.entry_point == "attach"
+        attached = self._settings.entry_point == EntryPoint.ATTACH
         for pid in self.tree:
             process = self._run.process(pid)
             if process.hooked:
@@ -231,6 +243,7 @@ class Observer:
                 continue
             waited = now - self._first_seen.setdefault(pid, now)
             if attached or process.checked_in or (waited > _UNHOOKED_AFTER_SECONDS and self._lacks_hooks(pid)):
+                debug.log(f"process {pid} has no hooks, so its operations are read from its stacks")
                 self._unhooked[pid] = Unhooked(pid, self._spy, self._settings.options)
 
     def _lacks_hooks(self, pid: int) -> bool:
@@ -248,7 +261,7 @@ class Observer:
         family = [each for pid in self.tree if (each := self._run.process(pid)).python]
         for unhooked in list(self._unhooked.values()):
             children = [each.pid for each in family if self._leader_of(each) is unhooked]
-            sampled = list(unhooked.sample(children, time.monotonic() + 1.5))
+            sampled = list(unhooked.sample(children, time.monotonic() + _UNHOOKED_ROUND_SECONDS))
             if any(isinstance(each, events.OperationStarted) for each in sampled):
                 self._read_events()  # its hooks may have gone in since, and then they report the operation
             if self._run.process(unhooked.pid).hooked:
@@ -260,9 +273,12 @@ class Observer:
                     continue
                 self._take(found)
                 if isinstance(found, events.OperationStarted) and not self._run.process(found.pid).checked_in:
-                    self._recorder.keep(_NO_HOOKS[self._settings.entry_point == "attach"])
+                    self._recorder.keep(_NO_HOOKS[self._settings.entry_point == EntryPoint.ATTACH])
         spent = time.monotonic() - now
-        self._unhooked_due = now + (max(0.3, spent) if self._settings.entry_point == "attach" else max(1.0, 15 * spent))
+        if self._settings.entry_point == EntryPoint.ATTACH:
+            self._unhooked_due = now + max(_ATTACHED_PAUSE_SECONDS, spent)
+        else:
+            self._unhooked_due = now + max(_UNHOOKED_PAUSE_SECONDS, _UNHOOKED_PAUSE_RATIO * spent)
 
     def _take_sample(self, sample: Sample) -> None:
         if watchdog := self._tasks.get(sample.task):
@@ -274,7 +290,9 @@ class Observer:
                 watchdog.since = sample.since
             watchdog.update(sample.reading, now)
             watchdog.sample(now, keep=first)
-            self._recorder.keep(seen.Profile(sample.task, [(sample.stack, 0.02)], None if moved else watchdog.row))
+            self._recorder.keep(
+                seen.Profile(sample.task, [(sample.stack, seen.ONE_SAMPLE_SECONDS)], None if moved else watchdog.row)
+            )
 
 
 _UNKNOWN = "so rows come from stacks, and row sizes, the time breakdown and the threads at fork are unknown"

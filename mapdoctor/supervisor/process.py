@@ -1,4 +1,4 @@
-"""Starts the supervisor's process, and sets up the exchange for each run that it is given."""
+"""Starts the supervisor's process, and sets up the mailbox for each run that it is given."""
 
 import contextlib
 import hashlib
@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from mapdoctor.injob import boot
+from mapdoctor.wire import debug
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Done, Mailbox, Settings
 
@@ -24,7 +25,8 @@ _PROGRAM = (
     "import sys; sys.path[:] = [*sys.path[1:], sys.argv[1]]; from mapdoctor.supervisor.loop import serve; serve()"
 )
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "fuse", "wekafs", "panfs", "9p")
-_PATIENCE = 20.0
+_ANSWER_SECONDS = 20.0
+_POLL_SECONDS = 0.003
 
 
 def identity_of(command: list[str]) -> str:
@@ -86,25 +88,25 @@ class SupervisorProcess:
 
     def supervise(self, mailbox: Mailbox) -> None:
         self._busy = True
-        with contextlib.suppress(OSError):
+        with debug.ignoring("handing the run to the supervisor", OSError):
             assert self._process.stdin
             self._process.stdin.write(os.fsencode(mailbox.folder) + b"\n")
 
     def wake(self) -> None:
-        """Cut its sleep short, also if someone has stopped it."""
+        """End its sleep at once, and continue it if someone has suspended it."""
         with contextlib.suppress(OSError):
             self._process.send_signal(signal.SIGCONT)
             assert self._process.stdin
             self._process.stdin.write(b"\n")
 
-    def wait_for(self, mailbox: Mailbox, name: str, seconds: float = _PATIENCE) -> bool:
+    def wait_for(self, mailbox: Mailbox, name: str, seconds: float = _ANSWER_SECONDS) -> bool:
         self.wake()
         answered = wait_for(mailbox, name, self.is_alive, seconds)
         self._busy = not (answered and name == "end")
         return answered
 
     def close(self) -> None:
-        # Its stdin cannot tell it to go, because forked workers may hold the pipe open too.
+        # Closing its stdin is not enough to end it, because forked workers may hold the pipe open too.
         with contextlib.suppress(OSError):
             assert self._process.stdin
             self._process.stdin.close()
@@ -118,11 +120,13 @@ def is_running(pid: int) -> bool:
     return False
 
 
-def wait_for(mailbox: Mailbox, name: str, is_alive: Callable[[], bool], seconds: float = _PATIENCE) -> bool:
+def wait_for(mailbox: Mailbox, name: str, is_alive: Callable[[], bool], seconds: float = _ANSWER_SECONDS) -> bool:
     """Whether the supervisor answered."""
     deadline = time.monotonic() + seconds
     while is_alive() and time.monotonic() < deadline and not mailbox.fetch(Done, name):
-        time.sleep(0.003)
+        time.sleep(_POLL_SECONDS)
     answered = mailbox.fetch(Done, name) is not None
+    if not answered:
+        debug.log(f"the supervisor did not answer {name!r}: it {'is too slow' if is_alive() else 'has ended'}")
     mailbox.discard("Done", name)
     return answered

@@ -11,11 +11,21 @@ from mapdoctor.record.run import Operation
 from mapdoctor.supervisor.collect.pyspy import Burst, PySpy
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import TaskWatchdog
+from mapdoctor.wire import debug
+from mapdoctor.wire.enums import Phase
 from mapdoctor.wire.mailbox import Mailbox
 
 _SHORTEST_GAP, _LONGEST_GAP = 3.0, 60.0
 _CLOSE_BURSTS = 6  # on suspicion, for each operation and each minute
 _MOST_STACKS = 40
+_YOUNG_TASK_SECONDS = 0.3  # it is not sampled before this age
+_CLOSE_GAP = 0.7  # seconds between two bursts on suspicion
+_MOST_CANDIDATES = 8
+_LONG_CALL_SECONDS = 0.3  # a burst that starts this late in a call is counted for its row
+_SUSPECT_SECONDS, _SUSPECT_RATIO = 0.4, 5  # a suspect call is at least this long, and this many times the typical one
+_ENOUGH_FOR_ROW, _ENOUGH_FOR_TASK = 1.5, 3.0  # seconds of samples
+_STRAGGLER_SECONDS, _STRAGGLER_SHARE = 0.3, 0.1  # after the first worker's end; the share is of the operation's time
+_POLL_SECONDS = 0.003
 
 
 @dataclass
@@ -48,15 +58,16 @@ class Profiler:
             for each in tasks
             if each not in busy
             and not each.held
-            and now - each.task.started.t > 0.3
-            and each.reading.phase != "yielded"
+            and now - each.task.started.t > _YOUNG_TASK_SECONDS
+            and each.reading.phase != Phase.YIELDED
         ]
         if not ready or self._spy.problem or len(busy) > 1:
             return
         age = now - max(each.operation.started.t for each in ready)
-        if now - self._last_close > 0.7 and (suspect := self._suspect(ready, now)):
+        if now - self._last_close > _CLOSE_GAP and (suspect := self._suspect(ready, now)):
             self._last_close = now
             self._close_bursts[suspect.operation] += 1
+            debug.log(f"sampling worker {suspect.pid}, which is slower than the rest, at row {suspect.row}")
             self._start(suspect, 1, now)
         elif now - max(self._last_routine, self._last_close) > min(_LONGEST_GAP, max(_SHORTEST_GAP, age / 3)):
             self._last_routine = now
@@ -69,27 +80,29 @@ class Profiler:
             if self._running[0].burst.is_over():
                 self._collect(self._running[0])
             else:
-                time.sleep(0.003)
+                time.sleep(_POLL_SECONDS)
 
     def _suspect(self, ready: list[TaskWatchdog], now: float) -> TaskWatchdog | None:
         """A call far longer than is usual, or a worker that goes on after half of the others have finished."""
-        for each in sorted(ready, key=lambda each: each.since)[:8]:
+        for each in sorted(ready, key=lambda each: each.since)[:_MOST_CANDIDATES]:
             operation, task = each.operation, each.task
             if self._close_bursts[operation] >= _CLOSE_BURSTS + operation.seconds / 60:
                 continue
             quiet, sampled = now - each.since, sum(task.samples_by_row.get(each.row, {}).values())
-            if quiet > 0.4 and sampled < 1.5 and quiet > 5 * (timing.typical_call(operation) or 0):
+            is_long = quiet > _SUSPECT_SECONDS
+            if is_long and sampled < _ENOUGH_FOR_ROW and quiet > _SUSPECT_RATIO * (timing.typical_call(operation) or 0):
                 return each
             ended = [other.until for other in operation.tasks if other.ended]
-            goes_on = 2 * len(ended) >= len(operation.tasks) and now - min(ended) > max(0.3, operation.seconds / 10)
-            if quiet <= 0.4 and goes_on and sum(task.samples.values()) < 3:
+            lag = max(_STRAGGLER_SECONDS, _STRAGGLER_SHARE * operation.seconds)
+            goes_on = 2 * len(ended) >= len(operation.tasks) and now - min(ended) > lag
+            if not is_long and goes_on and sum(task.samples.values()) < _ENOUGH_FOR_TASK:
                 return each
         return None
 
     def _start(self, watchdog: TaskWatchdog, seconds: int, now: float) -> None:
         output = self._mailbox.path("profile", f"{watchdog.pid}.{now}")
         if burst := self._spy.burst(watchdog.pid, seconds, output):
-            in_long_call = now - watchdog.since > 0.3
+            in_long_call = now - watchdog.since > _LONG_CALL_SECONDS
             self._running.append(_Running(burst, watchdog, watchdog.row if in_long_call else None, watchdog.since))
 
     def _collect(self, running: _Running) -> None:
@@ -104,4 +117,4 @@ class Profiler:
         if top:
             self._recorder.keep(Profile(task.started.task, top[:_MOST_STACKS], running.row))
         if not sampled and task.running:
-            self._spy.dump(running.watchdog.pid)  # learns why
+            self._spy.dump(running.watchdog.pid)  # unlike a burst, a dump says why py-spy failed

@@ -15,7 +15,7 @@ from mapdoctor.record.roles import FrameRole, has_role, inherited_depth, role_of
 from mapdoctor.record.run import Run
 from mapdoctor.supervisor.collect.sources import Sources
 from mapdoctor.supervisor.process import say
-from mapdoctor.wire import codec, events, limits
+from mapdoctor.wire import codec, debug, events, limits
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.mailbox import Settings
 
@@ -26,6 +26,7 @@ _LIBRARY_FRAMES = 5
 class Recorder:
     def __init__(self, settings: Settings) -> None:
         self.folder = Path(settings.folder)
+        debug.log_to(self.folder)
         self.run = Run(
             seen.RunStarted(
                 seen.FORMAT,
@@ -42,11 +43,12 @@ class Recorder:
         )
         self.sources = Sources()
         self.writable = True
-        self._writer = run_folder.Writer(self.folder)
-        self._passing: dict[str, events.Event] = {}
+        self._writer = run_folder.RecordWriter(self.folder)
+        self._unrecorded: dict[str, events.Event] = {}
         self._history = run_folder.cache_home() / "previous" / settings.identity if settings.identity else None
         self._fingerprints: list[events.Fingerprinted] = []
         self._writer.add(self.run.header)
+        debug.log(f"supervising process {settings.root} for {settings.entry_point}, with mapdoctor {__version__}")
         self._recall_previous_run()
 
     def keep(self, event: events.Event) -> None:
@@ -58,29 +60,29 @@ class Recorder:
             for source in self.sources.describe(frames, whole_functions):
                 self.keep(source)
         if isinstance(event, seen.Beat | seen.IdlePeriod):
-            self._passing.pop(_subject(event), None)
+            self._unrecorded.pop(_subject(event), None)
         elif isinstance(event, events.TaskEnded) and not event.failure:
-            self._passing.pop(event.task, None)
+            self._unrecorded.pop(event.task, None)
         elif isinstance(event, events.Fingerprinted):
             self._remember(event)
         self.run.apply(event)
         self._writer.add(event)
 
     def glimpse(self, event: seen.Beat | seen.IdlePeriod) -> None:
-        """For the latest moment only. It enters the record if nothing newer has replaced it by the next `settle`."""
+        """Update the run, but not yet the record. `settle` records the event, unless a newer one has replaced it."""
         self.run.apply(event)
-        self._passing[_subject(event)] = event
+        self._unrecorded[_subject(event)] = event
 
     def settle(self) -> None:
-        for event in self._passing.values():
+        for event in self._unrecorded.values():
             self._writer.add(event)
-        self._passing.clear()
+        self._unrecorded.clear()
 
     def flush(self, latest: bool = False) -> None:
         with self.writing():
             self._writer.flush()
             if latest:
-                self._writer.set_latest(self._passing.values())
+                self._writer.set_latest(self._unrecorded.values())
 
     def close(self) -> None:
         self.settle()
@@ -94,20 +96,21 @@ class Recorder:
             yield
         except OSError as error:
             if self.writable:
+                debug.log_error("writing to the run folder", error)
                 say(
                     f"cannot write to {self.folder} ({error.strerror}); findings still appear here, and the job goes on"
                 )
             self.writable = False
 
     def _recall_previous_run(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            if self._history:
+        with debug.ignoring("reading the fingerprints of the previous run", OSError, ValueError):
+            if self._history and self._history.exists():
                 previous = codec.decode(self._history.read_bytes(), {"PreviousRun": seen.PreviousRun})
                 self.keep(seen.PreviousRun(previous.fingerprints))
 
     def _remember(self, event: events.Fingerprinted) -> None:
         self._fingerprints = [*self._fingerprints, event][-_MOST_FINGERPRINTS:]
-        with contextlib.suppress(OSError):
+        with debug.ignoring("saving fingerprints for the next run", OSError):
             if self._history:
                 # A map that this run took from the cache is still known from the run that made it.
                 known = [*self.run.previous, *self._fingerprints][-_MOST_FINGERPRINTS:]

@@ -1,4 +1,4 @@
-"""Decides when to take a close look: at once where a wait may be provable, and ever more rarely after that."""
+"""Decides when to take a snapshot: at once where a wait may be provable, and ever more rarely after that."""
 
 import time
 from collections.abc import Iterable
@@ -12,27 +12,43 @@ from mapdoctor.supervisor.collect import procfs, snapshots
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog, Watchdog
+from mapdoctor.wire import debug
 from mapdoctor.wire.enums import Phase
 from mapdoctor.wire.events import Limitation
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.mailbox import Mailbox
 
-_SECONDS_PER_IDLE_LOOK = 4.0  # a look costs about 30 ms, so those made out of mere curiosity stay under 1% of a core
-_SAVED_LOOKS = 4
+# A snapshot costs about 30 ms, so those that no finding needs yet stay under 1% of a core.
+_SECONDS_PER_OPTIONAL = 4.0
+_SAVED_OPTIONAL = 4
 _SECONDS_PER_TICK = 0.4
-_CHECK_SECONDS = 0.4
+_FINAL_SECONDS = 1.0  # for all the snapshots of a job that is about to end
+_SECONDS_PER_POOL_WORKER = 0.05
+_CHECK_SECONDS = 0.4  # between two checks of /proc
+_OTHER_CHECK_SECONDS = 0.7  # the same, for a process without a task
+_TASK_QUIET_SECONDS = 0.5  # before a task is checked at all
+_QUIET_SECONDS = 1.0  # before a snapshot, unless a proof is in reach
+_OPTIONAL_QUIET_SECONDS, _SIGNAL_QUIET_SECONDS = 1.5, 2.0  # with py-spy, and without
+_UNUSUAL_RATIO = 3  # to the typical call
+_STALL_SHARE = 0.3  # of the stall threshold, after which a finding will need the snapshot
+_BACKOFF_SHARE = 0.6  # of the stall's age at the last snapshot, which is the pause before the next
+_LONGEST_PAUSE_SECONDS = 600
+_RANK_PAUSE_SECONDS, _IDLE_RANK_PAUSE_SECONDS, _LONGEST_RANK_PAUSE_SECONDS = 1.5, 4.0, 120
+_MOST_MONITOR_THREADS = 2
+_MOST_IDLE_WORKERS = 8
+_DEBUGGER_DEPTH = 12  # innermost frames
 
 
 @dataclass
-class _Stillness:
+class _ProcessChecks:
     """What cheap checks of /proc say of one process."""
 
     checked: float = 0.0
     main: procfs.ThreadState | None = None
     since: float = 0.0  # from when its main thread has not run
     sealed: object = None  # its threads' waits, if all of them may be for ever
-    proof_sought: object = None
-    looked: float = 0.0
+    proof_sought: object = None  # `sealed` at the last snapshot
+    last_snapshot: float = 0.0
 
 
 class SnapshotScheduler:
@@ -41,54 +57,51 @@ class SnapshotScheduler:
         self._run = recorder.run
         self._spy = spy
         self._mailbox = mailbox
-        self._stillness: dict[int, _Stillness] = {}
+        self._checks: dict[int, _ProcessChecks] = {}
         self._allowance_from = 0.0
         self._deadline = 0.0
 
     def forget(self, pid: int) -> None:
-        self._stillness.pop(pid, None)
+        self._checks.pop(pid, None)
 
-    def attend(
-        self, tasks: list[TaskWatchdog], lulls: list[OperationWatchdog], others: list[Process], now: float
+    def take_due(
+        self, tasks: list[TaskWatchdog], operations: list[OperationWatchdog], others: list[Process], now: float
     ) -> bool:
         """Whether anything new was seen. `others` are the Python processes that have no task."""
         self._deadline = time.monotonic() + _SECONDS_PER_TICK
-        looked = False
-        quiet = [each for each in tasks if now - each.since > 0.5 and each.held != Phase.STOPPED]
+        taken = False
+        quiet = [each for each in tasks if now - each.since > _TASK_QUIET_SECONDS and each.held != Phase.STOPPED]
         typical = {operation: timing.typical_call(operation) or 0.0 for operation in {each.operation for each in quiet}}
-        for task in sorted(quiet, key=lambda each: self._state(each.pid).looked):
-            process, usual = task.task.process, 3 * typical[task.operation]
+        for task in sorted(quiet, key=lambda each: self._state(each.pid).last_snapshot):
+            process, usual = task.task.process, _UNUSUAL_RATIO * typical[task.operation]
             if self._may_be_provable(process, now) or self._is_due(task, task.since, process, usual, now):
-                looked |= self._look_at_task(task, now)
-        for idle_period in lulls:
-            # A pool that has lost a thread may spin, so a busy parent gets a look too.
-            since = (
-                idle_period.unchanged_since
-                if idle_period.polling and now - idle_period.since < 1
-                else idle_period.since
-            )
+                taken |= self._take_of_task(task, now)
+        for watchdog in operations:
+            # A pool that has lost a thread may spin, so a busy parent gets a snapshot too.
+            is_busy_polling = watchdog.polling and now - watchdog.since < _QUIET_SECONDS
+            since = watchdog.unchanged_since if is_busy_polling else watchdog.since
             if (
-                now - since > 1
-                and idle_period.held != Phase.STOPPED
-                and self._is_due(idle_period, since, idle_period.operation.process, 0, now)
+                now - since > _QUIET_SECONDS
+                and watchdog.held != Phase.STOPPED
+                and self._is_due(watchdog, since, watchdog.operation.process, 0, now)
             ):
-                looked |= self._look_at_operation(idle_period, now)
+                taken |= self._take_of_operation(watchdog, now)
         for process in others:
-            looked |= self._attend_to_other(process, others, now)
-        return looked
+            taken |= self._check_other(process, others, now)
+        return taken
 
-    def snapshot(self, tasks: list[TaskWatchdog], lulls: list[OperationWatchdog], now: float) -> None:
+    def take_final(self, tasks: list[TaskWatchdog], operations: list[OperationWatchdog], now: float) -> None:
         """The last chance to see a job that is about to end."""
-        self._deadline = time.monotonic() + 1
+        self._deadline = time.monotonic() + _FINAL_SECONDS
         for task in sorted(tasks, key=lambda each: each.since):
-            if now - task.since > 1 and now - self._state(task.pid).looked > 1:
-                self._look_at_task(task, now)
-        for idle_period in lulls:
-            if now - idle_period.since > 1:
-                self._look_at_operation(idle_period, now)
+            if now - task.since > _QUIET_SECONDS and now - self._state(task.pid).last_snapshot > _QUIET_SECONDS:
+                self._take_of_task(task, now)
+        for watchdog in operations:
+            if now - watchdog.since > _QUIET_SECONDS:
+                self._take_of_operation(watchdog, now)
 
-    def _state(self, pid: int) -> _Stillness:
-        return self._stillness.setdefault(pid, _Stillness())
+    def _state(self, pid: int) -> _ProcessChecks:
+        return self._checks.setdefault(pid, _ProcessChecks())
 
     def _may_be_provable(self, process: Process, now: float, every: float = _CHECK_SECONDS) -> bool:
         """Two checks found the same waits, all without timeout but for a monitor thread or two."""
@@ -102,31 +115,36 @@ class SnapshotScheduler:
         threads = procfs.thread_states(process.pid) if main and main.sealed else []
         before = state.sealed
         state.sealed = [thread for thread in threads if thread.sealed]
-        provable = threads and all(thread.in_futex for thread in threads) and sum(not t.sealed for t in threads) <= 2
+        monitors = sum(not thread.sealed for thread in threads)
+        provable = threads and all(thread.in_futex for thread in threads) and monitors <= _MOST_MONITOR_THREADS
         return bool(provable) and before == state.sealed != state.proof_sought
 
     def _is_due(self, watchdog: Watchdog, since: float, process: Process, usual: float, now: float) -> bool:
-        quiet, looked = now - since, self._state(process.pid).looked
-        if looked > since and now - looked < min(600, max(1.0, (looked - since) * 0.6)):
+        quiet, taken = now - since, self._state(process.pid).last_snapshot
+        pause = min(_LONGEST_PAUSE_SECONDS, max(_QUIET_SECONDS, (taken - since) * _BACKOFF_SHARE))
+        if taken > since and now - taken < pause:
             return False
-        if quiet > 0.3 * min(stalls.report_after(self._run, watchdog.operation), 600) and quiet > 1:
+        threshold = min(stalls.report_after(self._run, watchdog.operation), _LONGEST_PAUSE_SECONDS)
+        if quiet > max(_STALL_SHARE * threshold, _QUIET_SECONDS):
             return True
-        # Without py-spy a look is a signal, which is kept for processes that have long been quiet.
-        return quiet > max(2.0 if self._spy.problem else 1.5, usual) and self._spend(now)
+        # Without py-spy a snapshot needs a signal, which is sent only to processes that have long been quiet.
+        least = _SIGNAL_QUIET_SECONDS if self._spy.problem else _OPTIONAL_QUIET_SECONDS
+        return quiet > max(least, usual) and self._use_allowance(now)
 
-    def _spend(self, now: float) -> bool:
-        self._allowance_from = max(self._allowance_from, now - _SAVED_LOOKS * _SECONDS_PER_IDLE_LOOK)
-        if now - self._allowance_from < _SECONDS_PER_IDLE_LOOK:
+    def _use_allowance(self, now: float) -> bool:
+        self._allowance_from = max(self._allowance_from, now - _SAVED_OPTIONAL * _SECONDS_PER_OPTIONAL)
+        if now - self._allowance_from < _SECONDS_PER_OPTIONAL:
             return False
-        self._allowance_from += _SECONDS_PER_IDLE_LOOK
+        self._allowance_from += _SECONDS_PER_OPTIONAL
         return True
 
-    def _look(self, process: Process, awaiting: Frame | None = None) -> seen.ProcessSnapshot | None:
+    def _take(self, process: Process, awaiting: Frame | None = None) -> seen.ProcessSnapshot | None:
         if time.monotonic() > self._deadline:
             return None
         state = self._state(process.pid)
-        state.looked, state.proof_sought = time.monotonic(), state.sealed
-        snapshot = snapshots.take_look(process, self._spy, self._mailbox)
+        state.last_snapshot, state.proof_sought = time.monotonic(), state.sealed
+        snapshot = snapshots.take_snapshot(process, self._spy, self._mailbox)
+        debug.log(f"took a snapshot of process {process.pid}: {len(snapshot.threads) if snapshot else 0} threads")
         if snapshot:
             if process.checked_in and self._spy.problem:  # our signal has just woken its main thread
                 state.main = procfs.thread_state(process.pid, process.pid)
@@ -134,84 +152,100 @@ class SnapshotScheduler:
             if awaiting and (main := stacks.thread_of(snapshot)) and stacks.has_frame(main.stack[-1:], "/selectors.py"):
                 main.stack.append(awaiting)
             self._recorder.keep(snapshot)
-            if not any(thread.wait or thread.running for thread in snapshot.threads) and not procfs.shows_waits(
-                snapshot.pid
-            ):
+            has_states = any(thread.wait or thread.running for thread in snapshot.threads)
+            if not has_states and not procfs.shows_waits(snapshot.pid):
                 what = "/proc does not show what threads wait for, so a deadlock can be likely but not proved"
                 if what not in self._run.limitations:
                     self._recorder.keep(Limitation(what))
         return snapshot
 
-    def _look_at_task(self, watchdog: TaskWatchdog, now: float) -> bool:
+    def _take_of_task(self, watchdog: TaskWatchdog, now: float) -> bool:
         function, line = watchdog.operation.started.definition, int(watchdog.reading.line)
-        snapshot = self._look(watchdog.task.process, function._replace(line=line) if function and line else None)
+        snapshot = self._take(watchdog.task.process, function._replace(line=line) if function and line else None)
         if snapshot is None:
             return False
         stack = stacks.task_stack(watchdog.task, snapshot)
         self._note_debugger(watchdog, snapshot, now)
         if stack and not watchdog.held:
-            self._recorder.keep(seen.Profile(watchdog.task.started.task, [(stack, 0.02)], watchdog.row))
+            self._recorder.keep(
+                seen.Profile(watchdog.task.started.task, [(stack, seen.ONE_SAMPLE_SECONDS)], watchdog.row)
+            )
         watchdog.sample(time.monotonic(), keep=True)
         return True
 
-    def _look_at_operation(self, watchdog: OperationWatchdog, now: float) -> bool:
-        snapshot = self._look(watchdog.operation.process)
+    def _take_of_operation(self, watchdog: OperationWatchdog, now: float) -> bool:
+        snapshot = self._take(watchdog.operation.process)
         if snapshot:
             self._note_debugger(watchdog, snapshot, now)
-            idle = _living_workers(watchdog.operation) if now - watchdog.since > 1 else []
-            for worker in self._least_seen(idle)[:8]:
-                self._look(worker)
+            idle = _living_workers(watchdog.operation) if now - watchdog.since > _QUIET_SECONDS else []
+            for worker in self._least_seen(idle)[:_MOST_IDLE_WORKERS]:
+                self._take(worker)
         return snapshot is not None
 
     def _least_seen(self, processes: Iterable[Process]) -> list[Process]:
-        return sorted(processes, key=lambda process: self._state(process.pid).looked)
+        return sorted(processes, key=lambda process: self._state(process.pid).last_snapshot)
 
     def _note_debugger(self, watchdog: Watchdog, snapshot: seen.ProcessSnapshot, now: float) -> None:
-        frames = [frame for thread in snapshot.threads for frame in thread.stack[-12:] if thread.tid == snapshot.pid]
+        frames = [
+            frame
+            for thread in snapshot.threads
+            for frame in thread.stack[-_DEBUGGER_DEPTH:]
+            if thread.tid == snapshot.pid
+        ]
         main = stacks.thread_of(snapshot)
         at_prompt = bool(main and main.wait and main.wait.target.startswith(("/dev/pts/", "/dev/tty")))
         in_debugger = at_prompt or has_role(frames, FrameRole.DEBUGGER)
         if in_debugger or watchdog.held == Phase.DEBUGGER:
             watchdog.hold(Phase.DEBUGGER if in_debugger else None, now)
 
-    def _attend_to_other(self, process: Process, others: list[Process], now: float) -> bool:
-        """Outside operations, only proofs count, and pools that have nothing to do, and ranks that wait."""
+    def _check_other(self, process: Process, others: list[Process], now: float) -> bool:
+        """A process without a task gets a snapshot if a proof is in reach, its pool is idle, or it is a rank."""
         state = self._state(process.pid)
-        provable = self._may_be_provable(process, now, every=0.7)
+        provable = self._may_be_provable(process, now, every=_OTHER_CHECK_SECONDS)
         if state.checked != now:
             return False
         is_rank = stalls.is_rank(self._run, process)
-        # One that is dying has not got over its hang.
+        # An empty snapshot says that the hang is over. A process that only woke up to die must not get one.
         lives = state.main and (state.main.running or state.main.call) and not self._run.signalled
-        if lives and process.snapshots and process.snapshots[-1].threads and state.since > state.looked and not is_rank:
+        if (
+            lives
+            and process.snapshots
+            and process.snapshots[-1].threads
+            and state.since > state.last_snapshot
+            and not is_rank
+        ):
             self._recorder.keep(seen.ProcessSnapshot(process.pid, []))
             return True
         pool = [each for each in others if each.parent == process.pid and stalls.is_plain_worker(each)]
         if provable:
-            looked = self._look(process)
+            taken = self._take(process)
             parent = self._run.processes.get(process.parent or 0)
-            return bool(parent in others and parent and self._look(parent)) or bool(looked)
+            return bool(parent in others and parent and self._take(parent)) or bool(taken)
         if pool and state.main and state.main.sealed:
             settled = max(self._state(each.pid).since for each in (process, *pool))
-            if now - settled > 1 and state.looked < settled + 1 and self._spend(now):
-                self._deadline += 0.05 * len(pool)
-                return all(self._look(each) for each in (*pool, process))
+            if (
+                now - settled > _QUIET_SECONDS
+                and state.last_snapshot < settled + _QUIET_SECONDS
+                and self._use_allowance(now)
+            ):
+                self._deadline += _SECONDS_PER_POOL_WORKER * len(pool)
+                return all(self._take(each) for each in (*pool, process))
         if is_rank and not self._spy.problem and self._is_rank_due(process, now):
-            return bool(self._look(process))
+            return bool(self._take(process))
         return False
 
     def _is_rank_due(self, process: Process, now: float) -> bool:
-        """While another rank maps, here or, for all we know, on another node."""
+        """A rank may be waiting for another that maps. If none maps here, one may still do so on another node."""
         running = [each for each in self._run.open_operations.values() if each.running]
         if any(each.process is process for each in running):
             return False
         age = min((now - each.started.t for each in running), default=None)
-        looked = self._state(process.pid).looked
+        taken = self._state(process.pid).last_snapshot
         if age is None:
-            return now - max(looked, self._run.header.t) > min(120, max(4.0, self._run.seconds / 4)) and self._spend(
-                now
-            )
-        return age > 1 and now - looked > min(120, max(1.5, age / 2))
+            pause = min(_LONGEST_RANK_PAUSE_SECONDS, max(_IDLE_RANK_PAUSE_SECONDS, self._run.seconds / 4))
+            return now - max(taken, self._run.header.t) > pause and self._use_allowance(now)
+        pause = min(_LONGEST_RANK_PAUSE_SECONDS, max(_RANK_PAUSE_SECONDS, age / 2))
+        return age > _QUIET_SECONDS and now - taken > pause
 
 
 def _living_workers(operation: Operation) -> list[Process]:

@@ -1,21 +1,33 @@
 """Follows progress: of each task by its heartbeat, and of each operation while it has no task running."""
 
 from mapdoctor.record import observations as seen
-from mapdoctor.record.run import MOST_SLOW_CALLS, Operation, Task
+from mapdoctor.record.entities import MOST_SLOW_CALLS
+from mapdoctor.record.run import Operation, Task
 from mapdoctor.supervisor.collect import procfs
 from mapdoctor.supervisor.collect.tree import Tree, Usage
 from mapdoctor.supervisor.recorder import Recorder
-from mapdoctor.wire import events, limits
+from mapdoctor.wire import debug, events, limits
 from mapdoctor.wire.enums import Phase, StageName
 from mapdoctor.wire.heartbeat import HeartbeatReading
 
 SLOW_CALL_SECONDS = 0.4
 _BUSY_SHARE = 0.06  # of a core. Polling for a lock or for results takes 1 or 2%
 _BUSY_BYTES = 4096
+_ACTIVITY_SECONDS = 0.5  # between two checks of CPU and I/O
+_SAMPLE_SECONDS = (0.25, 1.0)  # the least and the most between two beats; young tasks get more of them
+_RECORD_SECONDS = (0.25, 60.0)  # the same for the beats that go into the record
+_SLOWER_RATIO = 1.1  # to the fastest of the slow calls that are kept, once their list is full
+_OPERATION_QUIET_SECONDS = 0.2  # before its CPU and I/O are checked
+_IDLE_SECONDS = 1.0  # before an idle period begins
+_IDLE_REPORT_SECONDS = 0.25
 
 
 def _clamp(value: float, low: float, high: float) -> float:
     return max(low, min(high, value))
+
+
+def _counters(reading: HeartbeatReading) -> tuple[float, ...]:
+    return reading.calls, reading.decode_seconds, reading.write_seconds
 
 
 class Activity:
@@ -28,7 +40,7 @@ class Activity:
         self.stopped = False
 
     def seen(self, pids: list[int], now: float, count_io: bool = True) -> bool:
-        if now - self._checked < 0.5:
+        if now - self._checked < _ACTIVITY_SECONDS:
             return False
         usages = {pid: usage for pid in pids if (usage := self._tree.usage(pid))}
         figures = {pid: (usage.cpu, self._tree.io_bytes(pid) if count_io else 0) for pid, usage in usages.items()}
@@ -43,7 +55,7 @@ class Activity:
 
 
 class Watchdog:
-    """A clock of quiet, which stands still while the job is paused on purpose."""
+    """Measures the time since the last progress. Time in which the job is paused on purpose does not count."""
 
     def __init__(self, operation: Operation, recorder: Recorder, tree: Tree, since: float) -> None:
         self.operation = operation
@@ -60,6 +72,9 @@ class Watchdog:
             self.since = now
         elif reason and not self.held:
             self._held_from = self.since = now
+        if reason != self.held:
+            change = f"is paused ({reason})" if reason else "goes on"
+            debug.log(f"a process of operation {self.operation.number} {change}")
         self.held = reason
 
     def forgive(self, seconds: float) -> None:
@@ -92,26 +107,23 @@ class TaskWatchdog(Watchdog):
     def update(self, reading: HeartbeatReading, now: float, covered: bool = False) -> None:
         """`covered` says that the task waits for another operation inside it, which has its own watchdog."""
         before = self.reading
-        if (reading.calls, reading.decode_seconds, reading.write_seconds) != (
-            before.calls,
-            before.decode_seconds,
-            before.write_seconds,
-        ) or (reading.phase != before.phase and not self.held):
+        if _counters(reading) != _counters(before) or (reading.phase != before.phase and not self.held):
             moved = reading.entered if self._read < reading.entered else (self._read + now) / 2
-            # The call that was last seen running shares the time since with those that followed it.
+            # Several calls may have ended since the last reading. Each gets an equal share of that time.
             self.call_ended(self._read + (moved - self._read) / max(1.0, reading.calls - before.calls))
             self.hold(None, now)
             self.since = moved
-        elif (
-            covered
-            or reading.phase == Phase.YIELDED
-            or (now - self.since > 0.5 and not self._in_users_code(reading) and self._activity.seen([self.pid], now))
-        ):
+        elif covered or reading.phase == Phase.YIELDED or self._is_busy_in_library(reading, now):
             self.since = now
         self.reading, self._read = reading, now
         age = now - self.task.started.t
-        if now - self._sampled >= _clamp(age / 8, 0.25, 1.0):
-            self.sample(now, keep=now - self._kept >= _clamp(age / 100, 0.25, 60))
+        if now - self._sampled >= _clamp(age / 8, *_SAMPLE_SECONDS):
+            self.sample(now, keep=now - self._kept >= _clamp(age / 100, *_RECORD_SECONDS))
+
+    def _is_busy_in_library(self, reading: HeartbeatReading, now: float) -> bool:
+        if now - self.since <= _ACTIVITY_SECONDS or self._in_users_code(reading):
+            return False
+        return self._activity.seen([self.pid], now)
 
     def _in_users_code(self, reading: HeartbeatReading) -> bool:
         started = self.operation.started
@@ -128,7 +140,7 @@ class TaskWatchdog(Watchdog):
             or self.operation.started.is_async
         ):
             return
-        if len(known) < MOST_SLOW_CALLS or seconds > 1.1 * known[-1].seconds:
+        if len(known) < MOST_SLOW_CALLS or seconds > _SLOWER_RATIO * known[-1].seconds:
             rows = self.task.started.step or self.operation.started.batch_size or 1
             if self.task.started.rows:
                 rows = min(rows, self.task.started.start + self.task.started.rows - self.row)
@@ -185,16 +197,16 @@ class OperationWatchdog(Watchdog):
         if covered or progress != self._progress:
             self.hold(None, now)
             self.since, self.unchanged_since, self._progress = now, now, progress
-        elif now - self.since > 0.2:
+        elif now - self.since > _OPERATION_QUIET_SECONDS:
             collected = StageName.COLLECTED in operation.stages
             pids = [operation.process.pid, *(worker.pid for worker in operation.workers if not collected)]
             if self._activity.seen(pids, now, count_io=not self.polling) and self.held != Phase.DEBUGGER:
                 self.since = now
             self._follow_stops(self._activity.stopped, now)
-        quiet = 0.0 if self.held or now - self.since < 1 else now - self.since
+        quiet = 0.0 if self.held or now - self.since < _IDLE_SECONDS else now - self.since
         was_quiet = bool(operation.idle_period and operation.idle_period.quiet)
         if was_quiet and not quiet:
             self._recorder.keep(seen.IdlePeriod(operation.id, 0.0, t=now))
-        elif not covered and now - self._reported >= 0.25:
+        elif not covered and now - self._reported >= _IDLE_REPORT_SECONDS:
             self._reported = now
             self._recorder.glimpse(seen.IdlePeriod(operation.id, quiet, t=now))

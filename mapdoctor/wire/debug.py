@@ -25,7 +25,7 @@ def log(text: str) -> None:
         return
     # No descriptor is kept, because jobs close and reuse them.
     with contextlib.suppress(OSError):
-        descriptor = os.open(_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        descriptor = os.open(_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             if os.fstat(descriptor).st_size < _MAX_BYTES:
                 os.write(descriptor, f"{time.time():.3f} [{os.getpid()}] {text}\n".encode(errors="replace"))

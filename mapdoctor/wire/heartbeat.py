@@ -9,6 +9,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mapdoctor.wire import debug
 from mapdoctor.wire.enums import Phase
 
 # Indices of the doubles at the start of the file.
@@ -49,7 +50,8 @@ def _map(path: str | None) -> mmap.mmap | None:
         with open(path, "xb+", buffering=0) as file:
             file.write(bytes(_SIZE))  # real blocks: a store into a hole on a full disk is a SIGBUS
             return mmap.mmap(file.fileno(), _SIZE)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        debug.log_error("making a heartbeat file", error)
         return None
 
 

@@ -9,7 +9,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from mapdoctor.wire import codec, events
+from mapdoctor.wire import codec, debug, events
 from mapdoctor.wire.enums import EndReason, EntryPoint
 from mapdoctor.wire.options import Options
 
@@ -90,7 +90,7 @@ class Mailbox:
 
     def emit(self, event: events.Event) -> None:
         # One append is atomic on a local disk. No descriptor is kept, because jobs close and reuse them.
-        with contextlib.suppress(OSError):
+        with debug.ignoring("sending an event to the supervisor", OSError):
             descriptor = os.open(self.path("events"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
             try:
                 os.write(descriptor, codec.encode(event))
@@ -107,14 +107,14 @@ class Mailbox:
         self._read_to += sum(map(len, lines))
         found = []
         for line in lines:
-            with contextlib.suppress(ValueError):
+            with debug.ignoring("reading an event of the job", ValueError):
                 found.append(codec.decode(line, events.KINDS))
         return found
 
     def post(self, message: object, name: object = "") -> None:
         """Leave a message, whole or not at all, for `fetch`."""
         path = self.path(type(message).__name__, name)
-        with contextlib.suppress(OSError):
+        with debug.ignoring(f"posting {type(message).__name__}", OSError):
             with open(f"{path}.{os.getpid()}", "wb") as file:
                 file.write(codec.encode(message))
             os.replace(file.name, path)

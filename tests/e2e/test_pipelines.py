@@ -26,7 +26,7 @@ HIDE_TORCH = """
 
 
 def start(jobs, entry_point, name, *arguments):
-    """Each door has a work folder of its own, so that none is served from another's cache."""
+    """Each entry point has a work folder of its own, so that none is served from another's cache."""
     command = [PIPELINES / f"{name}.py", f"work-{entry_point}", *arguments]
     options = {"out": entry_point, "env": {"PYTHONPATH": jobs.script(HIDE_TORCH, "site/sitecustomize.py").parent}}
     if entry_point in ("run", "rebalance"):

@@ -89,6 +89,8 @@ def test_idle_pools_long_tasks_and_sleeping_helpers_are_healthy(jobs):
     """
     jobs.script(scripts.with_main(HEAD, main))
     job, record = jobs.run("--on-hang", "abort", "--stall-after", "1", "job.py"), jobs.folder / "out/record.jsonl"
-    wait_until(lambda: job.status is not None or (record.exists() and record.read_text().count('"Look"') >= 7), "looks")
+    wait_until(
+        lambda: job.status is not None or (record.exists() and record.read_text().count('"Look"') >= 7), "snapshots"
+    )
     (jobs.folder / "go").touch()
     assert (job.wait().status, job.report["findings"]) == (0, [])

@@ -14,7 +14,7 @@ _TRIGGERS = ("datasets", "multiprocessing.popen_fork", "multiprocess.popen_fork"
 
 
 def environment_for(mailbox: str) -> dict[str, str]:
-    """The variables that make a new Python process report to this exchange."""
+    """The variables that make a new Python process report to this mailbox."""
     others = os.environ.get("PYTHONPATH")
     return {MAILBOX_VARIABLE: mailbox, "PYTHONPATH": SITE_FOLDER + (os.pathsep + others if others else "")}
 

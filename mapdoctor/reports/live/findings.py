@@ -8,9 +8,16 @@ from rich.text import Text
 from mapdoctor.diagnoses.analysis import phrases
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.reports.live import cells
+from mapdoctor.reports.terminal import PLACE_MARGIN, Detail, Line, finding_lines, printable
 
-_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
-_HEADLINE, _FIX, _EVIDENCE = range(3)
+_NARROWEST_WRAP = 10  # columns
+# The detail of the first finding and of the others, in the order in which they are tried.
+_LAYOUTS = (
+    (Detail.EVIDENCE, Detail.EVIDENCE),
+    (Detail.EVIDENCE, Detail.HEADLINE),
+    (Detail.FIX, Detail.HEADLINE),
+    (Detail.HEADLINE, Detail.HEADLINE),
+)
 
 
 def findings(found: Sequence[Finding], width: int, height: int) -> list[Text]:
@@ -18,7 +25,7 @@ def findings(found: Sequence[Finding], width: int, height: int) -> list[Text]:
     if not found:
         return []
     console = Console(width=width)  # only to measure text
-    for first, others in ((_EVIDENCE, _EVIDENCE), (_EVIDENCE, _HEADLINE), (_FIX, _HEADLINE), (_HEADLINE, _HEADLINE)):
+    for first, others in _LAYOUTS:
         blocks = [
             _block(console, finding, others if place else first)
             for place, finding in enumerate(found[:height] or found)
@@ -32,20 +39,22 @@ def findings(found: Sequence[Finding], width: int, height: int) -> list[Text]:
     return lines
 
 
-def _block(console: Console, finding: Finding, detail: int) -> list[Text]:
-    label = (f"{finding.severity}[{finding.kind}]", _STYLES.get(finding.severity, ""))
-    lines = _wrapped(console, "", Text.assemble(label, ": ", cells.plain(finding.headline)))
-    if detail >= _FIX and finding.where:
-        place = cells.plain(finding.where.place)
-        lines.append(Text.assemble(("  --> ", "blue"), place, "  ", cells.plain(finding.source or "", "dim")))
-    for evidence in finding.evidence if detail >= _EVIDENCE else ():
-        lines += _wrapped(console, "  = ", cells.plain(evidence))
-    if detail >= _FIX and finding.fix:
-        lines += _wrapped(console, "  fix: ", cells.plain(finding.fix), "bold green")
+def _block(console: Console, finding: Finding, detail: Detail) -> list[Text]:
+    head, *rest = finding_lines(finding, detail)
+    lines = _wrapped(console, Text(), _text(head))
+    for margin, *parts in rest:
+        if margin[0] == PLACE_MARGIN:  # a line of source is cut, not wrapped
+            lines.append(_text([margin, *parts]))
+        else:
+            lines += _wrapped(console, _text([margin]), _text(parts))
     return lines
 
 
-def _wrapped(console: Console, lead: str, text: Text, style: str = "blue") -> list[Text]:
-    indent = max(2, len(lead))
-    first, *rest = text.wrap(console, max(10, console.width - indent))
-    return [Text.assemble((lead, style), first), *(Text.assemble(" " * indent, line) for line in rest)]
+def _text(line: Line) -> Text:
+    return Text.assemble(*((printable(part), style) for part, style in line))
+
+
+def _wrapped(console: Console, margin: Text, text: Text) -> list[Text]:
+    indent = max(2, len(margin))
+    first, *rest = text.wrap(console, max(_NARROWEST_WRAP, console.width - indent))
+    return [Text.assemble(margin, first), *(Text.assemble(" " * indent, line) for line in rest)]

@@ -7,7 +7,7 @@ from rich.text import Text
 from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.reports.live import cells
-from mapdoctor.reports.live.workers import Worker, prefixes
+from mapdoctor.reports.live.workers import WorkerView, prefixes
 from mapdoctor.reports.verdict import Verdict
 
 _MOST_OPERATIONS = 3
@@ -23,7 +23,9 @@ def title(verdict: Verdict, width: int, live: bool, hint: str) -> Text:
     return cells.spread(job, Text.assemble(f"{state} {seconds}", (f"  {hint}" if hint else "", "dim")), width)
 
 
-def operations(shown: Sequence[tuple[Run, Operation]], workers: Sequence[Worker], width: int, live: bool) -> list[Text]:
+def operations(
+    shown: Sequence[tuple[Run, Operation]], workers: Sequence[WorkerView], width: int, live: bool
+) -> list[Text]:
     """A line for each operation, or for the slowest few of many."""
     labelled = [(prefix, operation) for prefix, (_, operation) in zip(prefixes(shown), shown)]
     if len(labelled) > _MOST_OPERATIONS:
@@ -51,7 +53,7 @@ def operations(shown: Sequence[tuple[Run, Operation]], workers: Sequence[Worker]
     return lines
 
 
-def _outlook(operation: Operation, workers: Sequence[Worker], live: bool) -> Text:
+def _outlook(operation: Operation, workers: Sequence[WorkerView], live: bool) -> Text:
     states = {worker.state for worker in workers}
     took = units.duration(operation.seconds)
     if operation.succeeded:

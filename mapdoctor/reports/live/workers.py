@@ -12,6 +12,7 @@ from mapdoctor.diagnoses.analysis import phrases, stacks, timing
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.reports.live import cells
+from mapdoctor.wire.enums import EntryPoint, Phase
 from mapdoctor.wire.frames import Frame
 
 # In order of urgency.
@@ -33,7 +34,7 @@ _LEAST_PATIENCE = 3.0
 
 
 @dataclass
-class Worker:
+class WorkerView:
     label: str
     run: Run
     operation: Operation
@@ -65,7 +66,7 @@ class Worker:
         return list(_STYLES).index(self.state), -(math.inf if self.left is None else self.left)
 
 
-def workers_of(shown: Sequence[tuple[Run, Operation]], findings: Sequence[Finding]) -> list[Worker]:
+def workers_of(shown: Sequence[tuple[Run, Operation]], findings: Sequence[Finding]) -> list[WorkerView]:
     """With several operations, a label begins with the rank, or else with the operation's place on the screen."""
     hangs = [finding for finding in findings if finding.hang]
     stuck = {(operation, pid) for each in hangs for operation in each.operations for pid in each.pids}
@@ -77,7 +78,7 @@ def workers_of(shown: Sequence[tuple[Run, Operation]], findings: Sequence[Findin
             state = _state(operation, task, patience, (operation, task.started.pid) in stuck)
             left = timing.task_remaining(operation, task) if state == "working" else None if task.running else 0.0
             label = f"{prefix}/{number}" if prefix else str(number)
-            found.append(Worker(label, run, operation, task, state, left, patience))
+            found.append(WorkerView(label, run, operation, task, state, left, patience))
     return found
 
 
@@ -102,10 +103,10 @@ def _state(operation: Operation, task: Task, patience: float, stuck: bool) -> st
         return "died" if exited and exited.status and not exited.requested else "ended"
     if not operation.running:
         return "ended"
-    return "quiet" if task.last and task.last.quiet >= patience and task.last.phase != "yielded" else "working"
+    return "quiet" if task.last and task.last.quiet >= patience and task.last.phase != Phase.YIELDED else "working"
 
 
-def table(workers: Sequence[Worker], width: int, height: int) -> list[Text]:
+def table(workers: Sequence[WorkerView], width: int, height: int) -> list[Text]:
     if not workers or height < 2:
         return []
     if len(workers) < height:
@@ -120,7 +121,7 @@ def table(workers: Sequence[Worker], width: int, height: int) -> list[Text]:
     return [*overview, *listed, Text(f"slowest first; not listed: {counts}", "dim")]
 
 
-def _overview(workers: Sequence[Worker], width: int) -> Iterator[Text]:
+def _overview(workers: Sequence[WorkerView], width: int) -> Iterator[Text]:
     """A character for each worker, in groups of eight: its height is the progress, and its colour the state."""
     margin = max(len(worker.label) for worker in workers)
     each_line = 8 * 2 ** int(math.log2(max(1, (width - margin) // 9)))
@@ -133,7 +134,7 @@ def _overview(workers: Sequence[Worker], width: int) -> Iterator[Text]:
         yield line
 
 
-def _rows(workers: Sequence[Worker], width: int) -> list[Text]:
+def _rows(workers: Sequence[WorkerView], width: int) -> list[Text]:
     rows = [_figures(worker) for worker in workers]
     names = [name for name in rows[0] if any(row[name].plain for row in rows)]
     widths = {name: max(len(name), *(row[name].cell_len for row in rows)) for name in names}
@@ -171,10 +172,10 @@ def _joined(row: dict[str, Text], widths: dict[str, int], gap: int) -> Text:
     return line
 
 
-def _figures(worker: Worker) -> dict[str, Text]:
+def _figures(worker: WorkerView) -> dict[str, Text]:
     task, beat = worker.task, worker.task.last
     active = worker.state in ("working", "quiet", "stuck")
-    counted = task.progress.done > 0 or worker.run.header.entry_point != "attach"
+    counted = task.progress.done > 0 or worker.run.header.entry_point != EntryPoint.ATTACH
     cpu = _cpu(task) if active else None
     rows = cells.number(task.progress.done) if worker.rows_share is None else cells.percent(worker.rows_share)
     figures = {
@@ -196,7 +197,7 @@ def _figures(worker: Worker) -> dict[str, Text]:
     return row
 
 
-def _range(worker: Worker) -> str:
+def _range(worker: WorkerView) -> str:
     start, stop = timing.span(worker.operation, worker.task)
     if worker.task.started.rows is None or stop <= start:
         return ""
@@ -205,9 +206,11 @@ def _range(worker: Worker) -> str:
     return f"{cells.number(start)}-{cells.number(stop)}"
 
 
-def _phase(worker: Worker) -> str:
+def _phase(worker: WorkerView) -> str:
     beat = worker.task.last
-    if worker.state == "working" or (beat and worker.state == "quiet" and beat.phase in ("stopped", "debugger")):
+    if worker.state == "working" or (
+        beat and worker.state == "quiet" and beat.phase in (Phase.STOPPED, Phase.DEBUGGER)
+    ):
         return beat.phase if beat else "starting"
     return f"{worker.state} {cells.clock(beat.quiet)}" if beat and worker.state in ("quiet", "stuck") else worker.state
 
@@ -221,7 +224,7 @@ def _cpu(task: Task) -> float | None:
     return max(0.0, last.progress.cpu - used) / (last.t - since) if last.t > since else None
 
 
-def _line(worker: Worker, width: int) -> Text:
+def _line(worker: WorkerView, width: int) -> Text:
     """Where it is, as fully as fits. For a worker that is gone, what became of it."""
     task = worker.task
     if task.ended and task.ended.failure:

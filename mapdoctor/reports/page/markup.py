@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import ParamSpec
 
 from mapdoctor.reports.terminal import printable
+from mapdoctor.wire import debug
 
 _LONGEST = 2000
 _CODE = re.compile(r"(`[^`]+`|(?<!\S)--[a-z][a-z-]+)")
@@ -71,4 +72,5 @@ def guarded(draw: Callable[P, Html | None], /, *args: P.args, **kwargs: P.kwargs
         return draw(*args, **kwargs)
     except Exception as error:
         part = draw.__name__.replace("_", " ")
+        debug.log_error(f"drawing the {part}", error)
         return tag("p.muted.undrawn", f"The {part} could not be drawn from this record ({type(error).__name__}).")

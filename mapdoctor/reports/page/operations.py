@@ -15,6 +15,7 @@ from mapdoctor.reports.page.stacks import stacks
 from mapdoctor.reports.page.throughput import throughput
 from mapdoctor.reports.page.timeline import timeline
 from mapdoctor.reports.verdict import Verdict
+from mapdoctor.wire.enums import EntryPoint
 
 _GROUPED_FROM = 13  # operations; then the calls from one line share a row
 _MOST_ROWS = 60
@@ -86,7 +87,7 @@ def _rows(verdict: Verdict) -> list[_Row]:
 
 def _is_timed(run: Run) -> bool:
     """Without the probe in the job, as under `attach`, nothing tells the phases apart."""
-    return run.header.entry_point != "attach"
+    return run.header.entry_point != EntryPoint.ATTACH
 
 
 def _parts(members: list[tuple[Run, Operation]]) -> Counter[str]:
@@ -137,7 +138,7 @@ def _state(row: _Row) -> Html:
         return tag("span.state.error" if worst.severity == "error" else "span.state.warning", worst.kind)
     if operation.ended and operation.ended.failure:
         return tag("span.state.error", f"raised {shortened(operation.ended.failure.type, 40)}")
-    if operation.succeeded and operation.started.kind in ("map", "filter") and operation.started.rows:
+    if operation.succeeded and operation.kind.is_transform and operation.started.rows:
         ran = any(each.tasks or each.rebalanced for _, each in row.members)
         return tag("span.state.unsure", "" if ran or not _is_timed(row.members[0][0]) else "from the cache")
     return tag("span.state.unsure", "" if operation.ended else "not finished")

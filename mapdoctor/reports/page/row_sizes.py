@@ -8,6 +8,7 @@ from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.record.run import Operation
 from mapdoctor.reports.page import plot
 from mapdoctor.reports.page.markup import Html, legend, section, tag
+from mapdoctor.wire.enums import StageName
 from mapdoctor.wire.events import Peak, Sizes
 from mapdoctor.wire.shards import shard_borders
 
@@ -76,9 +77,9 @@ def _logarithmic(median: float, largest: float) -> tuple[Callable[[float], float
 
 def _borders(operation: Operation, rows: int) -> list[int]:
     """Where `datasets` cuts the rows into shards, with both ends."""
-    dispatched = operation.stages.get("dispatched")
+    dispatched = operation.stages.get(StageName.DISPATCHED)
     shards = operation.started.num_proc or 1
-    shards = dispatched.shards if dispatched and operation.started.kind == "save" else shards
+    shards = dispatched.shards if dispatched and operation.kind.copies_rows else shards
     shards = max(1, min(shards, rows, plot.WIDTH // 4))
     return shard_borders(rows, shards)
 

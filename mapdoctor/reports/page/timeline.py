@@ -9,6 +9,7 @@ from mapdoctor.diagnoses.analysis import phrases, timing, units
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.reports.page import plot
 from mapdoctor.reports.page.markup import Html, legend, section, tag
+from mapdoctor.wire.enums import EntryPoint, Phase
 from mapdoctor.wire.events import Progress
 
 _MOST_LANES = 256
@@ -38,7 +39,9 @@ def timeline(run: Run, operation: Operation, stuck: set[int]) -> Html | None:
     lanes = timing.lanes(operation)
     if not lanes or operation.seconds <= 0:
         return None
-    drawing = _Drawing(operation, min(len(lanes), _MOST_LANES), stuck, phased=run.header.entry_point != "attach")
+    drawing = _Drawing(
+        operation, min(len(lanes), _MOST_LANES), stuck, phased=run.header.entry_point != EntryPoint.ATTACH
+    )
     for index, (worker, tasks) in enumerate(itertools.islice(lanes.items(), _MOST_LANES)):
         drawing.add_lane(index, worker, tasks)
     note = f"the first {_MOST_LANES} of {len(lanes):,} workers" if len(lanes) > _MOST_LANES else None
@@ -138,7 +141,7 @@ class _Drawing:
         function = min(1.0, max(0.0, (after[1].function - before[1].function) / seconds))
         writing = min(1.0 - function, max(0.0, (after[1].write - before[1].write) / seconds))
         first, second = round(function * _GRADES), round((function + writing) * _GRADES)
-        rest = "idle" if self.operation.started.kind == "stream" else "reading"
+        rest = "idle" if self.operation.kind.is_lazy else "reading"
         grades = [("function", first), ("writing", second - first), (rest, _GRADES - second)]
         return [(name, grade) for name, grade in grades if grade]
 
@@ -204,7 +207,7 @@ def _stalls(task: Task, least: float, stuck: bool) -> list[Stall]:
     ]
     for beat in reversed(task.beats):
         final = stuck and beat is task.last and not task.succeeded
-        if final or (beat.quiet >= least and beat.phase != "yielded"):
+        if final or (beat.quiet >= least and beat.phase != Phase.YIELDED):
             rows = _rows(beat.row, task.started.step) if task.started.rows else ""
             if not any(known.start <= beat.t - beat.quiet / 2 <= known.stop for known in found):
                 found.append(Stall(max(task.started.t, beat.quiet_since), beat.t, rows, final))

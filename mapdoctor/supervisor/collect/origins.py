@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator
 
 from mapdoctor.record.observations import Origin
+from mapdoctor.wire import debug
 from mapdoctor.wire.mailbox import Layout, Mailbox
 
 _MOST_BYTES_COUNTED = 300_000_000
@@ -42,7 +43,7 @@ def _find_in_data_files(origin: Origin, layout: Layout, position: int) -> None:
     files = layout.data_files
     if len(files) == 1:
         origin.data_file, origin.data_position = files[0], position
-    with contextlib.suppress(OSError, KeyError):
+    with debug.ignoring("finding a row in its data file", OSError, KeyError):
         if sum(map(os.path.getsize, files)) > _MOST_BYTES_COUNTED:
             return
         total, found = 0, None

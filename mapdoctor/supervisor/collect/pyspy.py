@@ -14,12 +14,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mapdoctor.supervisor.collect import permissions, procfs
+from mapdoctor.wire import debug
 from mapdoctor.wire.events import Limitation
 from mapdoctor.wire.frames import Frame
 
-_DEADLINE = 4.0
+_DEADLINE_SECONDS = 4.0
 _BURST_SAMPLES = 50
 _MOST_FAILURES = 6
+_DUMP_TRIES = 3
+_HURRY_SECONDS = 0.3  # for writing its samples after SIGINT
+_MOST_NATIVE_FRAMES = 12
+_LONGEST_NATIVE_NAME = 120
 _FRAME = re.compile(r"(.*?) \((.*?)(?::(\d+))?\)")
 
 
@@ -67,10 +72,12 @@ class PySpy:
             self._give_up("is not installed", f"{os.path.basename(sys.executable)} -m pip install py-spy")
 
     def _give_up(self, why: str, remedy: str) -> None:
+        debug.log(f"stopped using py-spy, which {why}")
         lost = "so there are no hot lines or thread names, and stacks come only from stalled or crashed processes"
         self.problem = Limitation(f"py-spy {why}, {lost}", remedy)
 
     def _failed(self, why: str, weight: int = 1) -> None:
+        debug.log(f"a call failed: py-spy {why}")
         self._failures += weight
         if self._failures >= _MOST_FAILURES:
             self._give_up(why, f"{os.path.basename(sys.executable)} -m pip install --upgrade --force-reinstall py-spy")
@@ -78,7 +85,7 @@ class PySpy:
     def dump(self, pid: int, variables: bool = False, native: bool = False) -> list[PythonThread]:
         flags = ["--native"] if native else ["--nonblocking"]
         command = [self._path, "dump", "--pid", str(pid), "--json", "--full-filenames", *flags]
-        for _ in range(1 if native else 3):  # a read of a moving process fails now and then
+        for _ in range(1 if native else _DUMP_TRIES):  # a read of a moving process fails now and then
             if self.problem:
                 break
             try:
@@ -87,10 +94,10 @@ class PySpy:
                 self._failed(f"cannot be started ({error.strerror})", _MOST_FAILURES)
                 break
             try:
-                output, complaint = process.communicate(timeout=_DEADLINE)
+                output, complaint = process.communicate(timeout=_DEADLINE_SECONDS)
                 threads = [_thread(each) for each in json.loads(output)]
             except subprocess.TimeoutExpired:
-                starved = procfs.running_threads(process.pid)  # a busy machine deserves another try
+                starved = procfs.running_threads(process.pid)  # it may only be waiting for a core
                 _end(process)
                 self._failed("does not answer", 0 if native else _MOST_FAILURES // (2 if starved else 1))
                 break
@@ -117,7 +124,7 @@ class PySpy:
         rate = _BURST_SAMPLES // seconds
         options = ["--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "raw", "--output", output]
         command = [self._path, "record", "--pid", str(pid), "--rate", str(rate), "--duration", str(seconds), *options]
-        with contextlib.suppress(OSError):
+        with debug.ignoring("starting py-spy to sample stacks", OSError):
             return None if self.problem else Burst(_start(command, subprocess.DEVNULL), seconds, rate, output)
         return None
 
@@ -128,16 +135,16 @@ class Burst:
         self._rate = rate
         self._output = output
         self.started = time.monotonic()
-        self._deadline = self.started + seconds + _DEADLINE
+        self._deadline = self.started + seconds + _DEADLINE_SECONDS
 
     def is_over(self) -> bool:
         return self._process.poll() is not None or time.monotonic() > self._deadline
 
     def hurry(self) -> None:
-        """Have it write what it has."""
+        """Make it stop and write the samples that it has."""
         if self._process.poll() is None:
             self._process.send_signal(signal.SIGINT)
-            self._deadline = min(self._deadline, time.monotonic() + 0.3)
+            self._deadline = min(self._deadline, time.monotonic() + _HURRY_SECONDS)
 
     def stacks(self) -> list[tuple[list[Frame], float]]:
         """Ends it, and gives each thread's stacks with their seconds."""
@@ -166,10 +173,10 @@ def _thread(data: dict[str, Any]) -> PythonThread:
     thread = PythonThread(int(data["thread_id"]), data.get("os_thread_id"), str(data.get("thread_name") or ""))
     for frame in data["frames"]:
         if frame.get("module") and not str(frame["filename"]).endswith(".py"):
-            thread.native += [] if thread.stack else [str(frame["name"])[:120]]
+            thread.native += [] if thread.stack else [str(frame["name"])[:_LONGEST_NATIVE_NAME]]
         else:
             thread.stack.insert(0, _unqualified(Frame(str(frame["filename"]), int(frame["line"]), str(frame["name"]))))
             thread.variables.insert(0, {each["name"]: each["repr"] or "" for each in frame.get("locals") or []})
             thread.addresses.insert(0, {each["name"]: int(each["addr"]) for each in frame.get("locals") or []})
-    del thread.native[12:]
+    del thread.native[_MOST_NATIVE_FRAMES:]
     return thread

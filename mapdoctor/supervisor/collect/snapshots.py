@@ -1,4 +1,4 @@
-"""A close look at one process: its threads' waits, joined with their Python stacks."""
+"""A snapshot of one process: its threads' waits, joined with their Python stacks."""
 
 import ast
 import contextlib
@@ -12,20 +12,24 @@ from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.run import Process
 from mapdoctor.supervisor.collect import fallback, procfs
 from mapdoctor.supervisor.collect.pyspy import PySpy, PythonThread
-from mapdoctor.wire import kernel
+from mapdoctor.wire import debug, kernel
 from mapdoctor.wire.mailbox import Mailbox
 
 _WAKERS = ("SIGALRM", "SIGVTALRM", "SIGPROF", "SIGCHLD", "SIGIO", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGTERM")
 _THREAD_STACK_BYTES = 1 << 24
 _MOST_THREADS = 300
+_MOST_CONNECTIONS = 8
+_MOST_CHILDREN = 4
+_MOST_FILE_LOCKS = 3
+_SECONDS_BETWEEN_PASSES = 0.02
 
 
-def take_look(process: Process, spy: PySpy, mailbox: Mailbox) -> ProcessSnapshot | None:
+def take_snapshot(process: Process, spy: PySpy, mailbox: Mailbox) -> ProcessSnapshot | None:
     pid = process.pid
     before = procfs.thread_states(pid)
     python_threads = spy.dump(pid)
     if spy.problem:
-        time.sleep(0.02)  # py-spy would have taken that long
+        time.sleep(_SECONDS_BETWEEN_PASSES)  # py-spy would have taken that long
     states = procfs.thread_states(pid)  # before any signal, which would wake a thread
     code = procfs.code_ranges(pid) if any(state.in_futex for state in states) else []
     same_threads = [state.tid for state in before] == [state.tid for state in states]
@@ -48,11 +52,11 @@ def take_look(process: Process, spy: PySpy, mailbox: Mailbox) -> ProcessSnapshot
 
     caught = kernel.caught_signals(pid)
     snapshot.wakers = [name for name in _WAKERS if getattr(signal, name) in caught]
-    with contextlib.suppress(psutil.Error):
+    with debug.ignoring(f"reading the connections and children of process {pid}", psutil.Error):
         _add_surroundings(snapshot, psutil.Process(pid))
     snapshot.file_locks = _wanted_file_locks(snapshot, spy)
     _add_native_frames(snapshot, spy)
-    if len(snapshot.threads) > _MOST_THREADS:  # those that tell most first
+    if len(snapshot.threads) > _MOST_THREADS:  # keep those with a Python stack, and then those in a timed wait
         snapshot.threads.sort(key=lambda thread: (not thread.stack, bool(thread.wait and not thread.wait.timed)))
         del snapshot.threads[_MOST_THREADS:]
     return snapshot
@@ -88,12 +92,12 @@ def _add_surroundings(snapshot: ProcessSnapshot, process: psutil.Process) -> Non
             for each in connections("inet")
             if each.raddr
         }
-        snapshot.connections = sorted(set(peers.values()))[:8]
+        snapshot.connections = sorted(set(peers.values()))[:_MOST_CONNECTIONS]
         for thread in snapshot.threads:
             if thread.wait and thread.wait.target and thread.wait.target in peers:
                 thread.wait.target = f"socket to {peers[thread.wait.target]}"
     if any("subprocess.py" in frame.file for thread in snapshot.threads for frame in thread.stack) or "child" in calls:
-        snapshot.children = [_doing(child) for child in process.children()[:4]]
+        snapshot.children = [_doing(child) for child in process.children()[:_MOST_CHILDREN]]
 
 
 def _doing(child: psutil.Process) -> str:
@@ -116,7 +120,10 @@ def _wanted_file_locks(snapshot: ProcessSnapshot, spy: PySpy) -> list[tuple[str,
             with contextlib.suppress(ValueError, SyntaxError, KeyError):
                 wanted += [str(ast.literal_eval(variables["lock_filename"]))] if "/filelock/" in frame.file else []
     holders = dict(procfs.file_lock_holders())
-    wanted = wanted or [file for file in holders if file.endswith(".lock") and holders[file] != snapshot.pid][:3]
+    wanted = (
+        wanted
+        or [file for file in holders if file.endswith(".lock") and holders[file] != snapshot.pid][:_MOST_FILE_LOCKS]
+    )
     return [(file, _holder(holders.get(file))) for file in dict.fromkeys(wanted)]
 
 
@@ -126,7 +133,7 @@ def _open_files_locked_by_others(snapshot: ProcessSnapshot) -> list[tuple[str, s
         if any(thread.stack and thread.wait and thread.wait.call == "sleep" for thread in snapshot.threads):
             opened = {each.path for each in psutil.Process(snapshot.pid).open_files()}
             held = [(file, pid) for file, pid in procfs.file_lock_holders() if file in opened and pid != snapshot.pid]
-            return [(file, _holder(pid)) for file, pid in dict.fromkeys(held)][:3]
+            return [(file, _holder(pid)) for file, pid in dict.fromkeys(held)][:_MOST_FILE_LOCKS]
     return []
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from mapdoctor.record.observations import SourceFunction, SourceLine
 from mapdoctor.record.roles import is_user_file
+from mapdoctor.wire import debug
 from mapdoctor.wire.frames import Frame
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -106,7 +107,9 @@ class Sources:
         """Read once, at first mention, so that later edits do not shift its lines."""
         if path not in self._files:
             text = ""
-            with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(path) as file:
+            # Cython sources and frozen modules have no file, which is not worth a line in the log.
+            unreadable = debug.ignoring("reading a source file", OSError, SyntaxError, ValueError)
+            with unreadable, contextlib.suppress(FileNotFoundError), tokenize.open(path) as file:
                 text = file.read(_LARGEST_FILE)
             self._files[path] = _File(text)
         return self._files[path]

@@ -27,6 +27,7 @@ _KINDS = {
     "save_to_disk": OperationKind.SAVE,
     "download_and_prepare": OperationKind.BUILD,
 }
+_WORKER_START_SECONDS = 30  # a child that is not in a pool's loop by then is no worker
 # A stream has a shard loop too, but its variables give no row.
 _COUNTING_LOOPS = ("_map_single", "_save_to_disk_single", "_prepare_split_single")
 
@@ -153,7 +154,7 @@ class Unhooked:
         for pid, threads in dumps.items():
             if pid in workers and pid not in self._known:
                 yield from self._introduce(pid, threads, parent)
-            if threads and (pid in workers or time.monotonic() - _started_at(pid) > 30):
+            if threads and (pid in workers or time.monotonic() - _started_at(pid) > _WORKER_START_SECONDS):
                 self._known[pid] = pid in workers
         if self._operation:
             for pid, threads in {self.pid: parent, **workers}.items():

@@ -1,0 +1,246 @@
+"""The processes, operations and tasks of a run. Each folds in the events that are about it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from mapdoctor.record import observations as seen
+from mapdoctor.wire import events
+from mapdoctor.wire.enums import Action, OperationKind
+from mapdoctor.wire.frames import Frame
+
+Stack = tuple[Frame, ...]
+Samples = dict[Stack, float]  # seconds
+MOST_BEATS = 200
+MOST_SLOW_CALLS = 24
+_MAX_SNAPSHOTS = 6
+_MAX_BARRIER_SNAPSHOTS = 100
+_BARRIER_DEPTH = 3  # innermost frames, among which a wait in torch.distributed shows
+
+
+@dataclass(eq=False)
+class Process:
+    pid: int
+    parent: int | None = None
+    python: bool = True
+    rank: int | None = None
+    checked_in: events.CheckedIn | None = None
+    spawned: events.Spawned | None = None
+    forked: events.Forked | None = None
+    exited: events.Exited | None = None
+    gone: seen.ProcessGone | None = None
+    snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)
+    barrier_snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)  # waiting for other ranks
+
+    @property
+    def alive(self) -> bool:
+        return not (self.exited or self.gone)
+
+    @property
+    def hooked(self) -> bool:
+        return self.checked_in is not None and self.checked_in.hooked
+
+    def add_snapshot(self, snapshot: seen.ProcessSnapshot) -> None:
+        self.snapshots = _with_latest(self.snapshots, snapshot)
+        innermost = (frame for thread in snapshot.threads for frame in thread.stack[-_BARRIER_DEPTH:])
+        if any(frame.file.endswith("/distributed_c10d.py") for frame in innermost):
+            self.barrier_snapshots = _with_latest(self.barrier_snapshots, snapshot, _MAX_BARRIER_SNAPSHOTS)
+
+
+@dataclass(eq=False)
+class Task:
+    started: events.TaskStarted
+    process: Process
+    worker: int  # its number in reports: under stock datasets, the shard's
+    beats: list[seen.Beat] = field(default_factory=list)  # thinned evenly; the last is the latest
+    ended: events.TaskEnded | None = None
+    costs: events.Costs | None = None
+    slow_calls: list[seen.SlowCall] = field(default_factory=list)  # slowest first
+    snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)
+    samples: Samples = field(default_factory=lambda: defaultdict(float))
+    samples_by_row: dict[int, Samples] = field(default_factory=dict)
+    latest_stack: list[Frame] = field(default_factory=list)  # the commonest of the last burst of samples
+    discarded: bool = False  # the engine threw its work away, so its exception or death does not count
+
+    @property
+    def last(self) -> seen.Beat | None:
+        return self.beats[-1] if self.beats else None
+
+    @property
+    def progress(self) -> events.Progress:
+        return self.ended.progress if self.ended else self.last.progress if self.last else events.Progress()
+
+    @property
+    def until(self) -> float:
+        """When it ended, or was last seen."""
+        return max(self.started.t, (self.ended or self.last or self.started).t)
+
+    @property
+    def seconds(self) -> float:
+        return self.until - self.started.t
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ended is not None and self.ended.failure is None
+
+    @property
+    def running(self) -> bool:
+        return self.ended is None and self.process.alive
+
+    def apply(self, event: events.Event) -> None:
+        match event:
+            case seen.Beat() if not self.beats or event.t > self.beats[-1].t:
+                beats = self.beats
+                # The latest beat is kept only until the next, unless it lies far enough from the one before it.
+                if len(beats) > 1 and beats[-1].t - beats[-2].t < (event.t - self.started.t) / MOST_BEATS:
+                    beats.pop()
+                beats.append(event)
+                if len(beats) > MOST_BEATS:
+                    del beats[1:-1:2]
+            case events.TaskEnded():
+                self.ended = event
+                # The end is heard of late, so the last snapshots may show what the process did after it.
+                self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.t <= event.t]
+            case events.Costs():
+                self.costs = event
+            case seen.SlowCall():
+                self.slow_calls = sorted([*self.slow_calls, event], key=lambda call: -call.seconds)[:MOST_SLOW_CALLS]
+            case seen.Profile() if event.stacks:
+                self.latest_stack = max(event.stacks, key=lambda sample: sample[1])[0]
+                for stack, seconds in event.stacks:
+                    self.samples[tuple(stack)] += seconds
+                    if event.row is not None:
+                        self.samples_by_row.setdefault(event.row, defaultdict(float))[tuple(stack)] += seconds
+
+
+@dataclass(eq=False)
+class Operation:
+    started: events.OperationStarted
+    process: Process
+    number: int  # its place in the run, from 1
+    stages: dict[str, events.Stage] = field(default_factory=dict)
+    ended: events.OperationEnded | None = None
+    sizes: events.Sizes | None = None
+    captured: events.Captured | None = None
+    fingerprinted: events.Fingerprinted | None = None
+    idle_period: seen.IdlePeriod | None = None
+    tasks: list[Task] = field(default_factory=list)
+    workers: list[Process] = field(default_factory=list)  # every pool worker, with or without a task
+    snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)  # of the parent
+    rebalanced: list[events.Rebalanced] = field(default_factory=list)
+    origins: dict[int, seen.Origin] = field(default_factory=dict)
+    repeat: int = 1  # how many operations its line had begun by then
+    paused: float = 0.0
+    until: float = 0.0  # when it ended, or was last seen
+
+    @property
+    def id(self) -> str:
+        return self.started.op
+
+    @property
+    def kind(self) -> OperationKind:
+        return OperationKind(self.started.kind)
+
+    @property
+    def site(self) -> Frame | None:
+        """The user's line that called it."""
+        return self.started.callers[-1] if self.started.callers else None
+
+    @property
+    def name(self) -> str:
+        started = self.started
+        return f"{self.kind.label}({started.function})" if started.function else self.kind.label
+
+    @property
+    def split(self) -> str | None:
+        return self.started.key or self.started.split
+
+    @property
+    def seconds(self) -> float:
+        return max(0.0, self.until - self.started.t)
+
+    @property
+    def inferred(self) -> bool:
+        """Known from stacks alone, so its totals are estimates."""
+        return not self.process.hooked
+
+    @property
+    def pooled(self) -> bool:
+        return bool(self.workers) or any(task.process is not self.process for task in self.tasks)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ended is not None and self.ended.failure is None
+
+    @property
+    def running(self) -> bool:
+        return self.ended is None and self.process.alive
+
+    def actions(self, *names: str) -> list[events.Rebalanced]:
+        return [each for each in self.rebalanced if each.action in names]
+
+    def apply(self, event: events.Event) -> None:
+        if not self.ended and not isinstance(event, seen.Origin):
+            self.until = max(self.until, event.t)
+        match event:
+            case events.Stage():
+                self.stages[event.name] = event
+            case events.OperationEnded():
+                self.ended = event
+                self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.t <= event.t]
+            case events.Sizes() if len(event.edges) == len(event.cumulative) > 1:
+                self.sizes = event
+            case events.Captured():
+                self.captured = event
+            case events.Fingerprinted():
+                self.fingerprinted = event
+            case events.Rebalanced():
+                self.rebalanced.append(event)
+                if event.action == Action.DISCARDED:
+                    self._discard_latest_task(event.pid)
+            case seen.IdlePeriod():
+                self.idle_period = event
+            case seen.Paused():
+                self.paused += event.seconds
+            case seen.Origin():
+                self.origins[event.row] = event
+
+    def _discard_latest_task(self, pid: int | None) -> None:
+        for task in reversed(self.tasks):
+            if task.started.pid == pid:
+                task.discarded = True
+                return
+
+    def add_task(self, started: events.TaskStarted, process: Process) -> Task:
+        self.tasks.append(Task(started, process, self._worker_number(started)))
+        return self.tasks[-1]
+
+    def _worker_number(self, started: events.TaskStarted) -> int:
+        numbers = {task.started.pid: task.worker for task in self.tasks}
+        if started.pid in numbers:
+            return numbers[started.pid]
+        taken = set(numbers.values())
+        return started.shard if started.shard not in taken else max(max(taken) + 1, self.started.num_proc or 0)
+
+    def add_snapshot(self, process: Process, snapshot: seen.ProcessSnapshot) -> None:
+        if self.process is process and _adds_to(self.snapshots, snapshot, self.idle_period):
+            self.snapshots = _with_latest(self.snapshots, snapshot)
+        for task in self.tasks:
+            if task.process is process and not task.ended and _adds_to(task.snapshots, snapshot, task.last):
+                task.snapshots = _with_latest(task.snapshots, snapshot)
+
+
+def _with_latest(
+    earlier: list[seen.ProcessSnapshot], snapshot: seen.ProcessSnapshot, most: int = _MAX_SNAPSHOTS
+) -> list[seen.ProcessSnapshot]:
+    return [*earlier, snapshot][-most:]
+
+
+def _adds_to(
+    earlier: list[seen.ProcessSnapshot], snapshot: seen.ProcessSnapshot, stall: seen.Beat | seen.IdlePeriod | None
+) -> bool:
+    """A dying process shows neither stacks nor waits. Its snapshot must not replace one that explains the stall."""
+    if any(thread.stack or (thread.wait and thread.tid == snapshot.pid) for thread in snapshot.threads):
+        return True
+    seen_in_stall = stall and earlier and earlier[-1].t >= stall.quiet_since
+    is_explained = seen_in_stall and any(thread.stack for thread in earlier[-1].threads)
+    return bool(snapshot.threads) and not is_explained
