@@ -1,7 +1,6 @@
 import contextlib
 import os
 import pty
-import re
 import select
 import signal
 import socket
@@ -13,117 +12,14 @@ from dataclasses import replace
 import day_long as synthetic
 import pytest
 from jobs import MAPDOCTOR, wait_until
-from rich.cells import cell_len
+from screens import crowded, row_of, skewed
 
-from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record import folder as folders
-from mapdoctor.record import observations as seen
-from mapdoctor.reports.live import frame
-from mapdoctor.reports.verdict import Verdict
 from mapdoctor.wire import codec, events
-from mapdoctor.wire.frames import Frame
 
 TOP = [*MAPDOCTOR, "top"]
 DEADLINE = 60
 LEAVE_SCREEN = "\x1b[?1049l"
-
-
-def skewed(**opening):
-    """After 10 s, three workers are done and the fourth, whose rows are ten times as large, has done a tenth."""
-    yield from synthetic.opening(**opening)
-    yield from synthetic.operation([100, 100, 100, 1000])
-    for worker in range(3):
-        yield events.TaskEnded(f"a{worker}", synthetic.progress(1000, 10), t=10)
-    yield synthetic.beat(3, 5, 50)
-    yield synthetic.beat(3, 10, 100)
-    yield seen.Profile("a3", [(synthetic.stack_at(12), 1.0)], t=10)
-
-
-def crowded(stuck=77):
-    yield from synthetic.opening()
-    yield from synthetic.operation([100] * 128, rows=5_000_000)
-    for worker in range(128):
-        yield synthetic.beat(worker, 600, 1_000_000 + worker, rows=5_000_000, quiet=60 * (worker == stuck))
-        yield seen.Profile(f"a{worker}", [(synthetic.stack_at(12), 1.0)], t=600)
-
-
-def hang(run, pid, headline="a worker waits for a lock"):
-    where, evidence = Frame(synthetic.SCRIPT, 12, "tokenize"), ["some evidence " * 12] * 3
-    found = Finding("deadlock", "error", "proved", headline, where, evidence, "release it")
-    return replace(found, operations=list(run.operations.values()), hang=True, pids=[pid])
-
-
-def screen(runs, findings=(), width=80, height=24):
-    return frame(Verdict(runs, list(findings)), width, height).plain
-
-
-def row_of(label, text):
-    (row,) = (line.split() for line in text.splitlines() if re.match(rf" *{label} +[\d.]+[kM]?-", line))
-    return [cell for cell in row if not set(cell) <= set("━─")]
-
-
-def test_a_worker_has_all_its_figures_in_80_columns():
-    row = row_of(3, screen([synthetic.folded(skewed())]))
-    assert row == ["3", "3000-3999", "10%", "10%", "10", "90s", "function", "100%", "200MB", "tokenize:12"]
-
-
-def test_time_left_goes_by_the_slowest_worker():
-    text = screen([synthetic.folded(skewed())])
-    assert "77%  3,100 of 4,000" in text  # from which a progress bar would promise 3 s
-    assert "30%  400 kB of 1.3 MB" in text
-    assert "about 90 s left" in text
-
-
-def test_of_128_workers_the_stuck_one_comes_first_and_none_is_lost():
-    run = synthetic.folded(crowded())
-    text = screen([run], [hang(run, 1077)])
-    listed = re.findall(r"^ *(\d+) +[\d.]+M?-", text, re.M)
-    assert listed[:3] == ["77", "0", "1"]
-    assert row_of(77, text)[-5:] == ["stuck", "60s", "100%", "200MB", "tokenize:12"]
-    assert f"not listed: {128 - len(listed)} working" in text
-    assert (text.count("▂"), text.count("!")) == (127, 1)
-    assert "fix: release it" in text
-    assert "about" not in text
-
-
-@pytest.mark.parametrize(("width", "height"), [(80, 24), (200, 60), (60, 15), (20, 5), (1, 1)])
-def test_it_fits_the_screen(width, height):
-    run = synthetic.folded(crowded())
-    lines = screen([run], [hang(run, 1077, "漢字 " * 40)] * 30, width, height).split("\n")
-    assert len(lines) <= height
-    assert max(map(cell_len, lines)) <= width
-    assert height < 15 or any("error[deadlock]" in line for line in lines)
-
-
-def test_a_quiet_worker_is_not_called_stuck_without_a_finding():
-    text = screen([synthetic.folded(crowded())])
-    assert "quiet" in row_of(77, text)
-    assert "stuck" not in text
-
-
-def test_ranks_are_told_apart():
-    text = screen([synthetic.folded(skewed(host=f"node-{rank}", rank=rank)) for rank in range(2)])
-    assert "on 2 nodes" in text
-    assert "6,200 of 8,000" in text
-    assert row_of("r0/3", text)[1:] == row_of("r1/3", text)[1:]
-
-
-def test_every_moment_of_a_record_can_be_shown():
-    record = list(skewed())
-    for length in range(1, len(record)):
-        assert screen([synthetic.folded(record[:length])]).startswith("mapdoctor  job.py")
-
-
-def test_users_text_stays_text():
-    hostile = "[red]x[/red]\x1b]0;title\x07\x9b2J\r"
-    header, *rest = skewed()
-    run = synthetic.folded(
-        [replace(header, program=hostile), *rest, seen.SourceFunction(synthetic.SCRIPT, 12, [hostile])]
-    )
-    run.operations["a"].started.function = hostile
-    text = screen([run], [hang(run, 1003, hostile)], width=200)
-    assert text.count("[red]x[/red]") == 4
-    assert all(line.isprintable() for line in text.split("\n"))
 
 
 def write_live(folder, record):
@@ -192,7 +88,7 @@ def test_leaving_puts_the_terminal_back(terminal, way, status):
 
 
 def test_it_follows_the_record_and_ends_with_the_job(terminal, tmp_path):
-    writer = folders.Writer(tmp_path)
+    writer = folders.RecordWriter(tmp_path)
     writer.set_latest([synthetic.beat(3, 50, 500)])
     terminal.wait_for("about 50 s left")
     writer.add(events.TaskEnded("a3", synthetic.progress(1000, 100), t=100))

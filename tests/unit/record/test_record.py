@@ -1,6 +1,7 @@
 """Records open whole, or as far as they are good. `formats/` holds a real record of each released format."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from random import Random
@@ -96,7 +97,10 @@ def test_lost_lines_and_absurd_values_give_a_report(tmp_path_factory, seed):
 
 def test_a_second_run_into_one_folder_keeps_the_first(tmp_path):
     shutil.copytree(FORMATS / "record-1", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "debug.log").write_text("first")
+    os.utime(tmp_path / "debug.log", (0, 0))
     assert run_folder.claim(str(tmp_path)) == tmp_path
+    assert [path.parent.parent.name for path in tmp_path.rglob("debug.log")] == ["earlier"]
     assert [path.read_bytes() for path in tmp_path.glob("earlier/*/record.jsonl")] == [SAMPLE]
     beside = run_folder.claim(str(tmp_path))  # while the second is still going
     assert beside.parent == tmp_path and beside.name.startswith("node-")

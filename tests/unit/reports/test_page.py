@@ -1,12 +1,10 @@
-import os
 import random
 import re
-import shutil
 from dataclasses import replace
-from html.parser import HTMLParser
 
 import day_long as synthetic
 import pytest
+from pages import UNDRAWN, Page
 
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record import observations as seen
@@ -16,30 +14,7 @@ from mapdoctor.wire import events
 from mapdoctor.wire.frames import Frame
 
 MEGABYTE = 1_000_000
-UNDRAWN = "could not be drawn"
 CHARTS = ["Timeline", "Throughput", "Row size", "Where the time went", "Time per line", "Stacks"]
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.elements, self.texts = [], []
-        self.feed(re.sub(r"<style>.*?</style>", "", html, count=1, flags=re.S))
-        self.text = "".join(self.texts)
-
-    def handle_starttag(self, name, attributes):
-        self.elements.append((name, dict(attributes)))
-
-    def handle_data(self, text):
-        self.texts.append(text)
-
-    def find(self, name, kind=None):
-        return [each for tag, each in self.elements if tag == name and kind in (None, each.get("class"))]
-
-    def stretches(self, kind):
-        """The (left, right) of the timeline's boxes of one kind, in thousandths of the operation's time."""
-        boxes = re.findall(r"M([\d.]+) [\d.]+h([\d.]+)", "".join(path["d"] for path in self.find("path", kind)))
-        return [(round(float(left)), round(float(left) + float(width))) for left, width in boxes]
 
 
 def page_of(*records, findings=lambda operations: []):
@@ -199,40 +174,3 @@ def test_a_part_that_fails_leaves_the_rest(monkeypatch):
 def test_undecodable_names_can_be_written():
     page = page_of([*synthetic.opening(), *hung_map(thread="caf\udce9\x1b[2J")])
     assert rb"caf\udce9\x1b[2J" in page.text.encode()
-
-
-MARKUP = {place: f"</title></svg>'><img src=x onerror=alert(1)><b id={place}>" for place in ("column", "thread", "row")}
-HOSTILE_JOB = f"""
-    import threading
-
-    from datasets import Dataset
-
-    def wait():
-        threading.Event().wait()
-
-    def label(row):
-        if len(row[{MARKUP["column"]!r}]) > 100:
-            threading.Thread(target=wait, name={MARKUP["thread"]!r}, daemon=True).start()
-            while True: pass  # </code><script>document.body.remove()</script>
-
-    rows = [{MARKUP["row"]!r} * 1000] + ["short"] * 199
-    Dataset.from_dict({{{MARKUP["column"]!r}: rows}}).map(label, num_proc=2)
-"""
-
-
-def test_markup_in_a_column_a_thread_and_a_row_stays_text_in_chromium(jobs):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        pytest.skip("chromium is not on PATH")
-    job = jobs.run("--show-data", "--on-hang", "abort", "--stall-after", "2", jobs.script(HOSTILE_JOB)).wait()
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={jobs.folder / 'profile'}"]
-    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-
-    page = Page(jobs.start(chromium, *flags, "--dump-dom", (job.out / "report.html").as_uri()).wait().stdout)
-
-    for place in MARKUP:
-        assert f"<img src=x onerror=alert(1)><b id={place}>" in page.text
-    assert "<script>document.body.remove()</script>" in page.text
-    assert not any(name in ("img", "script") or "id" in attributes for name, attributes in page.elements)
-    assert page.find("footer") and UNDRAWN not in page.text
