@@ -116,7 +116,10 @@ def launch(command: list[str], program: str, options: Options) -> int:
 
 
 def _fill_closed_streams() -> None:
-    """Otherwise our own pipes would take their numbers. The fillers close on exec, so the job finds them closed."""
+    """Open /dev/null in place of a closed stdin, stdout or stderr, or our own pipes would take its number.
+
+    These descriptors close on exec, so the job still finds the stream closed.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
@@ -153,7 +156,7 @@ def _reap() -> dict[int, int]:
 
 
 def _die_by(number: int) -> None:
-    """End by the job's signal, so that the caller sees what it would have seen. PID 1 cannot, and returns."""
+    """End by the job's signal, so that the caller sees what it would have seen. For PID 1 this returns."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError, ValueError):
         signal.signal(number, signal.SIG_DFL)

@@ -30,8 +30,8 @@ from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.wire.errors import MapdoctorError
 
 _INTERVAL = 0.5
-_FIRST_PEEK, _LATER_PEEKS = 0.4, 0.03  # seconds of each frame that go to reading stacks
-_REST = 4  # times as long as a frame took, so that a large job does not lose a core to its viewer
+_FIRST_READ_SECONDS, _LATER_READ_SECONDS = 0.4, 0.03  # of each frame, for reading stacks
+_PAUSE_RATIO = 4  # the pause, as a multiple of a frame's time, so that `top` does not take a core from a large job
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ class _Job:
         self._readers = {self.folder: folders.RecordReader(self.folder)}
         self._settled: Settled = {}
         self._spy = PySpy()
-        self._peeked: dict[Task, float] = {}
+        self._last_read: dict[Task, float] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -74,21 +74,21 @@ class _Job:
         self.live = any(map(folders.is_live, runs, self._readers))
         self.verdict = Verdict(runs, diagnose(runs, self._settled))
         if self.live:
-            self._peek()
+            self._read_stacks()
 
-    def _peek(self) -> None:
+    def _read_stacks(self) -> None:
         """The supervisor samples seldom, to spare the job. While someone watches, the listed workers are read in turn.
 
         Nothing is paused. Where py-spy may not read them, the record's last samples stand.
         """
         host, began = socket.gethostname(), time.monotonic()
-        budget = _LATER_PEEKS if self._peeked else _FIRST_PEEK
+        budget = _LATER_READ_SECONDS if self._last_read else _FIRST_READ_SECONDS
         listed = most_urgent(self.verdict)[: shutil.get_terminal_size().lines]
         local = [(run, task) for run, task in listed if run.header.host == host]
-        for run, task in sorted(local, key=lambda pair: self._peeked.get(pair[1], 0.0)):
+        for run, task in sorted(local, key=lambda pair: self._last_read.get(pair[1], 0.0)):
             if self._spy.problem or time.monotonic() - began > budget:
                 break
-            self._peeked[task] = time.monotonic()
+            self._last_read[task] = time.monotonic()
             for thread in self._spy.dump(task.started.pid) if _belongs(task.started.pid, run) else ():
                 if user_frame(stack := task_frames(run.file_owners.labelled(thread.stack))):
                     task.latest_stack = stack
@@ -109,7 +109,7 @@ def _follow(job: _Job, console: Console) -> bool:
         began = time.monotonic()
         while job.live:
             screen.update(frame(job.verdict, console.width, console.height, hint=hint), refresh=True)
-            if _wants_out(keyboard, max(_INTERVAL, _REST * min(2.0, time.monotonic() - began))):
+            if _wants_out(keyboard, max(_INTERVAL, _PAUSE_RATIO * min(2.0, time.monotonic() - began))):
                 return False
             began = time.monotonic()
             job.refresh()

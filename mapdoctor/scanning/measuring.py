@@ -76,7 +76,7 @@ def summarise(
     largest = tuple(Row(row, int(sizes[row]), arrow_sizes.largest_column(cells(row), 0)) for row in largest_rows(sizes))
     shards = _shards(sizes, min(workers, len(sizes)))
     total = sum(shard.bytes for shard in shards)
-    # No schedule ends before its largest row does.
+    # However the rows are shared out, the map takes at least as long as its largest row.
     best = max(total / len(shards), largest[0].bytes)
     speedup = max(shard.bytes for shard in shards) / best if best else 1.0
     median, percentile_99 = (int(value) for value in np.percentile(sizes, [50, 99]))

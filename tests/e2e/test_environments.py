@@ -68,3 +68,10 @@ def test_attach_without_permission_gives_one_remedy(jobs):
     target = jobs.python("job.py").wait_for("ready")
     attach = jobs.start(*AS_USER, *MAPDOCTOR, "attach", target.pid).wait()
     assert attach.status == 2 and "no permission" in attach.stderr and attach.stderr.count("fix: ") == 1
+
+
+@pytest.mark.core
+def test_the_line_at_fault_is_the_users_wherever_the_code_lies(jobs):
+    job = jobs.run(jobs.script(scripts.program("own_datasets_folder"))).wait()
+    (finding,) = job.findings
+    assert finding["where"] == {"file": str(jobs.folder / "src/datasets/dedup.py"), "line": 4, "function": "keep"}

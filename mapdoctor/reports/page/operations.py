@@ -28,7 +28,7 @@ _DETAIL_BYTES = 2_500_000  # no more rows get charts once they have taken this m
 class _Row:
     members: list[tuple[Run, Operation]]  # the one to draw comes first
     findings: list[Finding]  # of the one to draw
-    urgency: tuple[int, bool, float]  # the least is the most worth showing
+    urgency: tuple[int, bool, float]  # the lowest value is shown first
 
     @property
     def seconds(self) -> float:
@@ -154,7 +154,7 @@ def _detail(row: _Row) -> Html:
     blamed = [finding.where for finding in row.findings if finding.where and finding.severity != "note"]
     parts = join(
         guarded(timeline, run, operation, stuck),
-        stacked if hangs else None,  # for a hang, they say more than any chart
+        stacked if hangs else None,  # for a hang, the stacks matter more than any chart
         guarded(throughput, operation),
         guarded(row_sizes, operation),
         guarded(breakdown, operation) if _is_timed(run) else None,

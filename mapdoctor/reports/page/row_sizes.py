@@ -27,7 +27,7 @@ def row_sizes(operation: Operation) -> Html | None:
     scale = plot.Scale(0, sizes.edges[-1])
     bars = list(_bars(sizes))
     means = sorted([mean for _, mean in bars] or [0.0])
-    # Rows are singled out only where they tower over the bars, and not where a whole stretch is large.
+    # A row is marked only if it is far larger than the bars, and not where all its neighbours are large too.
     high = max(1.0, means[int(0.9 * (len(means) - 1))])
     peaks = [peak for peak in sizes.peaks if peak.bytes > _PEAK_FROM * high]
     largest = max([high, means[-1], *(peak.bytes for peak in peaks)])

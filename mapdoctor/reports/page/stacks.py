@@ -17,6 +17,8 @@ from mapdoctor.wire.frames import Frame
 _MOST_GROUPS = 8
 _MOST_SAMPLED = 3
 _MOST_FRAMES = 60
+_LEAST_SHARE = 0.05  # of the samples, for a stack to be shown
+_COMMON_SHARE = 0.8  # of a group's samples, for a frame to be shown
 _PACKAGE = re.compile(r".*/(?:(?:site|dist)-packages|python3\.\d+t?|src)/(.+)")
 
 Labelled = tuple[str, Sequence[Frame]]
@@ -89,7 +91,7 @@ def _at_fork(operation: Operation) -> Iterator[Labelled]:
 
 
 def _sampled(operation: Operation) -> Iterator[Labelled]:
-    """Samples on the same lines of the user's count as one stack, which ends where they part."""
+    """Samples with the same lines of the user's code count as one stack, which ends where they differ."""
     groups: dict[object, list[tuple[Task, list[Frame], float]]] = defaultdict(list)
     for task in operation.tasks:
         for sample, seconds in task.samples.items():
@@ -98,18 +100,21 @@ def _sampled(operation: Operation) -> Iterator[Labelled]:
     spent = {key: sum(seconds for _, _, seconds in group) for key, group in groups.items()}
     total = sum(spent.values())
     for key in sorted(spent, key=lambda key: -spent[key])[:_MOST_SAMPLED]:
-        if spent[key] > total / 20:
+        if spent[key] > total * _LEAST_SHARE:
             tasks, members, weights = zip(*groups[key])
-            yield f"{_who(operation, tasks)}: {units.share(spent[key], total)} of the samples", _trunk(members, weights)
+            yield (
+                f"{_who(operation, tasks)}: {units.share(spent[key], total)} of the samples",
+                _common_stack(members, weights),
+            )
 
 
-def _trunk(members: Sequence[list[Frame]], weights: Sequence[float]) -> list[Frame]:
-    """The heaviest stack, as deep as most of the weight follows it, and at least down to the user's code."""
+def _common_stack(members: Sequence[list[Frame]], weights: Sequence[float]) -> list[Frame]:
+    """The most sampled stack, cut where most samples no longer share it, but never before the user's code."""
     heaviest = members[weights.index(max(weights))]
     depth = next((index + 1 for index, frame in enumerate(heaviest) if is_user_file(frame.file)), len(heaviest))
     while depth < len(heaviest):
         following = (weight for stack, weight in zip(members, weights) if heaviest[depth] in stack)
-        if sum(following) < 0.8 * sum(weights):
+        if sum(following) < _COMMON_SHARE * sum(weights):
             break
         depth += 1
     return heaviest[:depth]

@@ -47,7 +47,7 @@ def _rates(operation: Operation, steps: int, amount: Callable[[Task, int], float
         had, calls = 0.0, 0
         points = [(beat.t, beat.quiet_since, beat.progress) for beat in task.beats]
         for now, moment, progress in [*points, (task.until, task.until, task.progress)]:
-            # One call took all the time since the last gain. Many calls ran after the last beat that saw none.
+            # A single call has run since the last progress. Several calls are taken to have run since the last beat.
             since = seen if progress.calls > calls + 1 and seen < moment else gained
             has, seen = amount(task, progress.done), now
             if has > had and moment > since:

@@ -199,7 +199,7 @@ class _Drawing:
 
 
 def _stalls(task: Task, least: float, stuck: bool) -> list[Stall]:
-    """Spells without progress. Beats are thinned, so slow calls fill in the ones that they miss."""
+    """Periods without progress. The record keeps only some beats, so slow calls supply the other periods."""
     found = [
         Stall(call.t - call.seconds, call.t, _rows(call.row, call.rows))
         for call in task.slow_calls

@@ -9,10 +9,11 @@ import time
 
 from mapdoctor.supervisor.collect import procfs
 from mapdoctor.supervisor.collect.pyspy import PythonThread
-from mapdoctor.wire import kernel
+from mapdoctor.wire import debug, kernel
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.mailbox import STACK_SIGNAL, Mailbox
 
+_POLLS, _POLL_SECONDS = 40, 0.025  # while the process writes its stacks
 _THREAD = re.compile(r"(?:[Tt]hread (0x\w+).*|Stack )\(most recent call first\):")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
@@ -28,12 +29,12 @@ def ask_for_stacks(mailbox: Mailbox, pid: int, descriptor: int | None) -> list[P
         or procfs.descriptor_target(pid, descriptor) not in (os.path.realpath(path), "")
     ):
         return []
-    with contextlib.suppress(OSError):
+    with debug.ignoring(f"asking process {pid} for its stacks", OSError):
         os.truncate(path, 0)
         os.kill(pid, STACK_SIGNAL)
         size = 0
-        for _ in range(40):
-            time.sleep(0.025)
+        for _ in range(_POLLS):
+            time.sleep(_POLL_SECONDS)
             size, before = os.path.getsize(path), size
             if size and size == before:
                 break

@@ -43,7 +43,9 @@ def _find_in_data_files(origin: Origin, layout: Layout, position: int) -> None:
     files = layout.data_files
     if len(files) == 1:
         origin.data_file, origin.data_position = files[0], position
-    with debug.ignoring("finding a row in its data file", OSError, KeyError):
+    with debug.ignoring("finding a row in its data file", OSError):
+        if any(os.path.splitext(file)[1] not in _HEADER_LINES for file in files):
+            return
         if sum(map(os.path.getsize, files)) > _MOST_BYTES_COUNTED:
             return
         total, found = 0, None

@@ -10,6 +10,7 @@ import psutil
 
 from mapdoctor.record.observations import ProcessSeen
 from mapdoctor.supervisor.collect import procfs
+from mapdoctor.wire import debug
 
 
 class Usage(NamedTuple):
@@ -87,8 +88,9 @@ class Tree:
         return 0
 
     def send(self, pid: int, number: int) -> None:
-        with contextlib.suppress(KeyError, psutil.Error):
+        with debug.ignoring(f"sending signal {number} to process {pid}", KeyError, psutil.Error):
             self._handles[pid].send_signal(number)
+            debug.log(f"sent signal {number} to process {pid}")
 
 
 def _is_alive(handle: psutil.Process) -> bool:
