@@ -10,6 +10,7 @@ from mapdoctor.wire.options import Options
 PARENT = 100
 CALL, DEFINITION, LINE = (Frame("/job.py", line, name) for line, name in [(30, "<module>"), (9, "work"), (10, "work")])
 SHARD_LOOP = Frame("/site-packages/datasets/arrow_dataset.py", 1, "_map_single")
+HOLDER = Frame("/job.py", 3, "refresh")
 FOREVER = seen.Wait("futex", timed=False, private=True, address=64)
 
 
@@ -68,7 +69,20 @@ class Map:
         return self.add(seen.SourceFunction(DEFINITION.file, DEFINITION.line, list(lines), t=0))
 
     def findings(self):
-        return diagnose([self.run])
+        return diagnose([self.run]).findings
+
+    def stalls(self):
+        return diagnose([self.run]).stalls
 
     def verdicts(self):
-        return [(each.kind, each.severity, each.confidence, each.hang) for each in self.findings()]
+        """For each finding: its kind, severity and confidence, and whether the job hangs on it now."""
+        findings, stalls = diagnose([self.run])
+        hangs = [stall for stall in stalls if stall.is_hang]
+        return [(each.kind, each.severity, each.confidence, any(map(each.describes, hangs))) for each in findings]
+
+
+def blocked_on_lock(holds, quiet=1, wait=FOREVER, others=(), wakers=(), **options):
+    """One worker that waits for LOCK. At the fork, thread 7 of the parent held the locks in `holds`."""
+    job = Map(1, **options).source(LINE, "with LOCK:").source(HOLDER, "reload()", holds)
+    job.add(events.Forked(pid_of(0), [events.ThreadAtFork("refresher", 7, [HOLDER])], t=0))
+    return job.beat(0, quiet, 0, quiet).snapshot(0, quiet, wait, *others, wakers=wakers)

@@ -19,7 +19,7 @@ import psutil
 from rich.console import Console
 from rich.live import Live
 
-from mapdoctor.diagnoses import Settled, diagnose
+from mapdoctor.diagnoses import Settled
 from mapdoctor.record import folder as folders
 from mapdoctor.record.roles import task_frames, user_frame
 from mapdoctor.record.run import Run, Task
@@ -72,7 +72,7 @@ class _Job:
                     self._readers[folder] = self._readers.get(folder) or folders.RecordReader(folder)
         runs = [reader.refresh() for reader in self._readers.values()]
         self.live = any(map(folders.is_live, runs, self._readers))
-        self.verdict = Verdict(runs, diagnose(runs, self._settled))
+        self.verdict = Verdict.of(runs, settled=self._settled)
         if self.live:
             self._read_stacks()
 

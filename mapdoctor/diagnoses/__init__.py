@@ -1,7 +1,7 @@
-"""Pure functions from a record to findings.
+"""Pure functions from a record to findings and stalls.
 
 Each module in `kinds/` has `EXPLANATIONS`, and one or both of `of_operation(run, operation)` and `of_job(runs)`,
-which yield findings. Nothing else needs to know of it.
+which yield findings, and a `Stall` for each process that stands still now. Nothing else needs to know of it.
 """
 
 import functools
@@ -10,14 +10,22 @@ import pkgutil
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from types import ModuleType
+from typing import NamedTuple
 
 from mapdoctor.diagnoses import kinds
-from mapdoctor.diagnoses.analysis import phrases, units
-from mapdoctor.diagnoses.finding import SEVERITIES, Explanation, Finding
+from mapdoctor.diagnoses.analysis import phrases, stalls, units
+from mapdoctor.diagnoses.finding import FORK_KINDS, SEVERITIES, Explanation, Finding, Severity
+from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.enums import Action
 
 Settled = dict[Operation, list[Finding]]
 _SETTLING_SECONDS = 3  # the last samples and exit statuses arrive after an operation's end
+
+
+class Diagnosis(NamedTuple):
+    findings: list[Finding]  # the most serious first
+    stalls: list[Stall]  # those of the most serious finding first
 
 
 @functools.cache
@@ -29,71 +37,87 @@ def explanations() -> dict[str, Explanation]:
     return {kind: explanation for module in _modules() for kind, explanation in module.EXPLANATIONS.items()}
 
 
-def diagnose(runs: Sequence[Run], settled: Settled | None = None, block: str | None = None) -> list[Finding]:
-    """All findings, the most serious first.
+def diagnose(runs: Sequence[Run], settled: Settled | None = None, block: str | None = None) -> Diagnosis:
+    """`settled` keeps the findings of finished operations from one call to the next.
 
-    `settled` keeps those of finished operations from one call to the next. `block` limits them to one watch() block.
+    `block` limits the findings to one watch() block.
     """
     settled = {} if settled is None else settled
-    found: list[Finding] = []
+    results: list[Finding | Stall] = []
     for run in runs:
         for operation in run.operations.values():
             own = settled[operation] if operation in settled else _of_operation(run, operation)
             if operation.ended and run.now - operation.ended.t > _SETTLING_SECONDS:
-                settled[operation] = own
-            found += own
+                settled[operation] = [each for each in own if isinstance(each, Finding)]
+            results += own
     for module in _modules():
-        found += module.of_job(runs) if hasattr(module, "of_job") else []
+        results += module.of_job(runs) if hasattr(module, "of_job") else []
+    found = [each for each in results if isinstance(each, Finding)]
+    stalled = [each for each in results if isinstance(each, Stall)]
     if block:
         found = [each for each in found if any(block in operation.started.blocks for operation in each.operations)]
-    merged = [_completed(runs, finding) for finding in _merged(_causes_only(found))]
-    return sorted(merged, key=_order)
+    hangs = [stall for stall in stalled if stall.is_hang]
+    merged = _merged(_causes_only(found, hangs), hangs)
+    findings = sorted((_completed(runs, finding) for finding in merged), key=_order)
+
+    def place(stall: Stall) -> int:
+        return next((index for index, finding in enumerate(findings) if finding.describes(stall)), len(findings))
+
+    return Diagnosis(findings, sorted(stalled, key=place))
 
 
 def _order(finding: Finding) -> tuple[int, float]:
     return SEVERITIES.index(finding.severity), -finding.seconds_lost
 
 
-def _of_operation(run: Run, operation: Operation) -> list[Finding]:
-    found: list[Finding] = []
+def _of_operation(run: Run, operation: Operation) -> list[Finding | Stall]:
+    results: list[Finding | Stall] = []
     for module in _modules():
-        found += module.of_operation(run, operation) if hasattr(module, "of_operation") else []
-    for finding in found:
-        finding.operations = [operation]
-        if finding.severity == "error" and operation.succeeded:
-            finding.severity = "warning"
-            if operation.started.options.rebalance:
-                finding.evidence.append(_cure(operation))
-        finding.hang = finding.hang and operation.running
-    return found
+        for each in module.of_operation(run, operation) if hasattr(module, "of_operation") else []:
+            if isinstance(each, Finding):
+                results.append(_with_outcome(operation, replace(each, operations=[operation])))
+            elif operation.running:
+                results.append(each)
+    return results
 
 
-def _cure(operation: Operation) -> str:
-    if operation.actions("forkserver"):
-        return "cured: mapdoctor ran the remaining work from a clean fork server, and it finished"
-    if operation.actions("dropped"):
+def _with_outcome(operation: Operation, finding: Finding) -> Finding:
+    """An error that the operation got past is only a warning."""
+    if finding.severity != Severity.ERROR or not operation.succeeded:
+        return finding
+    cure = [_cure(operation, finding)] if operation.started.options.rebalance else []
+    return replace(finding, severity=Severity.WARNING, evidence=finding.evidence + cure)
+
+
+def _cure(operation: Operation, finding: Finding) -> str:
+    cures = operation.actions(*stalls.CURES)
+    if cures and finding.kind in FORK_KINDS:
+        return f"cured: {cures[-1].detail or 'mapdoctor ran the remaining work in another way, and it finished'}"
+    if operation.actions(Action.DROPPED):
         return "mapdoctor dropped the bad rows, and the rest finished"
     return "cured: mapdoctor replaced the worker and ran its rows again, and they finished"
 
 
-def _causes_only(found: list[Finding]) -> list[Finding]:
+def _causes_only(found: list[Finding], hangs: list[Stall]) -> list[Finding]:
+    """Leave out what another finding explains, unless the job hangs on it now."""
     symptoms = {
         (operation, kind)
         for finding in found
         for operation in finding.operations
         for kind in finding.explains
-        if finding.severity != "note"
+        if finding.severity != Severity.NOTE
     }
     return [
         finding
         for finding in found
-        if finding.hang or not any((operation, finding.kind) in symptoms for operation in finding.operations)
+        if any(map(finding.describes, hangs))
+        or not any((operation, finding.kind) in symptoms for operation in finding.operations)
     ]
 
 
-def _merged(found: Iterable[Finding]) -> Iterable[Finding]:
+def _merged(found: Iterable[Finding], hangs: list[Stall]) -> Iterable[Finding]:
     groups: dict[object, list[Finding]] = {}
-    for finding in sorted(found, key=lambda finding: (not finding.hang, *_order(finding))):
+    for finding in sorted(found, key=lambda finding: (not any(map(finding.describes, hangs)), *_order(finding))):
         groups.setdefault(finding.key, []).append(finding)
     for worst, *others in groups.values():
         operations = list(dict.fromkeys(each for finding in (worst, *others) for each in finding.operations))
@@ -102,17 +126,18 @@ def _merged(found: Iterable[Finding]) -> Iterable[Finding]:
         if len(operations) > len(worst.operations):
             cost = f", costing {units.duration(lost)} in all" if lost >= 1 else ""
             evidence.append(f"found in {len(operations)} calls from this line{cost}; the figures are the worst one's")
-        pids = [pid for finding in (worst, *others) for pid in finding.pids]
-        yield replace(worst, operations=operations, seconds_lost=lost, evidence=evidence, pids=pids)
+        yield replace(worst, operations=operations, seconds_lost=lost, evidence=evidence)
 
 
 def _completed(runs: Sequence[Run], finding: Finding) -> Finding:
+    """Add the line's text, where to find the blamed rows again, and the rank."""
     lines = (run.source(finding.where) for run in runs)
-    finding.source = next((line.text for line in lines if line), None)
+    source = next((line.text for line in lines if line), None)
+    headline, evidence = finding.headline, list(finding.evidence)
     if finding.operations:
         operation = finding.operations[0]
         for row in finding.rows[:3]:
-            finding.evidence += phrases.origin(operation, row)
-        if operation.process.rank is not None and "rank" not in finding.headline:
-            finding.headline = f"rank {operation.process.rank}: {finding.headline}"
-    return finding
+            evidence += phrases.origin(operation, row)
+        if operation.process.rank is not None and finding.kind != "rank-waiting":  # that kind names the ranks itself
+            headline = f"rank {operation.process.rank}: {headline}"
+    return replace(finding, source=source, headline=headline, evidence=evidence)

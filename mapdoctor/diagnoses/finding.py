@@ -2,17 +2,34 @@
 
 from dataclasses import dataclass, field
 
+from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation
+from mapdoctor.wire.enums import Word
 from mapdoctor.wire.frames import Frame
 
-SEVERITIES = ("error", "warning", "note")
+
+class Severity(Word):
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
 
 
-@dataclass
+class Confidence(Word):
+    PROVED = "proved"
+    LIKELY = "likely"
+
+
+SEVERITIES = tuple(Severity)  # the most serious first
+FORK_KINDS = ("fork-inherited-lock", "fork-lost-threads")
+
+
+@dataclass(frozen=True)
 class Finding:
+    """What people are told. Nothing acts on a finding: the facts for that are in a `Stall`."""
+
     kind: str
-    severity: str
-    confidence: str  # "proved" or "likely"
+    severity: Severity
+    confidence: Confidence
     headline: str
     where: Frame | None
     evidence: list[str]
@@ -26,11 +43,6 @@ class Finding:
     source: str | None = None  # the text of the line at `where`
     operations: list[Operation] = field(default_factory=list)
 
-    # For the supervisor, and for sorting out chains of causes.
-    hang: bool = False  # the job waits on it now, and will not go on
-    pids: list[int] = field(default_factory=list)  # the processes that are stuck
-    fork_at_fault: bool = False
-    curable: bool = True  # false where the fork server would hang in the same way
     explains: tuple[str, ...] = ()  # kinds that are mere symptoms of this one, in the same operation
 
     @property
@@ -38,6 +50,9 @@ class Finding:
         """The same for one cause, however many workers or maps from one line share it."""
         site = self.operations[0].site if self.operations else None
         return (self.kind, site or self.where)
+
+    def describes(self, stall: Stall) -> bool:
+        return self.kind == stall.kind and (stall.operation is None or stall.operation in self.operations)
 
 
 @dataclass(frozen=True)

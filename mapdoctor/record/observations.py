@@ -128,6 +128,7 @@ class ProcessSnapshot(Event):
     connections: list[str] = field(default_factory=list)
     children: list[str] = field(default_factory=list)  # what its child processes are doing
     file_locks: list[tuple[str, str]] = field(default_factory=list)  # (file it wants to lock, who holds it)
+    lock_holder: int | None = None  # the process that holds the first of those files
 
 
 @dataclass(slots=True)

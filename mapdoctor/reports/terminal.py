@@ -152,7 +152,11 @@ class Announcer:
             name = (finding.key, finding.severity, finding.confidence)
             was_error = finding.severity == "warning" and (finding.key, "error", finding.confidence) in self._said
             # What is only worth a note can wait for the final figures, unless the job stands still.
-            early = finding.severity == "note" and not finding.pids and any(op.running for op in finding.operations)
+            early = (
+                finding.severity == "note"
+                and finding.kind != "stalled"
+                and any(op.running for op in finding.operations)
+            )
             if name not in self._said and not was_error and not (early and verdict.outcome == "unfinished"):
                 self._said.add(name)
                 lines += [*finding_lines(finding), []]
@@ -191,7 +195,7 @@ def progress_lines(verdict: Verdict) -> list[Line]:
         place = f" at {operation.site.place}" if operation.site else ""
         rows = f"{done:,} of {started.rows:,} rows" if started.rows else units.count(done, "row")
         left = timing.remaining(operation)
-        stuck = any(operation in finding.operations and finding.pids for finding in verdict.findings)
+        stuck = any(stall.operation is operation and stall.kind for stall in verdict.stalls)
         text = f"{operation.name}{place}: {rows} in {units.duration(operation.seconds)}"
         lines.append(
             [("  ", ""), (text + (f", about {units.duration(left)} left" if left and not stuck else ""), "bold")]

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses import diagnose
+from mapdoctor.diagnoses import Settled, diagnose
 from mapdoctor.diagnoses.analysis import phrases, timing, units
 from mapdoctor.diagnoses.finding import SEVERITIES, Finding
+from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.enums import EntryPoint, OperationKind
 from mapdoctor.wire.events import Limitation
@@ -16,10 +17,12 @@ class Verdict:
     runs: Sequence[Run]  # one for each node
     findings: list[Finding]
     block: str | None = None  # only the operations of this watch() block count
+    stalls: Sequence[Stall] = ()  # the processes that stand still now
 
     @classmethod
-    def of(cls, runs: Sequence[Run], block: str | None = None) -> "Verdict":
-        return cls(runs, diagnose(runs, block=block), block)
+    def of(cls, runs: Sequence[Run], block: str | None = None, settled: Settled | None = None) -> "Verdict":
+        findings, stalls = diagnose(runs, settled, block)
+        return cls(runs, findings, block, stalls)
 
     @property
     def operations(self) -> list[tuple[Run, Operation]]:

@@ -13,18 +13,19 @@ from pathlib import Path
 from typing import TextIO
 
 from mapdoctor import diagnoses
+from mapdoctor.diagnoses.analysis import stalls, worker_memory
 from mapdoctor.record import folder as run_folder
 from mapdoctor.reports import files
 from mapdoctor.reports.terminal import Announcer
 from mapdoctor.reports.verdict import Verdict
-from mapdoctor.supervisor import process
+from mapdoctor.supervisor import policy, process
 from mapdoctor.supervisor.collect.pyspy import PySpy
+from mapdoctor.supervisor.enforcer import Enforcer
 from mapdoctor.supervisor.observer import Observer
-from mapdoctor.supervisor.policy import Remedies
 from mapdoctor.supervisor.recorder import Recorder
-from mapdoctor.wire import events
+from mapdoctor.wire import events, limits
 from mapdoctor.wire.errors import MapdoctorError
-from mapdoctor.wire.mailbox import Done, Mailbox, Settings
+from mapdoctor.wire.mailbox import Abort, Done, Mailbox, Settings
 
 _TICK, _CALM_TICK = 0.15, 0.4
 _FROZEN_SECONDS = 2.0
@@ -39,7 +40,7 @@ class Supervisor:
         self._recorder = Recorder(settings)
         self.run = self._recorder.run
         self._observer = Observer(settings, mailbox, self._recorder, spy or PySpy())
-        self._remedies = Remedies(settings, mailbox, self._observer.tree, self._conclude_hang)
+        self._enforcer = Enforcer(settings, mailbox, self._observer.tree, self._conclude_hang)
         self._announcer = Announcer(stream or sys.stderr)
         self._settled: diagnoses.Settled = {}
         self._released = 0
@@ -88,30 +89,53 @@ class Supervisor:
             cpu = time.process_time()
             verdict = self._speak()
             self._diagnosed, self._cost, self._observer.news = now, time.process_time() - cpu, False
-            self._remedies.apply(verdict.findings, now)
-        self._remedies.follow_up(now)
+            self._act_on_stalls(verdict, now)
+        self._act_on_memory(now)
+        self._enforcer.follow_up(now)
         self._recorder.flush(latest=now >= self._latest_due)
         self._latest_due = now + 1 if now >= self._latest_due else self._latest_due
 
+    def _act_on_stalls(self, verdict: Verdict, now: float) -> None:
+        for order in policy.for_stalls(self._settings, verdict.stalls, self._enforcer.ordered(now)):
+            if isinstance(order, policy.EndCall):
+                self._enforcer.end_call(order, now)
+                continue
+            finding = next(each for each in verdict.findings if each.describes(order.stall))
+            message = Abort(finding.headline, finding.fix)
+            if isinstance(order, policy.AbortJob):
+                self._enforcer.abort_job(message)
+            else:
+                self._enforcer.interrupt(order.stall.operation, message, now)
+
+    def _act_on_memory(self, now: float) -> None:
+        """Memory can run out within seconds, so this reads it at every tick, and does not wait for the record."""
+        operations = [each for each in self.run.open_operations.values() if stalls.runs_in_engine(each)]
+        if not operations or not policy.memory_is_scarce(memory := limits.memory()):
+            return
+        for operation in operations:
+            workers = worker_memory.of_running_workers(operation)
+            if order := policy.for_memory(memory, workers, self._enforcer.ordered(now)):
+                self._enforcer.end_call(order, now)
+
     def _verdict(self, block: str | None = None) -> Verdict:
-        findings = diagnoses.diagnose([self.run], self._settled, block)
+        verdict = Verdict.of([self.run], block, self._settled)
         unlocated = [
             (finding.operations[0], row)
-            for finding in findings
+            for finding in verdict.findings
             for row in finding.rows[:3]
             if finding.operations and row not in finding.operations[0].origins
         ]
         for operation, row in dict.fromkeys(unlocated):
             self._observer.locate(operation, row)
         if unlocated:
-            findings = diagnoses.diagnose([self.run], self._settled, block)
+            verdict = Verdict.of([self.run], block, self._settled)
         for operation in list(self._settled)[self._released :]:
             for row in (row for finding in self._settled[operation] for row in finding.rows[:3]):
                 if row not in operation.origins:
                     self._observer.locate(operation, row)
             self._observer.release(operation)
         self._released = len(self._settled)
-        return Verdict([self.run], findings, block)
+        return verdict
 
     def _speak(self) -> Verdict:
         verdict = self._verdict()
@@ -199,7 +223,7 @@ def _next_mailbox(parent: int) -> str | None:
 
 
 def serve() -> None:
-    """Supervise each run whose exchange is named on stdin, one after another, for as long as the parent lives."""
+    """Supervise each run whose mailbox is named on stdin, one after another, for as long as the parent lives."""
     # A scheduler signals every process of a job, and this one has to outlive the job to report on it.
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM"):
         signal.signal(getattr(signal, name), lambda *_: None)

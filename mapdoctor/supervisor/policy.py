@@ -1,109 +1,100 @@
-"""Acts on hangs: has `rebalance` replace a worker, interrupts a watch() block, or ends the job."""
+"""The one place that decides whom to end. Facts go in and orders come out; `enforcer` carries them out.
 
-import signal
-import sys
-import time
-from collections.abc import Callable
+Under `rebalance`, a running call is ended only for a proof, a fault of fork, a limit that the user set, or memory
+that is about to run out. A call that is merely slow may be the job's real work, so the default limit never ends it.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.finding import Finding
-from mapdoctor.record.run import Operation
-from mapdoctor.supervisor.collect.tree import Tree
-from mapdoctor.wire import kernel
-from mapdoctor.wire.enums import EndReason
-from mapdoctor.wire.mailbox import EXIT_SIGNAL, INTERRUPT_SIGNAL, Abort, Done, Mailbox, Replace, Settings
+from mapdoctor.diagnoses.analysis.stalls import runs_in_engine
+from mapdoctor.diagnoses.analysis.worker_memory import WorkerMemory
+from mapdoctor.diagnoses.stall import Limit, Stall
+from mapdoctor.wire.enums import EndReason, EntryPoint
+from mapdoctor.wire.limits import Memory
+from mapdoctor.wire.mailbox import Replace, Settings
 
-_REPLACING_SECONDS = 15.0
-_UNWINDING_SECONDS = 4.0
-_TERMINATING_SECONDS = 2.0
+ENGINE_PATIENCE_SECONDS = 15.0  # how long the engine has to follow an order
+
+_SCARCE_SHARE = 0.2  # of the limit; with more than this available, a burst of growth is no danger yet
+_RESERVE_SHARE = 0.02  # of the limit
+_LARGEST_RESERVE = 250e6
+_REACTION_SECONDS = 2.0  # from a worker's growth to its end: a sample, a tick, and the engine's check
 
 
-@dataclass
-class _Interruption:
+@dataclass(frozen=True)
+class EndCall:
+    """Have the engine end one worker's call."""
+
     pid: int
-    operation: Operation | None
-    at: float
+    message: Replace
 
 
-class Remedies:
-    def __init__(self, settings: Settings, mailbox: Mailbox, tree: Tree, conclude: Callable[[], None]) -> None:
-        """`conclude` writes and prints the verdict, before the job is ended."""
-        self._settings = settings
-        self._mailbox = mailbox
-        self._tree = tree
-        self._conclude = conclude
-        self._replacing: dict[int, float] = {}
-        self._interruptions: dict[object, _Interruption] = {}
+@dataclass(frozen=True)
+class Interrupt:
+    """Raise `HangError` in the watch() block, and let the program go on."""
 
-    def apply(self, findings: list[Finding], now: float) -> None:
-        for finding in findings:
-            if not finding.hang or self._settings.entry_point == "attach":
-                continue
-            operation = next((each for each in finding.operations if each.running), None)
-            options = operation.started.options if operation else self._settings.options
-            if operation and options.rebalance and self._replace(finding, operation, now):
-                continue
-            if options.on_hang != "abort":
-                continue
-            if self._settings.entry_point == "run" and self._settings.options.on_hang == "abort":
-                self._conclude()
-                self._mailbox.post(Abort(finding.headline, finding.fix))
-                self._end(list(self._tree), rescan=True)
-            else:
-                self._interrupt(finding, operation, now)
-            return
+    stall: Stall
 
-    def _replace(self, finding: Finding, operation: Operation, now: float) -> bool:
-        """Whether a cure is under way."""
-        workers = [pid for pid in finding.pids if pid != operation.process.pid]
-        if operation.actions("stock"):
-            return False
-        for pid in workers:
-            if pid not in self._replacing:
-                self._replacing[pid] = now
-                reason = EndReason.FORK_THREADS if finding.fork_at_fault else EndReason.DEADLOCK
-                self._mailbox.post(Replace(reason if finding.curable else EndReason.FORK_USERS_THREAD), pid)
-        return any(now - self._replacing[pid] < _REPLACING_SECONDS for pid in workers)
 
-    def _interrupt(self, finding: Finding, operation: Operation | None, now: float) -> None:
-        pid = operation.process.pid if operation else self._settings.root
-        if (operation or pid) not in self._interruptions:
-            self._interruptions[operation or pid] = _Interruption(pid, operation, now)
-            self._mailbox.discard("Done", f"interrupt.{pid}")
-            self._mailbox.post(Abort(finding.headline, finding.fix), pid)
-            self._signal_if_caught(pid, INTERRUPT_SIGNAL)
+@dataclass(frozen=True)
+class AbortJob:
+    stall: Stall
 
-    def follow_up(self, now: float) -> None:
-        """See an interruption through. A pool's own clean-up can hang too."""
-        for interruption in self._interruptions.values():
-            operation, waited = interruption.operation, now - interruption.at
-            if operation.ended if operation else self._mailbox.fetch(Done, f"interrupt.{interruption.pid}"):
-                continue
-            workers = [worker.pid for worker in operation.workers if worker.alive] if operation else []
-            for pid in workers if waited > 1 else []:
-                self._tree.send(pid, signal.SIGKILL)
-            if waited > _UNWINDING_SECONDS and not self._settings.notebook and self._tree.is_alive(interruption.pid):
-                self._conclude()
-                self._tree.scan()
-                family = [interruption.pid, *self._tree.descendants(interruption.pid)]
-                self._signal_if_caught(interruption.pid, EXIT_SIGNAL)
-                self._wait_for_end([interruption.pid])
-                self._end(family)
 
-    def _signal_if_caught(self, pid: int, number: int) -> None:
-        if sys.platform != "linux" or number in kernel.caught_signals(pid):
-            self._tree.send(pid, number)
+Order = EndCall | Interrupt | AbortJob
+Ordered = Mapping[int, float]  # for each living worker that has had an order: the seconds since then
 
-    def _wait_for_end(self, pids: list[int]) -> None:
-        deadline = time.monotonic() + _TERMINATING_SECONDS
-        while time.monotonic() < deadline and any(map(self._tree.is_alive, pids)):
-            time.sleep(0.02)
 
-    def _end(self, pids: list[int], rescan: bool = False) -> None:
-        for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
-            if rescan:  # a pool replaces the workers that it loses
-                self._tree.scan()
-                pids = list(self._tree)
-            for pid in pids:
-                self._tree.send(pid, number)
-            self._wait_for_end(pids)
+def for_stalls(settings: Settings, stalls: Sequence[Stall], ordered: Ordered) -> list[Order]:
+    if settings.entry_point == EntryPoint.ATTACH:
+        return []
+    orders: list[Order] = []
+    for stall in stalls:
+        message = _replacement(stall)
+        if message and stall.pid not in ordered:
+            orders.append(EndCall(stall.pid, message))
+            continue
+        if message and ordered[stall.pid] < ENGINE_PATIENCE_SECONDS:
+            continue
+        options = stall.operation.started.options if stall.operation else settings.options
+        is_discarded = stall.kind is None
+        if stall.is_hang and options.on_hang == "abort" and not is_discarded:
+            whole_job = settings.entry_point == EntryPoint.RUN and settings.options.on_hang == "abort"
+            return [*orders, AbortJob(stall) if whole_job else Interrupt(stall)]
+    return orders
+
+
+def _replacement(stall: Stall) -> Replace | None:
+    """The order for the engine, if the stalled process is one of its workers and its call may be ended."""
+    operation, fault = stall.operation, stall.fork_fault
+    if operation is None or not runs_in_engine(operation) or stall.pid == operation.process.pid:
+        return None
+    if not (stall.proved or stall.is_fault_of_fork or stall.limit is Limit.USER):
+        return None
+    if fault:
+        return Replace(fault.reason, fault.holder, fault.mutex)
+    return Replace(EndReason.DEADLOCK if stall.proved else EndReason.STALL_LIMIT)
+
+
+def memory_is_scarce(memory: Memory) -> bool:
+    return memory.available < _SCARCE_SHARE * memory.limit
+
+
+def for_memory(memory: Memory, workers: Sequence[WorkerMemory], ordered: Ordered) -> EndCall | None:
+    """End the largest of an operation's running workers before the kernel ends some process of its own choice.
+
+    The engine runs that call again alone, so ending the only worker would gain nothing.
+    """
+    if len(workers) < 2 or not memory_is_scarce(memory):
+        return None
+    if any(seconds < ENGINE_PATIENCE_SECONDS for seconds in ordered.values()):
+        return None  # A worker is about to end, and its memory may be enough.
+    reserve = min(_LARGEST_RESERVE, _RESERVE_SHARE * memory.limit)
+    pace = sum(worker.pace for worker in workers)
+    is_running_out = pace > 0 and memory.available - pace * _REACTION_SECONDS < reserve
+    workers_are_the_cause = sum(worker.growth for worker in workers) > max(memory.available, reserve)
+    largest = max(workers, key=lambda worker: worker.size)
+    if is_running_out and workers_are_the_cause and largest.pid not in ordered:
+        return EndCall(largest.pid, Replace(EndReason.MEMORY))
+    return None

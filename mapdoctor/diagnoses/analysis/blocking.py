@@ -41,16 +41,15 @@ def explain(run: Run, snapshot: ProcessSnapshot, thread: ThreadSnapshot, asynchr
             for name, by in snapshot.file_locks
         ]
         remedy = f"wait for {holder or 'the job that holds it'}, or end it"
-        if any(f"(pid {pid})" in holder for pid in run.processes):
+        if snapshot.lock_holder in run.processes:
             remedy = f"{holder} is part of this job: have it release the lock, or commit, before this call"
         elif stacks.has_frame(stack[-6:], "/datasets/") or stacks.has_frame(stack, "/huggingface_hub/"):
             remedy += "; or give this job its own cache folder"
-        return replace(cause(f"the file lock {os.path.basename(file)}", evidence, remedy), curable=False)
+        return replace(cause(f"the file lock {os.path.basename(file)}", evidence, remedy), hits_every_row=True)
     if stacks.has_frame(stack, "/filelock/"):
         return cause("a file lock", ["it tries again and again"], "end the job that holds the lock, or wait for it")
     if stacks.has_frame(stack, "/subprocess.py") or call == "child":
-        full = any("full pipe" in child for child in snapshot.children)
-        remedy = "read the child's output with communicate() or subprocess.run()" if full else "give the call a timeout"
+        remedy = "give the call a timeout; if its output goes to a pipe, read it with communicate() or subprocess.run()"
         return cause("a child process", [f"its child {child}" for child in snapshot.children], remedy)
     if (
         target.startswith("socket")

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import phrases, stacks
+from mapdoctor.diagnoses.stall import ForkFault
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.run import Process, Run
+from mapdoctor.wire.enums import EndReason
 from mapdoctor.wire.events import ThreadAtFork
 from mapdoctor.wire.frames import Frame, is_user_file, user_frame
 
@@ -19,7 +21,7 @@ _ONE_THREAD = {"OpenMP": "torch.set_num_threads(1) or OMP_NUM_THREADS=1", "rayon
 _EXECUTOR, _EVENT_LOOP = ("/futures/thread.py", "_worker"), ("/asyncio/base_events.py", "run_forever")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cause:
     kind: str
     waits_for: str  # completes "the workers wait for ..."
@@ -27,7 +29,19 @@ class Cause:
     remedy: str
     certain: bool = True  # the evidence names the cause, and does not merely fit it
     stacks: dict[str, list[Frame]] | None = None
-    curable: bool = True  # by another worker, or by dropping the row
+    fork_fault: ForkFault | None = None
+    hits_every_row: bool = False  # so that neither a retry nor dropping the row gets past it
+
+
+def _inherited_lock(evidence: list[str], remedy: str, fault: ForkFault) -> Cause:
+    what = "a lock that nobody can release"
+    return Cause("fork-inherited-lock", what, evidence, remedy, fault.certain, fork_fault=fault)
+
+
+def _left_behind(what: str, evidence: str, remedy: str, fault: ForkFault) -> Cause:
+    lost = "fork copies no threads, so the work is handed to nobody"
+    what = f"{what} that stayed behind in the parent"
+    return Cause("fork-lost-threads", what, [evidence, lost], remedy, fault.certain, fork_fault=fault)
 
 
 def only_monitors(thread: ThreadSnapshot) -> bool:
@@ -115,6 +129,10 @@ def explain(run: Run, process: Process, snapshot: ProcessSnapshot, thread: Threa
     )
 
 
+def _not_from_fork(what: str, evidence: str, remedy: str) -> Cause:
+    return Cause("deadlock", what, [evidence, "fork did not cause this, and spawn or forkserver will not help"], remedy)
+
+
 def _held_within(
     run: Run, snapshot: ProcessSnapshot, thread: ThreadSnapshot, stack: list[Frame], taking: Frame | None, lock: str
 ) -> Cause | None:
@@ -125,18 +143,18 @@ def _held_within(
         evidence = f"the same thread took {name} in {_at(holder)}, and takes it again before releasing it"
         recursive = f"make {name} {'a threading.RLock' if lock else 'recursive'}"
         remedy = f"{recursive}, or release it before the call that takes it again"
-        return Cause("deadlock", "a lock that the waiting thread itself holds", [evidence], remedy)
+        return _not_from_fork("a lock that the waiting thread itself holds", evidence, remedy)
     for other in snapshot.threads:
         holder = _holding_frame(run, other.stack, lock, taking) if taking and other is not thread else None
         if holder or (owner and owner == other.tid):
             waits = _at(user_frame(other.stack))
             evidence = f'thread "{other.name or other.tid}" of the same process holds {name}, and waits in {waits}'
             remedy = "take locks in one order in every thread, and do not wait while holding one"
-            return Cause("deadlock", "a lock that another waiting thread holds", [evidence], remedy)
+            return _not_from_fork("a lock that another waiting thread holds", evidence, remedy)
     caller = _holding_frame(run, thread.stack, lock, taking) if taking else None
     if caller:  # one of the parent's frames, beneath the worker's own
         evidence = f"the code that started the workers holds {name} itself, in {_at(caller)}, and waits for them"
-        return Cause("deadlock", "a lock that the caller holds", [evidence], f"release {name} before the call")
+        return _not_from_fork("a lock that the caller holds", evidence, f"release {name} before the call")
     return None
 
 
@@ -145,11 +163,12 @@ def _held_at_fork(
 ) -> Cause | None:
     wait, others = thread.wait, _others_at_fork(process)
     owner, address = (wait.owner, wait.address) if wait else (None, 0)
+    mutex = address if owner else 0
 
     def cause(holder: ThreadAtFork, frame: Frame | None, how: str, certain: bool = True) -> Cause:
         evidence = [f'thread "{holder.name}" was inside {_at(frame or user_frame(holder.stack))} {_when(process)}', how]
         remedy = f'let "{holder.name}" finish before the workers start'
-        return Cause("fork-inherited-lock", "a lock that nobody can release", evidence, remedy, certain)
+        return _inherited_lock(evidence, remedy, ForkFault(EndReason.FORK_LOCK, holder.native_id, mutex, certain))
 
     copied = "fork copied the lock as taken, but not the thread that would release it"
     for other in others:
@@ -166,7 +185,7 @@ def _held_at_fork(
     if owner and process.forked and owner not in [each.native_id for each in process.forked.threads if each.forking]:
         evidence = f"the mutex is owned by thread {owner}, which is no thread of this process; {copied}"
         remedy = "let the library's background work finish before the workers start"
-        return Cause("fork-inherited-lock", "a lock that nobody can release", [evidence], remedy)
+        return _inherited_lock([evidence], remedy, ForkFault(EndReason.FORK_LOCK, owner, mutex))
     for other in others:
         if stacks.has_frame(stack[-3:], "importlib._bootstrap") and stacks.has_frame(
             other.stack, "importlib._bootstrap"
@@ -184,10 +203,9 @@ def _lost_threads(
     if not process.forked:
         return None
     others = _others_at_fork(process)
-    lost = "fork copies no threads, so the work is handed to nobody"
 
     def cause(pool: str, evidence: str, remedy: str, certain: bool = True) -> Cause:
-        return Cause("fork-lost-threads", f"{pool} that stayed behind in the parent", [evidence, lost], remedy, certain)
+        return _left_behind(pool, evidence, remedy, ForkFault(EndReason.FORK_THREADS, certain=certain))
 
     library = thread.wait.library if thread.wait else ""
     for pattern, name in _POOL_LIBRARIES:
@@ -225,7 +243,7 @@ def _lost_threads(
                     f'thread "{other.name}" serves {shared} from {_at(user_frame(other.stack))}, only in the parent'
                 )
                 remedy = "start that thread inside the function, once in each worker"
-                return replace(cause("a thread", evidence, remedy), curable=False)  # a fork server lacks it too
+                return _left_behind("a thread", evidence, remedy, ForkFault(EndReason.FORK_USERS_THREAD))
     if (
         library
         and len([each for each in snapshot.threads if each.stack]) <= 1
@@ -265,7 +283,7 @@ def _taken_from_the_start(run: Run, process: Process, lock: str) -> Cause | None
         "the thread that held it at the fork has since let go in the parent; `mapdoctor run` would name it",
     ]
     remedy = f"let the threads that use {lock} finish before the workers start"
-    return Cause("fork-inherited-lock", "a lock that nobody can release", evidence, remedy, False)
+    return _inherited_lock(evidence, remedy, ForkFault(EndReason.FORK_LOCK, certain=False))
 
 
 def _unexplained(process: Process, snapshot: ProcessSnapshot, thread: ThreadSnapshot, lock: str) -> Cause:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import stalls, timing, units
 from mapdoctor.record.run import Operation, Task
+from mapdoctor.wire.enums import Phase
 from mapdoctor.wire.events import Peak
 
 OVERSIZED_RATIO = 10
@@ -47,8 +48,10 @@ def find(operation: Operation) -> list[Outlier]:
     typical = timing.typical_call(operation)
     found = []
     for task in operation.tasks:
+        if task.discarded:
+            continue
         calls = [(call.row, call.rows, call.seconds, False) for call in task.slow_calls]
-        if task.last and task.last.phase == "function" and (quiet := stalls.quiet_of(task)):
+        if task.last and task.last.phase == Phase.FUNCTION and (quiet := stalls.quiet_of(task)):
             _, batch = stalls.call_of(operation, task)
             calls.append((task.last.row, batch[1] - batch[0] if batch else 1, quiet, True))
         for row, rows, seconds, running in calls:

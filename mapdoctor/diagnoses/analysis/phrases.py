@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterable
 
 from mapdoctor.diagnoses.analysis import timing, units
+from mapdoctor.diagnoses.finding import FORK_KINDS
 from mapdoctor.record.run import Operation, Task
 from mapdoctor.wire.events import Failure
 
@@ -24,9 +25,14 @@ def status(code: int) -> str:
     return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
+def _in_main_process(operation: Operation, tasks: list[Task]) -> bool:
+    return all(task.process is operation.process for task in tasks)
+
+
 def workers(operation: Operation, tasks: Iterable[Task]) -> str:
-    """For example "workers 0 and 3", or "the main process" where there is no pool."""
-    if not operation.pooled:
+    """For example "workers 0 and 3", or "the main process" where that runs the tasks itself."""
+    tasks = list(tasks)
+    if _in_main_process(operation, tasks):
         return "the main process"
     numbers = sorted({task.worker for task in tasks})
     return f"worker {numbers[0]}" if len(numbers) == 1 else f"workers {listed(numbers)}"
@@ -35,7 +41,7 @@ def workers(operation: Operation, tasks: Iterable[Task]) -> str:
 def subject(operation: Operation, tasks: list[Task]) -> tuple[str, str]:
     """The subject of a headline, such as "both workers of map(f)", and the ending of its verb."""
     number = len({task.worker for task in tasks})
-    if not operation.pooled or not tasks:
+    if _in_main_process(operation, tasks):
         return operation.name, "s"
     if number > 1 and number >= (operation.started.num_proc or len(operation.tasks)):
         number = operation.started.num_proc or number  # their replacements are not more workers
@@ -72,6 +78,12 @@ def usual_call(operation: Operation) -> list[str]:
     return [f"other calls take {units.duration(typical)}"] if typical else []
 
 
+def ordinary_size(operation: Operation) -> list[str]:
+    if operation.sizes is None:
+        return []
+    return [f"the input is of ordinary size; the median row is {units.size(operation.sizes.median)}"]
+
+
 def builder_position(operation: Operation, task: Task) -> str:
     files = listed((os.path.basename(file) for file, _ in task.started.inputs), 3)
     return f"{workers(operation, [task])} had generated {units.count(task.progress.done, 'row')}" + (
@@ -85,13 +97,13 @@ def rebalance_flag(operation: Operation) -> str:
 
 def can_rebalance(operation: Operation) -> bool:
     started = operation.started
-    return started.kind in ("map", "filter") and operation.pooled and not started.options.rebalance
+    return operation.kind.is_transform and operation.pooled and not started.options.rebalance
 
 
 def with_rebalance(operation: Operation, remedy: str, kind: str) -> str:
     """Add what `rebalance` can do about a hang or a death, where it can."""
-    is_pooled_build = operation.started.kind == "build" and operation.pooled and not operation.started.options.rebalance
-    if kind.startswith("fork-") and (can_rebalance(operation) or is_pooled_build):
+    is_pooled_build = operation.kind.makes_rows and operation.pooled and not operation.started.options.rebalance
+    if kind in FORK_KINDS and (can_rebalance(operation) or is_pooled_build):
         return f"rerun with {rebalance_flag(operation)}, or {remedy}"
     if kind in ("stuck-row", "blocked-io", "worker-died") and can_rebalance(operation):
         flags = {"rebalance": True, **({} if kind == "worker-died" else {"row_timeout": 60}), "on_bad_row": "skip"}

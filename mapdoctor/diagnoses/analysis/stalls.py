@@ -3,14 +3,30 @@
 from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import timing
+from mapdoctor.diagnoses.finding import Severity
+from mapdoctor.diagnoses.stall import Limit
 from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Operation, Process, Run, Task
+from mapdoctor.wire.enums import Action, EntryPoint, Phase, ProcessRole
 
 REPORTED_AFTER = 30.0
 HANG_AFTER = 600.0
 INTERRUPTIONS = ("KeyboardInterrupt", "HangError", "CancelledError")
+CURES = (Action.REFORKED, Action.FORK_SERVER, Action.IN_PROCESS)  # the engine's ways past a fault of fork
 _GLANCE = 3.0  # where there is no more time to wait: on Ctrl-C, and under attach
 _USUAL_CALLS = 10
+
+
+def runs_in_engine(operation: Operation) -> bool:
+    """Whether mapdoctor's engine runs its tasks, and not the pool of stock `datasets`."""
+    engine_takes_kind = operation.kind.is_transform or operation.kind.makes_rows
+    return operation.started.options.rebalance and engine_takes_kind and not operation.actions(Action.STOCK)
+
+
+def has_failed(task: Task) -> bool:
+    """Whether it raised an exception of its own, as opposed to being interrupted."""
+    failure = task.ended.failure if task.ended else None
+    return failure is not None and failure.type not in INTERRUPTIONS
 
 
 def was_cut_short(run: Run, operation: Operation) -> bool:
@@ -19,7 +35,7 @@ def was_cut_short(run: Run, operation: Operation) -> bool:
     if failure:
         return failure.type in ("KeyboardInterrupt", "SystemExit") or run.signalled is not None
     return not operation.ended and (
-        run.header.entry_point == "attach" or run.signalled is not None or run.ended is not None
+        run.header.entry_point == EntryPoint.ATTACH or run.signalled is not None or run.ended is not None
     )
 
 
@@ -32,10 +48,10 @@ def report_after(run: Run, operation: Operation) -> float:
     return chosen or max(REPORTED_AFTER, usual, 2 * max(finished, default=0.0) if len(finished) > 2 else 0.0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Grade:
-    severity: str
-    hang: bool
+    severity: Severity
+    limit: Limit | None = None  # the limit that the stall has outlasted, if any
 
 
 def grade(run: Run, operation: Operation, quiet: float, warming_up: bool = False) -> Grade | None:
@@ -46,16 +62,18 @@ def grade(run: Run, operation: Operation, quiet: float, warming_up: bool = False
     if quiet < threshold:
         return None
     if quiet >= (chosen or max(HANG_AFTER, threshold)):
-        return Grade("error", True)
+        return Grade(Severity.ERROR, Limit.USER if chosen else Limit.DEFAULT)
     if warming_up:
-        return Grade("note", False)
-    return Grade("error" if quiet >= REPORTED_AFTER or run.header.entry_point == "attach" else "warning", False)
+        return Grade(Severity.NOTE)
+    return Grade(
+        Severity.ERROR if quiet >= REPORTED_AFTER or run.header.entry_point == EntryPoint.ATTACH else Severity.WARNING
+    )
 
 
 def quiet_of(task: Task) -> float:
     """For how long a task that did not finish has made no progress, or had made none at its end."""
     last = task.last
-    if last is None or task.succeeded or last.phase in ("yielded", "stopped", "debugger"):
+    if last is None or task.succeeded or last.phase in (Phase.YIELDED, Phase.STOPPED, Phase.DEBUGGER):
         return 0.0
     return last.quiet if task.ended is None or task.ended.progress.calls == last.progress.calls else 0.0
 
@@ -78,7 +96,7 @@ def call_of(operation: Operation, task: Task, row: int | None = None) -> tuple[l
     """The `rows` and `batch` of a task's running call. A builder's rows have no index yet."""
     started = operation.started
     row = task.last.row if row is None and task.last else row
-    if row is None or started.kind in ("build", "save"):
+    if row is None or not operation.kind.is_indexed:
         return [], None
     if started.batch_size in (None, 1):
         return [row], None
@@ -96,4 +114,4 @@ def is_rank(run: Run, process: Process) -> bool:
 
 def is_plain_worker(process: Process) -> bool:
     """A worker of a pool that is no `datasets` operation's."""
-    return process.spawned is not None and process.spawned.role == "worker" and process.spawned.op is None
+    return process.spawned is not None and process.spawned.role == ProcessRole.WORKER and process.spawned.op is None

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from mapdoctor.record.run import Operation, Task
+from mapdoctor.wire.enums import Action, StageName
 from mapdoctor.wire.events import Peak
 
 Number = TypeVar("Number", int, float)
@@ -50,7 +51,7 @@ def breakdown(operation: Operation) -> dict[str, float]:
     total, begin = operation.seconds, operation.started.t
     parts["hashing"] = min(total, max((stage.seconds for stage in operation.stages.values()), default=0.0))
     if not operation.tasks:
-        hashing_now = operation.started.kind in ("map", "filter") and not (operation.stages or operation.ended)
+        hashing_now = operation.kind.is_transform and not (operation.stages or operation.ended)
         parts["hashing" if hashing_now and not operation.workers else "startup"] += total - parts["hashing"]
         return parts
     workers = width(operation)
@@ -59,7 +60,7 @@ def breakdown(operation: Operation) -> dict[str, float]:
         parts["function"] += progress.function / workers
         parts["writing"] += progress.write / workers
         # Between the rows of a stream, the time is its consumer's.
-        rest = "idle" if operation.started.kind == "stream" else "reading"
+        rest = "idle" if operation.kind.is_lazy else "reading"
         parts[rest] += max(0.0, task.seconds - progress.function - progress.write) / workers
     starts = sorted(tasks[0].started.t for tasks in lanes(operation).values())[:workers]
     parts["startup"] = max(0.0, statistics.fmean(starts) - begin - parts["hashing"])
@@ -95,8 +96,8 @@ def peaks_between(operation: Operation, start: int, stop: int) -> list[Peak]:
 def span(operation: Operation, task: Task) -> tuple[int, int]:
     """The rows [start, stop) that are the task's own, less any that moved to another worker."""
     start, rows = task.started.start, task.started.rows
-    if operation.started.kind == "save":  # its shards do not know their offsets
-        shards = operation.stages["dispatched"].shards if "dispatched" in operation.stages else 0
+    if operation.kind.copies_rows:  # its shards do not know their offsets
+        shards = operation.stages[StageName.DISPATCHED].shards if StageName.DISPATCHED in operation.stages else 0
         earlier = [other.started.rows or 0 for other in operation.tasks if other.started.shard < task.started.shard]
         each, extra = divmod(operation.started.rows or 0, max(1, shards))
         start = each * task.started.shard + min(task.started.shard, extra) if shards else sum(earlier)
@@ -104,7 +105,7 @@ def span(operation: Operation, task: Task) -> tuple[int, int]:
         return start, start + task.progress.done
     taken = [
         move.start
-        for move in operation.actions("moved", "giant")
+        for move in operation.actions(Action.MOVED, Action.GIANT)
         if move.t >= task.started.t and start + task.progress.done < move.start < start + rows
     ]
     return start, min(taken, default=start + rows)
@@ -173,7 +174,7 @@ def remaining(operation: Operation) -> float | None:
     known = [seconds for seconds in each if seconds is not None]
     if not known or len(known) < len(each):
         return None
-    if operation.started.options.rebalance and not operation.actions("unsplit", "stock"):
+    if operation.started.options.rebalance and not operation.actions(Action.UNSPLIT, Action.STOCK):
         return sum(known) / width(operation)
     return max(known)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mapdoctor.diagnoses.analysis import phrases, units
-from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.events import Fingerprinted
 
@@ -39,11 +39,11 @@ def _subject(fingerprinted: Fingerprinted) -> tuple[str, str]:
     return fingerprinted.input, fingerprinted.code
 
 
-def _finding(operation: Operation, confidence: str, headline: str, evidence: str, fix: str) -> Finding:
+def _finding(operation: Operation, confidence: Confidence, headline: str, evidence: str, fix: str) -> Finding:
     cost = f"the map took {units.duration(operation.seconds)}, all of which the cache would save"
     return Finding(
         "cache-miss",
-        "warning",
+        Severity.WARNING,
         confidence,
         headline,
         operation.site,
@@ -58,7 +58,7 @@ def _unhashable(operation: Operation, now: Fingerprinted) -> Finding:
     names = phrases.listed(now.unhashable)
     return _finding(
         operation,
-        "proved",
+        Confidence.PROVED,
         f"{operation.name} can never be served from the cache, because {names} cannot be hashed",
         "pickling it fails, so datasets makes up a random fingerprint every time",
         f"create {names} inside the function, or leave it out in __getstate__, or pass new_fingerprint",
@@ -79,7 +79,7 @@ def _changed(operation: Operation, now: Fingerprinted, before: Fingerprinted, wh
         headline = f"{operation.name} missed the cache, because {names} changed"
         yield _finding(
             operation,
-            "proved" if unread else "likely",
+            Confidence.PROVED if unread else Confidence.LIKELY,
             headline,
             evidence + "; the function never reads that value" * unread,
             fix,
@@ -88,4 +88,4 @@ def _changed(operation: Operation, now: Fingerprinted, before: Fingerprinted, wh
         suspects = phrases.listed(name for name in now.values if name not in now.settings) or "a captured object"
         headline = f"{operation.name} missed the cache, because using {suspects} changes its state"
         fix = "call the function once before the first map, so that its final state is hashed, or pass new_fingerprint"
-        yield _finding(operation, "likely", headline, evidence, fix)
+        yield _finding(operation, Confidence.LIKELY, headline, evidence, fix)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from mapdoctor.diagnoses.analysis import thresholds, timing, units
-from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run
 
 EXPLANATIONS = {
@@ -40,7 +40,7 @@ _PLAIN = ("text", "list", "other")
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
-    if not operation.tasks or operation.started.kind == "stream":
+    if not operation.tasks or operation.kind.is_lazy:
         return
     encode: Counter[str] = Counter()
     decode: Counter[str] = Counter()
@@ -93,8 +93,8 @@ def _encoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
     where = operation.started.definition or operation.site
     yield Finding(
         "slow-encoding",
-        "warning",
-        "proved",
+        Severity.WARNING,
+        Confidence.PROVED,
         headline,
         where,
         evidence,
@@ -108,12 +108,14 @@ def _decoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
     started, workers = operation.started, timing.width(operation)
     media = [name for name, kind in started.columns.items() if kind not in _PLAIN]
     unused = [name for name in media if name not in started.mentioned]
-    confidence = "proved"
+    confidence = Confidence.PROVED
     if by_column:
         column, seconds = by_column.most_common(1)[0][0], by_column.most_common(1)[0][1] / workers
-    elif unused and started.kind != "save":  # a formatted dataset decodes before the call, out of the timers' sight
+    elif (
+        unused and not operation.kind.copies_rows
+    ):  # a formatted dataset decodes before the call, out of the timers' sight
         gather = sum(task.costs.gather for task in operation.tasks if task.costs) / workers
-        column, seconds, confidence = unused[0], timing.breakdown(operation)["reading"] - gather, "likely"
+        column, seconds, confidence = unused[0], timing.breakdown(operation)["reading"] - gather, Confidence.LIKELY
         if seconds * workers < 0.0005 * timing.rows_done(operation):
             return
     else:
@@ -135,7 +137,7 @@ def _decoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
     headline = (
         f'{operation.name} spends {units.share(seconds, operation.seconds)} of its time decoding column "{column}"'
     )
-    severity = "note" if used and kind not in _PLAIN else "warning"
+    severity = Severity.NOTE if used and kind not in _PLAIN else Severity.WARNING
     headline += ", which it does not use" * (not used)
     yield Finding(
         "slow-decoding",
@@ -163,11 +165,11 @@ def _scattered(operation: Operation) -> Iterator[Finding]:
     shuffled = operation.sizes is not None and operation.sizes.mapping == "shuffled"
     name = call.function if call else "shuffle" if shuffled else "select or filter"
     made = f"the {name} at {call.place}" if call else f"a {name}"
-    saving = operation.started.kind == "save" or not operation.started.definition  # it flattens the mapping for good
+    saving = operation.kind.copies_rows or not operation.started.definition  # it flattens the mapping for good
     yield Finding(
         "scattered-reads",
-        "note" if saving else "warning",
-        "proved",
+        Severity.NOTE if saving else Severity.WARNING,
+        Confidence.PROVED,
         f"{operation.name} spends {units.share(seconds, operation.seconds)} of its time gathering rows after a {name}",
         operation.site,
         [_share(operation, seconds, "gathering"), f"{made} left an indices mapping, so each row is read on its own"],

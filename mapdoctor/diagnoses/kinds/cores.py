@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from mapdoctor.diagnoses.analysis import stacks, thresholds, timing, units
-from mapdoctor.diagnoses.finding import NOTES, TOO_SLOW, Explanation, Finding
+from mapdoctor.diagnoses.finding import NOTES, TOO_SLOW, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run
 
 EXPLANATIONS = {
@@ -32,7 +32,7 @@ _LONG_MAP_SECONDS = 10
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     tasks = [task for task in operation.tasks if len(task.beats) >= 4]
-    if not tasks or not thresholds.is_timed(operation) or operation.started.kind == "stream":
+    if not tasks or not thresholds.is_timed(operation) or operation.kind.is_lazy:
         return
     cores, workers = run.header.cores, timing.width(operation)
     threads = statistics.fmean(statistics.median(beat.running for beat in task.beats) for task in tasks)
@@ -43,8 +43,8 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         limits = f"OMP_NUM_THREADS={each}, torch.set_num_threads({each}) or threadpool_limits({each})"
         yield Finding(
             "oversubscription",
-            "warning",
-            "proved",
+            Severity.WARNING,
+            Confidence.PROVED,
             f"{operation.name} keeps about {threads * workers:.0f} threads busy on {units.count(cores, 'core')}",
             stacks.hottest_line(operation),
             [
@@ -55,7 +55,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
             seconds_lost=waited,
             explains=("num-proc", "straggler", "throughput-decay", "slow-row"),
         )
-    elif operation.seconds >= _LONG_MAP_SECONDS and operation.started.kind in ("map", "filter") and seconds:
+    elif operation.seconds >= _LONG_MAP_SECONDS and operation.kind.is_transform and seconds:
         yield from _advice(operation, cores, workers, seconds, threads)
 
 
@@ -80,8 +80,8 @@ def _advice(operation: Operation, cores: float, workers: int, seconds: float, th
         evidence.append(f"using them could save up to {units.duration(lost)}")
         yield Finding(
             "num-proc",
-            "note",
-            "likely",
+            Severity.NOTE,
+            Confidence.LIKELY,
             headline,
             operation.site,
             evidence,
@@ -91,4 +91,6 @@ def _advice(operation: Operation, cores: float, workers: int, seconds: float, th
     elif computing > 0.8 and workers > 3 * cores:
         headline = f"{operation.name} has {workers} computing workers for {units.count(cores, 'core')}"
         evidence.append("the extra workers add memory and start-up time, but no speed")
-        yield Finding("num-proc", "note", "likely", headline, operation.site, evidence, f"pass num_proc={usable}")
+        yield Finding(
+            "num-proc", Severity.NOTE, Confidence.LIKELY, headline, operation.site, evidence, f"pass num_proc={usable}"
+        )

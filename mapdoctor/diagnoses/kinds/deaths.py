@@ -1,10 +1,14 @@
 """Workers that died or raised."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from mapdoctor.diagnoses import faults
 from mapdoctor.diagnoses.analysis import deaths, outliers, phrases, stacks, stalls, units
-from mapdoctor.diagnoses.finding import CANNOT_FINISH, Explanation, Finding
+from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
+from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.wire.enums import Phase
 from mapdoctor.wire.frames import user_frame
 
 EXPLANATIONS = {
@@ -38,20 +42,24 @@ EXPLANATIONS = {
 }
 
 _SYMPTOMS = ("straggler", "slow-row", "oversized-example", "memory-growth", "stalled", "num-proc", "slow-startup")
+_ENGINE_ANSWERS_SECONDS = 1.0  # by then, the engine has said whether a dead worker's task counts
 
 
-def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
     if operation.succeeded and not operation.rebalanced:
         return
-    dead = [
-        (task, death) for task in operation.tasks if _cut_off(task) and (death := deaths.death_of(run, task.process))
-    ]
+    engine_is_running = operation.running and stalls.runs_in_engine(operation)
+    tasks = [task for task in operation.tasks if not task.discarded]
+    dead = [(task, death) for task in tasks if _cut_off(task) and (death := deaths.death_of(run, task.process))]
+    if engine_is_running:
+        dead = [(task, death) for task, death in dead if run.now - death.at >= _ENGINE_ANSWERS_SECONDS]
     if dead:
         yield _died(run, operation, sorted(dead, key=lambda each: each[1].at))
     elif not operation.tasks:
         yield from _died_starting(run, operation)
-    raised = [task for task in operation.tasks if task.ended and task.ended.failure and not _cut_off(task)]
-    if raised := [task for task in raised if _failure_type(task) not in stalls.INTERRUPTIONS]:
+    raised = [task for task in tasks if stalls.has_failed(task) and not _cut_off(task)]
+    # The engine raises a real error at once, so one that it has not raised may still turn out not to count.
+    if raised and not engine_is_running:
         yield from _raised(run, operation, sorted(raised, key=lambda task: task.until))
 
 
@@ -66,7 +74,7 @@ def _cut_off(task: Task) -> bool:
 def _died(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]]) -> Finding:
     task, death = dead[0]
     last, failure = task.last, task.ended.failure if task.ended else None
-    in_call = bool(failure) or (last is not None and last.phase in ("function", "decode"))
+    in_call = bool(failure) or (last is not None and last.phase in (Phase.FUNCTION, Phase.DECODE))
     calls = [stalls.call_of(operation, each, each.ended.row if each.ended else None) for each, _ in dead]
     rows, batch = calls[0] if in_call else ([], None)
     rows = list(dict.fromkeys(row for each, _ in calls for row in each)) if rows else []
@@ -76,28 +84,25 @@ def _died(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]])
         or (failure.stack if failure else [])
         or list(max(samples, key=samples.__getitem__, default=()))
     )
-    evidence = death.evidence() + _memory_trend(run, task)
+    evidence = _memory_trend(run, task)
     if peaks := outliers.oversized_in(operation, task) if in_call else []:
         rows = rows or [peak.row for peak in peaks[:3]]
         evidence.append(outliers.size_against_median(operation, peaks[0]))
-    if operation.started.kind == "build":
+    if operation.kind.makes_rows:
         evidence.append(phrases.builder_position(operation, task))
     if len(dead) > 1:
         evidence.append(f"{len(dead)} workers died in all")
-    doing = {"write": "while writing", "read": "between rows"}.get(last.phase if last else "read", "")
+    doing = {Phase.WRITE: "while writing", Phase.READ: "between rows"}.get(last.phase if last else Phase.READ, "")
     place = f"on {phrases.call(rows[:1] if not batch else [], batch)}" if rows or batch else doing
-    return Finding(
-        "worker-died",
-        "error",
-        "proved",
-        f"{phrases.subject(operation, [task])[0]} {death.how} {place}".strip(),
-        stacks.blamed_line(operation, stack),
-        evidence or ["it ended in the middle of its rows"],
-        phrases.with_rebalance(operation, death.remedy(), "worker-died"),
-        rows,
-        batch,
-        task.seconds,
-        {"its last stack": stacks.task_frames(stack)[1:] or stack} if user_frame(stack) else {},
+    who = phrases.subject(operation, [task])[0]
+    finding = faults.worker_died(who, death, stacks.blamed_line(operation, stack), place, evidence)
+    return replace(
+        finding,
+        fix=phrases.with_rebalance(operation, finding.fix, finding.kind),
+        rows=rows,
+        batch=batch,
+        seconds_lost=task.seconds,
+        stacks={"its last stack": stacks.task_frames(stack)[1:] or stack} if user_frame(stack) else {},
         explains=_SYMPTOMS,
     )
 
@@ -119,7 +124,7 @@ def _memory_trend(run: Run, task: Task) -> list[str]:
     return [f"its memory rose from {units.size(low.memory)} to {units.size(peak.memory)} in {span}{limit}"]
 
 
-def _died_starting(run: Run, operation: Operation) -> Iterator[Finding]:
+def _died_starting(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
     children = [each for each in run.processes.values() if each.spawned and each.spawned.op == operation.id]
     failed = [(each, death) for each in children if (death := deaths.death_of(run, each)) and death.status != 0]
     if not failed:
@@ -127,26 +132,18 @@ def _died_starting(run: Run, operation: Operation) -> Iterator[Finding]:
     process, death = failed[0]
     method = process.spawned.method if process.spawned else "fork"
     if death.status == 1 and deaths.reruns_script(run, method, operation.started.callers):
-        script = operation.started.callers[0].place.partition(":")[0]
         again = any(other.process in children and other.site == operation.site for other in run.operations.values())
-        yield Finding(
-            "missing-main-guard",
-            "error",
-            "proved" if again else "likely",
-            f"the workers of {operation.name} die at start-up, because each runs {script} again from the top",
-            operation.site,
-            [f"they are started by {method}, which imports the script, and this call is under no main guard"],
-            f'put the work of {script} under `if __name__ == "__main__":`',
-            seconds_lost=operation.seconds,
-            hang=len(failed) > 2 * (operation.started.num_proc or 1),  # the pool starts new ones for ever
-            explains=_SYMPTOMS,
+        finding = faults.missing_guard(
+            operation.name, Confidence.PROVED if again else Confidence.LIKELY, method, operation.started.callers
         )
+        yield replace(finding, seconds_lost=operation.seconds, explains=_SYMPTOMS)
+        if faults.restarts_for_ever(len(failed), operation.started.num_proc or 1):
+            yield Stall(operation.process.pid, operation, finding.kind, proved=True)
         return
-    headline = f"a process of {operation.name} {death.how} before its first row"
-    evidence = [*death.evidence(), "it was starting, or loading the function"]
-    fix = death.remedy() if death.killed or death.crashed else "see its traceback on stderr"
-    where = stacks.blamed_line(operation, death.crash_stack)
-    yield Finding("worker-died", "error", "proved", headline, where, evidence, fix, explains=_SYMPTOMS)
+    where, evidence = stacks.blamed_line(operation, death.crash_stack), ["it was starting, or loading the function"]
+    finding = faults.worker_died(f"a process of {operation.name}", death, where, "before its first row", evidence)
+    fix = finding.fix if death.killed or death.crashed else "see its traceback on stderr"
+    yield replace(finding, fix=fix, explains=_SYMPTOMS)
 
 
 def _raised(run: Run, operation: Operation, tasks: list[Task]) -> Iterator[Finding]:
@@ -163,9 +160,9 @@ def _raised(run: Run, operation: Operation, tasks: list[Task]) -> Iterator[Findi
         evidence.append("the map has failed, but datasets will say so only when every other shard has ended")
     elif operation.pooled and hidden > 1:
         evidence.append(f"datasets kept it back for {units.duration(hidden)}, until the other shards had ended")
-    if not calls and operation.started.kind != "build":
+    if not calls and not operation.kind.makes_rows:
         evidence.append("it came from datasets, while reading the rows or writing what the function returned")
-    if operation.started.kind == "build":
+    if operation.kind.makes_rows:
         evidence.append(phrases.builder_position(operation, first))
     caught = run.ended is not None and run.ended.status == 0
     place = f" on {phrases.call(rows, batch)}" if rows or batch else ""
@@ -174,8 +171,8 @@ def _raised(run: Run, operation: Operation, tasks: list[Task]) -> Iterator[Findi
     )
     yield Finding(
         "worker-raised",
-        "error" if operation.pooled and not caught else "note",
-        "proved",
+        Severity.ERROR if operation.pooled and not caught else Severity.NOTE,
+        Confidence.PROVED,
         f"{phrases.subject(operation, [first])[0]} raised {failure.type}{place}",
         stacks.blamed_line(operation, failure.stack),
         evidence or ["the traceback is the job's own"],

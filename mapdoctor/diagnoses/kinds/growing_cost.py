@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from mapdoctor.diagnoses.analysis import stacks, thresholds, timing, units
-from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.wire.frames import Frame
 
@@ -122,8 +122,8 @@ def _superlinear(run: Run, operation: Operation, in_function: float) -> Iterator
             evidence.append(f"a byte costs {units.times(measured[1])} as much in a full batch as in {last}")
         yield Finding(
             "superlinear-batch",
-            "warning",
-            "proved" if confirmed and fix else "likely",
+            Severity.WARNING,
+            Confidence.PROVED if confirmed and fix else Confidence.LIKELY,
             f"the cost of a batch in {operation.name} grows faster than its size",
             frame,
             evidence,
@@ -185,8 +185,8 @@ def _decay(run: Run, operation: Operation) -> Iterator[Finding]:
     ratio = units.times(costs[-1] / costs[0])
     yield Finding(
         "throughput-decay",
-        "warning",
-        "proved",
+        Severity.WARNING,
+        Confidence.PROVED,
         f"{operation.name} slows down as it goes: its latest rows cost {ratio} as much as its first",
         where,
         [

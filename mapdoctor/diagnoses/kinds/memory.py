@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
-from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run, Task
 
 EXPLANATIONS = {
@@ -57,7 +57,7 @@ def _growth(task: Task) -> _Growth | None:
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     growing = [growth for task in operation.tasks if (growth := _growth(task))]
-    if not growing or operation.started.kind == "stream":
+    if not growing or operation.kind.is_lazy:
         return
     worst = max(growing, key=lambda growth: growth.bytes)
     task = worst.task
@@ -75,16 +75,21 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         evidence.append(f"that is {share} of {limit}, over all workers")
         evidence.append(f"at this pace, memory {verb} {units.duration(seconds)}{ending}")
     written = task.costs.written if task.costs else 0
-    severity = "warning"
+    severity = Severity.WARNING
     fix = "bound what the function keeps between rows, such as a list or a cache: functools.lru_cache(maxsize=...)"
     if "torch" in run.versions:
         fix += "; a kept tensor holds its whole graph, unless it was made under torch.no_grad()"
     if not operation.started.on_disk and written > worst.bytes / 3:
         evidence.append(f"its output, {units.size(written)}, stays in memory, because the dataset has no cache files")
-        severity, fix = "warning" if runs_out else "note", "pass cache_file_name=..., or load the dataset from disk"
+        severity, fix = (
+            Severity.WARNING if runs_out else Severity.NOTE,
+            "pass cache_file_name=..., or load the dataset from disk",
+        )
     elif not written and task.running and operation.started.batch_size is None and task.progress.done < 1000:
         evidence.append("nothing is written yet: datasets holds back 1,000 results at a time")
         fix += "; if the results are large, lower writer_batch_size"
     subject, ending = phrases.subject(operation, [growth.task for growth in growing])
     headline = f"{subject} keep{ending} growing, by {units.size(worst.bytes)}" + " each" * (not ending)
-    yield Finding("memory-growth", severity, "proved", headline, stacks.fallback_line(operation), evidence, fix)
+    yield Finding(
+        "memory-growth", severity, Confidence.PROVED, headline, stacks.fallback_line(operation), evidence, fix
+    )

@@ -1,31 +1,35 @@
 """Processes outside any operation: other pools, and the job's main process. Only what needs no row is diagnosed."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from mapdoctor.diagnoses import faults
 from mapdoctor.diagnoses.analysis import deaths, locks, stacks, stalls, units
-from mapdoctor.diagnoses.finding import Explanation, Finding
+from mapdoctor.diagnoses.finding import Confidence, Explanation, Finding, Severity
+from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Process, Run
+from mapdoctor.wire.enums import Phase
 from mapdoctor.wire.frames import Frame, user_frame
 
 EXPLANATIONS: dict[str, Explanation] = {}  # its kinds are those of the operations
 
 
-def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
+def of_job(runs: Sequence[Run]) -> Iterator[Finding | Stall]:
     for run in runs:
         in_operation = {operation.process for operation in run.operations.values() if not operation.succeeded}
         pools: dict[Process, list[Process]] = {}
         for process in list(run.processes.values()):
             if stalls.is_plain_worker(process):
                 pools.setdefault(run.process(process.parent or 0), []).append(process)
-            elif (snapshot := _last_look(process)) and not _has_operation_at(run, process, snapshot, in_operation):
+            elif (snapshot := _last_snapshot(process)) and not _has_operation_at(run, process, snapshot, in_operation):
                 yield from _deadlocked_alone(run, process, snapshot)
         for parent, workers in pools.items():
             yield from _deadlocked_workers(run, workers)
             yield from _dead_workers(run, parent, workers) or _lost_task(parent, workers)
 
 
-def _last_look(process: Process) -> ProcessSnapshot | None:
+def _last_snapshot(process: Process) -> ProcessSnapshot | None:
     return process.snapshots[-1] if process.snapshots and process.snapshots[-1].threads else None
 
 
@@ -36,9 +40,9 @@ def _has_operation_at(run: Run, process: Process, snapshot: ProcessSnapshot, unf
         process in unfinished
         and any(
             snapshot in each.snapshots
-            or any(snapshot in task.snapshots for task in each.tasks if task.last and task.last.phase != "yielded")
+            or any(snapshot in task.snapshots for task in each.tasks if task.last and task.last.phase != Phase.YIELDED)
             for each in run.operations.values()
-            if each.process is process and each.started.kind != "stream"
+            if each.process is process and not each.kind.is_lazy
         )
     ) or any(snapshot in stalls.snapshots_in_stall(task) for task in run.tasks.values() if task.process is process)
 
@@ -51,26 +55,23 @@ def _pool_name(worker: Process) -> str:
     return f"the pool started at {site.place}" if (site := _site(worker)) else "a process pool"
 
 
-def _proof(run: Run, process: Process, snapshot: ProcessSnapshot, subject: str, pids: list[int]) -> Iterator[Finding]:
+def _stall_of(process: Process, finding: Finding) -> list[Stall]:
+    return [Stall(process.pid, None, finding.kind, proved=True)] if process.alive else []
+
+
+def _proof(run: Run, process: Process, snapshot: ProcessSnapshot, subject_waits: str) -> Iterator[Finding | Stall]:
     if thread := stacks.thread_of(snapshot):
         cause = locks.explain(run, process, snapshot, thread)
-        is_fork = cause.kind.startswith("fork-")
-        yield Finding(
-            cause.kind,
-            "error",
-            "proved" if cause.certain or not is_fork else "likely",
-            f"{subject} for {cause.waits_for}",
-            user_frame(stacks.own_frames(thread.stack)) or _site(process),
-            ["proved: every thread waits with no timeout, and no other process can wake them", *cause.evidence],
-            ('start the workers with get_context("forkserver"), or ' if is_fork else "") + cause.remedy,
-            stacks=cause.stacks or {},
-            hang=process.alive,
-            pids=pids,
-        )
+        where = user_frame(stacks.own_frames(thread.stack)) or _site(process)
+        finding = faults.proved_wait(subject_waits, f"process {process.pid}", cause, where)
+        if cause.fork_fault:
+            finding = replace(finding, fix=f'start the workers with get_context("forkserver"), or {finding.fix}')
+        yield finding
+        yield from _stall_of(process, finding)
 
 
 def _waits_for(run: Run, parent: Process, child: Process) -> bool:
-    snapshot = _last_look(parent)
+    snapshot = _last_snapshot(parent)
     main = stacks.thread_of(snapshot) if snapshot else None
     if not main or not main.wait:
         return False
@@ -80,33 +81,34 @@ def _waits_for(run: Run, parent: Process, child: Process) -> bool:
     return only_child and not main.wait.timed and stacks.has_frame(main.stack[-3:], "/subprocess.py")
 
 
-def _deadlocked_alone(run: Run, process: Process, snapshot: ProcessSnapshot) -> Iterator[Finding]:
+def _deadlocked_alone(run: Run, process: Process, snapshot: ProcessSnapshot) -> Iterator[Finding | Stall]:
     """A helper that sleeps for ever harms nobody, unless its parent is waiting for it."""
     parent = run.processes.get(process.parent or 0)
     is_main = parent is None or not parent.python or not parent.alive or stalls.is_rank(run, process)
     is_main = is_main and not process.spawned and not process.forked
     if locks.is_deadlocked(snapshot, in_operation=False) and (is_main or (parent and _waits_for(run, parent, process))):
         rank = f"rank {process.rank}" if stalls.is_rank(run, process) else "the job's main process"
-        yield from _proof(
-            run, process, snapshot, f"{rank if is_main else f'process {process.pid}'} waits", [process.pid]
-        )
+        subject = rank if is_main else f"process {process.pid}"
+        yield from _proof(run, process, snapshot, f"{subject} waits")
 
 
-def _deadlocked_workers(run: Run, workers: list[Process]) -> Iterator[Finding]:
-    stuck = [(each, snapshot) for each in workers if (snapshot := _last_look(each)) and locks.is_deadlocked(snapshot)]
+def _deadlocked_workers(run: Run, workers: list[Process]) -> Iterator[Finding | Stall]:
+    stuck = [
+        (each, snapshot) for each in workers if (snapshot := _last_snapshot(each)) and locks.is_deadlocked(snapshot)
+    ]
     if stuck:
         subject = f"{units.count(len(stuck), 'worker')} of {_pool_name(stuck[0][0])} wait{'s' * (len(stuck) == 1)}"
-        yield from _proof(run, *stuck[0], subject, [each.pid for each, _ in stuck])
+        yield from _proof(run, *stuck[0], subject)
 
 
 def _awaits_idle_pool(parent: Process, workers: list[Process]) -> ProcessSnapshot | None:
-    """The parent's look, if it waits for a result while every worker waits for a task."""
-    snapshot = _last_look(parent)
+    """The parent's snapshot, if it waits for a result while every worker waits for a task."""
+    snapshot = _last_snapshot(parent)
     main = stacks.thread_of(snapshot) if snapshot else None
     if not (snapshot and main and main.wait and not main.wait.timed and stacks.has_frame(main.stack[-4:], "/pool.py")):
         return None
     born = [each for each in workers if each.spawned and each.spawned.t < snapshot.t]
-    seen = [_last_look(each) for each in born if not each.gone or each.gone.t > snapshot.t]
+    seen = [_last_snapshot(each) for each in born if not each.gone or each.gone.t > snapshot.t]
     threads = [stacks.thread_of(found) if found else None for found in seen]
     idle = all(
         thread and stacks.has_frame(stacks.own_frames(thread.stack)[:3], "/queues.py", "get") for thread in threads
@@ -114,7 +116,7 @@ def _awaits_idle_pool(parent: Process, workers: list[Process]) -> ProcessSnapsho
     return snapshot if threads and idle else None
 
 
-def _dead_workers(run: Run, parent: Process, workers: list[Process]) -> list[Finding]:
+def _dead_workers(run: Run, parent: Process, workers: list[Process]) -> list[Finding | Stall]:
     snapshot = _awaits_idle_pool(parent, workers)
     # A worker that leaves with status 0 has served its `maxtasksperchild`.
     dead = [(each, death) for each in workers if (death := deaths.death_of(run, each)) and death.status != 0]
@@ -123,29 +125,19 @@ def _dead_workers(run: Run, parent: Process, workers: list[Process]) -> list[Fin
     worker, death = dead[0]
     spawned = worker.spawned
     if death.status == 1 and spawned and deaths.reruns_script(run, spawned.method, spawned.callers):
-        headline = f"the workers of {_pool_name(worker)} die at start-up, because each runs the script again"
-        evidence = [f"they are started by {spawned.method}, and this call is under no main guard"]
-        fix = 'put the script\'s work under `if __name__ == "__main__":`'
-        hang = parent.alive and len(dead) > 2 * max(2, len(workers) - len(dead))
-        return [Finding("missing-main-guard", "error", "likely", headline, _site(worker), evidence, fix, hang=hang)]
-    evidence = death.evidence() + ["the pool does not notice, and waits for that worker's task for ever"] * bool(
-        snapshot
-    )
-    return [
-        Finding(
-            "worker-died",
-            "warning" if run.ended and run.ended.status == 0 else "error",
-            "proved",
-            f"a worker of {_pool_name(worker)} {death.how}",
-            user_frame(death.crash_stack) or _site(worker),
-            evidence or ["its task is lost"],
-            death.remedy(),
-            hang=bool(snapshot) and parent.alive,
-        )
-    ]
+        finding = faults.missing_guard(_pool_name(worker), Confidence.LIKELY, spawned.method, spawned.callers)
+        is_endless = faults.restarts_for_ever(len(dead), max(2, len(workers) - len(dead)))
+    else:
+        is_endless = snapshot is not None
+        evidence = ["the pool does not notice, and waits for that worker's task for ever"] if is_endless else []
+        where = user_frame(death.crash_stack) or _site(worker)
+        finding = faults.worker_died(f"a worker of {_pool_name(worker)}", death, where, evidence=evidence)
+        if run.ended and run.ended.status == 0:
+            finding = replace(finding, severity=Severity.WARNING)
+    return [finding, *_stall_of(parent, finding)] if is_endless else [finding]
 
 
-def _lost_task(parent: Process, workers: list[Process]) -> list[Finding]:
+def _lost_task(parent: Process, workers: list[Process]) -> list[Finding | Stall]:
     snapshot = _awaits_idle_pool(parent, workers)
     if snapshot is None:
         return []
@@ -156,18 +148,13 @@ def _lost_task(parent: Process, workers: list[Process]) -> list[Finding]:
     if receiving and (busy or not all(each.stack[-1].function == "_handle_tasks" for each in senders)):
         return []
     main = stacks.thread_of(snapshot)
-    why = "a worker left in the middle of its task" if receiving else "the pool's thread that receives results has died"
-    fix = "do not exit from a task" if receiving else "let the task's result or exception be unpickled: see stderr"
-    return [
-        Finding(
-            "lost-task",
-            "error",
-            "likely" if receiving else "proved",
-            f"{_pool_name(workers[0])} waits for a result that will never come",
-            user_frame(main.stack if main else []) or _site(workers[0]),
-            [f"all workers are idle, and {why}"],
-            fix,
-            hang=parent.alive,
-            pids=[parent.pid],
+    pool, where = _pool_name(workers[0]), user_frame(main.stack if main else []) or _site(workers[0])
+    if receiving:
+        headline = f"{pool} waits for a result that will never come"
+        evidence = ["all workers are idle, and a worker left in the middle of its task"]
+        finding = Finding(
+            "lost-task", Severity.ERROR, Confidence.LIKELY, headline, where, evidence, "do not exit from a task"
         )
-    ]
+    else:
+        finding = faults.lost_result(pool, Confidence.PROVED, where)
+    return [finding, *_stall_of(parent, finding)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mapdoctor.diagnoses.analysis import phrases, stacks, stalls, timing, units
-from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Operation, Process, Run
 from mapdoctor.wire.frames import user_frame
@@ -41,7 +41,7 @@ def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
                 for process, snapshot, clock in waits
                 if process is not operation.process and begin <= clock <= begin + operation.seconds + 1
             }
-            if during and operation.started.kind != "stream":
+            if during and not operation.kind.is_lazy:
                 yield from _finding(run, operation, during)
 
 
@@ -74,8 +74,14 @@ def _finding(run: Run, operation: Operation, waiting: dict[Process, ProcessSnaps
         else ""
     )
     is_long = whole > _WARNED_AFTER or whole > max(_MOST_OF_A_JOB, (run.seconds - operation.seconds) / 2)
-    severity = "error" if too_late and not operation.running else "warning" if too_late or is_long else "note"
-    confidence = "likely" if too_late and operation.running else "proved"
+    severity = (
+        Severity.ERROR
+        if too_late and not operation.running
+        else Severity.WARNING
+        if too_late or is_long
+        else Severity.NOTE
+    )
+    confidence = Confidence.LIKELY if too_late and operation.running else Confidence.PROVED
     yield Finding(
         "rank-waiting",
         severity,

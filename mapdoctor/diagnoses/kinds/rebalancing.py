@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
-from mapdoctor.diagnoses.finding import NOTES, Explanation, Finding
+from mapdoctor.diagnoses.finding import NOTES, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.events import Rebalanced
 
@@ -43,15 +43,17 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         headline = f"{operation.name} dropped {units.count(len(rows), 'bad row')}: {phrases.listed(rows)}"
         evidence = [f"row {each.start}: {each.detail}" for each in dropped[:5]]
         fix = "look at those rows, and mend them or the function; the result has a fingerprint of its own"
-        severity = "note" if operation.running else "warning"  # told once, when the list is whole
-        yield Finding("rows-dropped", severity, "proved", headline, operation.site, evidence, fix, rows)
+        severity = Severity.NOTE if operation.running else Severity.WARNING  # told once, when the list is whole
+        yield Finding("rows-dropped", severity, Confidence.PROVED, headline, operation.site, evidence, fix, rows)
     for overdue in operation.actions("overdue"):
         yield _overdue(operation, overdue)
     if declined := operation.actions("unsplit", "stock"):
         how = "ran as stock datasets runs it" if declined[0].action == "stock" else "kept its shards whole"
         evidence = list(dict.fromkeys(each.detail for each in declined))
         fix = declined[0].remedy or "nothing: the result equals stock's"
-        yield Finding("not-rebalanced", "note", "proved", f"{operation.name} {how}", operation.site, evidence, fix)
+        yield Finding(
+            "not-rebalanced", Severity.NOTE, Confidence.PROVED, f"{operation.name} {how}", operation.site, evidence, fix
+        )
     if operation.running or operation.succeeded:
         yield from _done(operation)
 
@@ -61,8 +63,8 @@ def _overdue(operation: Operation, overdue: Rebalanced) -> Finding:
     samples = stacks.pooled_samples(task.samples_by_row.get(row, {}) for task in operation.tasks)
     return Finding(
         "stuck-row",
-        "error",
-        "likely",
+        Severity.ERROR,
+        Confidence.LIKELY,
         f"row {row} {overdue.detail} in {operation.name}",
         stacks.hottest_line(operation, samples),
         ["mapdoctor ended its worker, and raised BadRowError", *phrases.usual_call(operation)],
@@ -99,7 +101,9 @@ def _done(operation: Operation) -> Iterator[Finding]:
     )[:8]
     if deeds:
         headline = f"for {operation.name}, mapdoctor {phrases.listed(deeds)}"
-        yield Finding("rebalanced", "note", "proved", headline, operation.site, evidence, "nothing to do")
+        yield Finding(
+            "rebalanced", Severity.NOTE, Confidence.PROVED, headline, operation.site, evidence, "nothing to do"
+        )
 
 
 def _merged(moves: Iterable[Rebalanced]) -> list[range]:

@@ -3,10 +3,12 @@
 import re
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mapdoctor.diagnoses.analysis import blocking, locks, outliers, phrases, stacks, stalls, thresholds, timing, units
 from mapdoctor.diagnoses.analysis.outliers import Outlier
-from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
+from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.frames import Frame
 
@@ -31,39 +33,57 @@ EXPLANATIONS = {
     ),
 }
 
-_MOST_CALLS = 20
+_SYMPTOMS = ("num-proc", "throughput-decay", "superlinear-batch", "oversubscription")
+# Slow calls count as few while they are at most this share of all calls, within these bounds.
+_FEW_SHARE, _ALWAYS_FEW, _NEVER_FEW = 0.05, 3, 20
+_LONG_RUNNING_SECONDS = 10.0
+_LONG_DELAY_SECONDS = 60.0
+_SHARE_OF_SHORT_DELAY, _SHARE_OF_LONG_DELAY = 0.25, 0.05
+_LEAST_OVERSIZED_SECONDS = 1.0
+_CHARACTERS_PER_TOKEN = 20  # a generous bound, so that cutting the text loses no token that would be kept
 _TRUNCATION = re.compile(r"truncation\s*=\s*(True|[\"'](?!do_not))")
 
 
-def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
-    if operation.started.kind not in ("map", "filter", "stream") or operation.started.is_async:
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
+    if not operation.kind.calls_function or operation.started.is_async:
         return
     found = [each for each in outliers.find(operation) if not each.running or _is_working(run, each)]
-    calls = sum(task.progress.calls for task in operation.tasks)
     oversized = [each for each in found if each.peaks]
     ordinary = [each for each in found if not each.peaks and not each.running]
-    for group, describe in ((oversized, _oversized), (ordinary, _slow_row)):
-        lost = outliers.time_lost(operation, group)
-        stuck = next(
-            (grade for each in group if each.running and (grade := stalls.grade(run, operation, each.seconds))), None
-        )
-        are_few = len(group) <= min(_MOST_CALLS, max(3, calls / 20))
-        # Even a long map is held up by a call of minutes, and a giant is worth naming while one can still act.
-        share = 0.0 if group and group[0].running and group[0].seconds > 10 else 0.25 if lost < 60 else 0.05
-        if stuck or (
-            group and are_few and thresholds.matters(operation, lost, share, 1.0 if group is oversized else 1.5)
-        ):
-            finding = describe(run, operation, group)
-            finding.seconds_lost = lost
-            finding.evidence += [_at_stake(operation, lost), thresholds.NO_DEADLOCK]
-            finding.explains = ("num-proc", "throughput-decay", "superlinear-batch", "oversubscription")
-            if stuck and stuck.hang:
-                finding.severity, finding.pids = "error", [each.task.started.pid for each in group if each.running]
-                finding.hang = (
-                    any(each.running and each.task.running for each in group)
-                    and not operation.started.options.rebalance
-                )
+    running = [each for each in oversized if each.running]
+    grade = stalls.grade(run, operation, running[0].seconds) if running else None
+    if grade or _are_worth_naming(operation, oversized, _LEAST_OVERSIZED_SECONDS):
+        finding = _with_delay(operation, oversized, _oversized(run, operation, oversized))
+        if grade is None or grade.limit is None:
             yield finding
+        else:
+            yield replace(finding, severity=Severity.ERROR)
+            # The engine lets an oversized row take its time, since a retry would take just as long.
+            limit = None if operation.started.options.rebalance else grade.limit
+            pids = [each.task.started.pid for each in running if each.task.running]
+            yield from (Stall(pid, operation, finding.kind, limit=limit) for pid in pids)
+    if _are_worth_naming(operation, ordinary, thresholds.LEAST_SECONDS):
+        yield _with_delay(operation, ordinary, _slow_row(operation, ordinary))
+
+
+def _are_worth_naming(operation: Operation, group: list[Outlier], least_seconds: float) -> bool:
+    calls = sum(task.progress.calls for task in operation.tasks)
+    if not group or len(group) > min(_NEVER_FEW, max(_ALWAYS_FEW, _FEW_SHARE * calls)):
+        return False
+    lost = outliers.time_lost(operation, group)
+    if group[0].running and group[0].seconds > _LONG_RUNNING_SECONDS:
+        share = 0.0  # The user can still act on a call that is running, however long the map is.
+    elif lost >= _LONG_DELAY_SECONDS:
+        share = _SHARE_OF_LONG_DELAY
+    else:
+        share = _SHARE_OF_SHORT_DELAY
+    return thresholds.matters(operation, lost, share, least_seconds)
+
+
+def _with_delay(operation: Operation, group: list[Outlier], finding: Finding) -> Finding:
+    lost = outliers.time_lost(operation, group)
+    evidence = [*finding.evidence, _at_stake(operation, lost), thresholds.NO_DEADLOCK]
+    return replace(finding, evidence=evidence, seconds_lost=lost, explains=_SYMPTOMS)
 
 
 def _is_working(run: Run, outlier: Outlier) -> bool:
@@ -113,24 +133,7 @@ def _oversized(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
     evidence = [outliers.size_against_median(operation, each) for each in peaks[:3]] + phrases.usual_call(operation)
     if len(peaks) > 3:
         evidence.append(f"so are rows {phrases.listed(each.row for each in peaks[3:])}")
-    code = _code(run, operation, where)
-    fixes = []
-    if joined := _joins_characters(operation, code):
-        evidence.append(
-            f"`{joined}` joins the characters of one string, as if it were a batch, which makes it far longer"
-        )
-        fixes.append("drop that join, since without batched=True the column holds one string")
-    if _TRUNCATION.search(code) and "return_overflowing_tokens" not in code:
-        length = re.search(r"max_length\s*=\s*(\d+|[\w.]+)", code)
-        limit = (
-            str(int(length[1]) * 20)
-            if length and length[1].isdigit()
-            else f"20 * {length[1] if length else 'max_length'}"
-        )
-        evidence.append("truncation throws nearly all of that work away, but only after the whole text is tokenized")
-        fixes.insert(0, f"cut the text before tokenizing, as in text[:{limit}], since it is truncated anyway")
-    else:
-        fixes.append("split such rows or filter them out first")
+    fixes = _suggestions(operation, _code(run, operation, where))
     if phrases.can_rebalance(operation):
         fixes.append(
             f"failing that, {phrases.rebalance_flag(operation)} starts them first and moves the rest to other workers"
@@ -138,8 +141,8 @@ def _oversized(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
     rows = [each.row for each in peaks]
     return Finding(
         "oversized-example",
-        "warning",
-        "proved",
+        Severity.WARNING,
+        Confidence.PROVED,
         headline,
         where,
         evidence,
@@ -156,21 +159,26 @@ def _code(run: Run, operation: Operation, where: Frame | None) -> str:
     return "\n".join(dict.fromkeys([*texts, run.statement(where), run.statement(operation.site)]))
 
 
-def _joins_characters(operation: Operation, code: str) -> str:
-    """`separator.join(row["text"])`, where the column is text and the function gets single rows."""
-    if operation.started.batch_size is not None:
-        return ""
-    texts = [name for name, kind in operation.started.columns.items() if kind == "text"]
-    only_text = len(texts) == len(operation.started.columns)
-    cell = r"""\w+\[(?:["']({})["']{})\]""".format("|".join(map(re.escape, texts)), r"|\w+" * only_text)
-    aliases = "".join(
-        f"|{name}" for name in re.findall(rf"(\w+) = (?:{cell})\s*$", code, re.MULTILINE) for name in name[:1]
-    )
-    found = re.search(rf"""(?:[\w.]+|"[^"]+"|'[^']+')\.join\(\s*(?:{cell}{aliases})\s*\)""", code)
-    return found[0] if found and texts else ""
+def _suggestions(operation: Operation, code: str) -> list[str]:
+    """These come from the text of the source, which proves nothing, so each names the condition for it to help."""
+    suggestions = ["split such rows or filter them out first"]
+    if _TRUNCATION.search(code) and "return_overflowing_tokens" not in code:
+        found = re.search(r"max_length\s*=\s*([\w.]+)", code)
+        length = found[1] if found else "max_length"
+        limit = int(length) * _CHARACTERS_PER_TOKEN if length.isdigit() else f"{_CHARACTERS_PER_TOKEN} * {length}"
+        suggestions = [
+            f"if the tokens are truncated anyway, cut the text first, as in text[:{limit}], since a tokenizer reads "
+            "all of it before it truncates",
+            "otherwise split such rows or filter them out",
+        ]
+    if operation.started.batch_size is None and ".join(" in code:
+        suggestions.append(
+            "check that join gets a list: given one string, it puts the separator between its characters"
+        )
+    return suggestions
 
 
-def _slow_row(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
+def _slow_row(operation: Operation, group: list[Outlier]) -> Finding:
     worst, where = group[0], _line(operation, group)
     rows = [each.row for each in group if each.rows == 1]
     batch = _batch(operation, worst)
@@ -179,20 +187,14 @@ def _slow_row(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
     headline = f"{call} {_took(operation, worst)}" + (
         f", where others take {units.duration(typical)}" if typical else ""
     )
-    evidence = (
-        [f"the input is of ordinary size; the median row is {units.size(operation.sizes.median)}"]
-        if operation.sizes
-        else []
-    )
+    evidence = phrases.ordinary_size(operation)
     if len(group) > 1:
         evidence.append(
             "also slow: " + phrases.listed(f"row {each.row} ({units.duration(each.seconds)})" for each in group[1:])
         )
     fix = f"call {operation.started.function or 'the function'} on {call} alone, and mend this line"
-    if re.search(r"\.(match|fullmatch|search|sub|findall|finditer)\(", run.statement(where)):
-        fix += ": a pattern with nested quantifiers backtracks exponentially"
     samples = worst.task.samples_by_row.get(worst.row)
     if samples and blocking.in_network_code(max(samples, key=samples.__getitem__)):
         evidence.append("that time went to waiting for the network")
         fix = "give the request a shorter timeout, and handle the row when it fails"
-    return Finding("slow-row", "warning", "proved", headline, where, evidence, fix, rows, batch)
+    return Finding("slow-row", Severity.WARNING, Confidence.PROVED, headline, where, evidence, fix, rows, batch)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from mapdoctor.diagnoses.analysis import thresholds, timing, units
-from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.enums import StageName
 
 EXPLANATIONS = {
     "slow-startup": Explanation(
@@ -25,7 +26,7 @@ _MANY = 5
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
-    if operation.started.kind not in ("map", "filter") or (operation.idle_period and operation.idle_period.quiet):
+    if not operation.kind.is_transform or (operation.idle_period and operation.idle_period.quiet):
         return
     parts = timing.breakdown(operation)
     lost = parts["hashing"] + parts["startup"]
@@ -61,8 +62,8 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     headline = f"{operation.name} spends {spent}, before its first row{because}"
     yield Finding(
         "slow-startup",
-        "warning",
-        "proved" if largest else "likely",
+        Severity.WARNING,
+        Confidence.PROVED if largest else Confidence.LIKELY,
         headline,
         operation.site,
         evidence,
@@ -75,12 +76,7 @@ def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
     for run in runs:
         by_line: dict[object, list[Operation]] = {}
         for operation in run.operations.values():
-            if (
-                operation.succeeded
-                and operation.workers
-                and operation.started.kind in ("map", "filter")
-                and not operation.paused
-            ):
+            if operation.succeeded and operation.workers and operation.kind.is_transform and not operation.paused:
                 by_line.setdefault((operation.site, operation.process), []).append(operation)
         for operations in by_line.values():
             if len(operations) >= _MANY:
@@ -89,7 +85,7 @@ def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
 
 def _many_pools(run: Run, operations: list[Operation]) -> Iterator[Finding]:
     total = sum(operation.seconds for operation in operations)
-    hashing = sum(stage.seconds for operation in operations if (stage := operation.stages.get("dispatched")))
+    hashing = sum(stage.seconds for operation in operations if (stage := operation.stages.get(StageName.DISPATCHED)))
     in_one_process = hashing + sum(timing.work(task) for operation in operations for task in operation.tasks)
     lost, first = total - in_one_process, operations[0]
     if lost >= 2 and lost >= 0.5 * total and lost >= 0.1 * run.seconds:
@@ -98,8 +94,8 @@ def _many_pools(run: Run, operations: list[Operation]) -> Iterator[Finding]:
         took = f"they took {units.duration(total)} with {units.count(rows, 'row')} each"
         yield Finding(
             "slow-startup",
-            "warning",
-            "proved",
+            Severity.WARNING,
+            Confidence.PROVED,
             f"{calls} spend {units.share(lost, total)} of their time starting and stopping pools",
             first.site,
             [f"{took}, and one process would need about {units.duration(in_one_process)}"],

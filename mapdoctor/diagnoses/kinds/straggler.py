@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 
 from mapdoctor.diagnoses.analysis import outliers, phrases, stacks, stalls, thresholds, timing, units
-from mapdoctor.diagnoses.finding import TOO_SLOW, Explanation, Finding
+from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.wire.enums import Action, Phase
 
 EXPLANATIONS = {
     "straggler": Explanation(
@@ -26,12 +27,10 @@ _SHOWN_SHARDS = 5
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     lanes = timing.lanes(operation)
     idle = timing.finished_unseen(operation)
-    failed = any(
-        task.ended and task.ended.failure and task.ended.failure.type not in stalls.INTERRUPTIONS
-        for task in operation.tasks
-    )
-    suspended = any(task.running and task.last and task.last.phase == "stopped" for task in operation.tasks)
-    if len(lanes) + idle < 2 or failed or suspended or operation.actions("moved", "giant", "replaced", "forkserver"):
+    failed = any(stalls.has_failed(task) and not task.discarded for task in operation.tasks)
+    suspended = any(task.running and task.last and task.last.phase == Phase.STOPPED for task in operation.tasks)
+    rearranged = operation.actions(Action.MOVED, Action.GIANT, Action.REPLACED, Action.DISCARDED, *stalls.CURES)
+    if len(lanes) + idle < 2 or failed or suspended or rearranged:
         return
     cut_short = not operation.succeeded
     if cut_short and not (idle or any(task.succeeded for task in operation.tasks) or operation.seconds > 30):
@@ -101,22 +100,30 @@ def _finding(
         thresholds.NO_DEADLOCK,
     ]
     fix = "shuffle the dataset before the map, if its order does not matter"
-    if operation.started.kind == "build":
+    if operation.kind.makes_rows:
         fix = "split the large files, or order the list so that each worker's run of files has about the same size"
-    elif operation.started.kind == "save":
+    elif operation.kind.copies_rows:
         fix = "pass a num_shards well above num_proc, so that idle workers take the next shard"
     elif phrases.can_rebalance(operation):
         fix = f"rerun with {phrases.rebalance_flag(operation)}, or {fix}"
     where = stacks.hottest_line(operation, task.samples or None)
     return Finding(
-        "straggler", "warning", "proved", headline, where, evidence, fix, seconds_lost=saved, explains=("num-proc",)
+        "straggler",
+        Severity.WARNING,
+        Confidence.PROVED,
+        headline,
+        where,
+        evidence,
+        fix,
+        seconds_lost=saved,
+        explains=("num-proc",),
     )
 
 
 def _shard(operation: Operation, tasks: list[Task]) -> str:
     task = tasks[-1]
     start, stop = timing.span(operation, task)
-    if operation.started.kind == "build" or len(tasks) > 1:
+    if operation.kind.makes_rows or len(tasks) > 1:
         parts = [units.count(sum(each.progress.done for each in tasks), "row")]
     else:
         parts = [f"rows {start} to {stop - 1}" + (f" ({task.progress.done:,} done)" if not task.succeeded else "")]

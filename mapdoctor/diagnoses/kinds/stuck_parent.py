@@ -1,12 +1,16 @@
 """Operations that stand still while no task runs: before the first, or after the last."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from mapdoctor.diagnoses.analysis import blocking, locks, phrases, stacks, stalls, units
-from mapdoctor.diagnoses.finding import CANNOT_FINISH, Explanation, Finding
+from mapdoctor.diagnoses import faults
+from mapdoctor.diagnoses.analysis import blocking, locks, phrases, stacks, stalls, stuck, units
+from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
+from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Operation, Run
-from mapdoctor.wire.frames import is_user_file, user_frame
+from mapdoctor.wire.enums import StageName
+from mapdoctor.wire.frames import Frame, is_user_file, user_frame
 
 EXPLANATIONS = {
     "import-deadlock": Explanation(
@@ -34,26 +38,32 @@ EXPLANATIONS = {
     ),
 }
 
+_SYMPTOMS = ("worker-raised", "slow-startup", "straggler", "num-proc")
 
-def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
     if operation.succeeded or any(task.running for task in operation.tasks):
         return
     quiet = operation.idle_period.quiet if operation.idle_period else 0.0
     snapshots, grade = stalls.snapshots_while_idle(operation, operation.snapshots), stalls.grade(run, operation, quiet)
-    finding = None
-    if operation.snapshots and all(task.until < operation.snapshots[-1].t for task in operation.tasks):
-        # These cannot end by themselves, so they are told at once.
-        finding = _import_deadlock(operation, operation.snapshots[-1]) or _lost_task(operation, operation.snapshots[-1])
-    if finding is None and snapshots:
-        finding = _deadlock(run, operation, snapshots[-1])
-    if finding is None and grade:
-        finding = _shutdown_hang(operation, snapshots) or _blocked(run, operation, snapshots, quiet)
-        finding.severity = grade.severity
+    finding = _endless_wait(run, operation, snapshots)
+    proved = finding is not None
+    if finding is None and grade and not stuck.awaits_cure(run, operation):
+        likely = _shutdown_hang(operation, snapshots) or _blocked(run, operation, snapshots, quiet)
+        finding = replace(likely, severity=grade.severity)
     if finding:
-        finding.hang = finding.hang or bool(grade and grade.hang)
-        finding.seconds_lost, finding.pids = quiet, [operation.process.pid]
-        finding.explains = ("worker-raised", "slow-startup", "straggler", "num-proc")
-        yield finding
+        yield replace(finding, seconds_lost=quiet, explains=_SYMPTOMS)
+        yield Stall(operation.process.pid, operation, finding.kind, proved, grade.limit if grade else None)
+
+
+def _endless_wait(run: Run, operation: Operation, while_idle: list[ProcessSnapshot]) -> Finding | None:
+    """These cannot end by themselves, so they are reported without waiting for the stall threshold."""
+    latest = operation.snapshots[-1] if operation.snapshots else None
+    if latest and all(task.until < latest.t for task in operation.tasks):
+        finding = _import_deadlock(operation, latest) or _lost_task(operation, latest)
+        if finding:
+            return finding
+    return _deadlock(run, operation, while_idle[-1]) if while_idle else None
 
 
 def _import_deadlock(operation: Operation, snapshot: ProcessSnapshot) -> Finding | None:
@@ -72,13 +82,12 @@ def _import_deadlock(operation: Operation, snapshot: ProcessSnapshot) -> Finding
         evidence.append(f"{modules[-2].place} began the import, which cannot end before the map does")
     return Finding(
         "import-deadlock",
-        "error",
-        "proved",
+        Severity.ERROR,
+        Confidence.PROVED,
         f"{operation.name} was called during an import, so its function can never be sent to the workers",
         operation.site,
         evidence,
         "move the call into a function that runs after the import, or define the mapped function in another module",
-        hang=True,
     )
 
 
@@ -87,21 +96,19 @@ def _lost_task(operation: Operation, snapshot: ProcessSnapshot) -> Finding | Non
         name: any(stacks.has_frame(each.stack, "/pool.py", name) for each in snapshot.threads)
         for name in stacks.POOL_THREADS
     }
-    if has["_handle_results"] or not has["_handle_tasks"] or "collected" in operation.stages:
+    if has["_handle_results"] or not has["_handle_tasks"] or StageName.COLLECTED in operation.stages:
         return None
-    evidence = ["all workers are idle, and the pool's thread that receives results has died"]
     for task in operation.tasks:
         if task.ended and (failure := task.ended.failure):
             rows, batch = stalls.call_of(operation, task, task.ended.row) if task.ended.row is not None else ([], None)
             where = stacks.blamed_line(operation, failure.stack)
             error = f"the {failure.type} raised on {phrases.call(rows, batch)}"
             headline = f"{operation.name} waits for ever, because {error} never arrived"
-            evidence += [f"the parent could not rebuild the {failure.type} from its pickle", *phrases.message(failure)]
+            not_rebuilt = f"the parent could not rebuild the {failure.type} from its pickle"
+            evidence = [faults.RESULT_THREAD_DIED, not_rebuilt, *phrases.message(failure)]
             fix = f"mend that error, and let {failure.type}(*error.args) work, or give the class a __reduce__"
-            return Finding("lost-task", "error", "proved", headline, where, evidence, fix, rows, batch, hang=True)
-    headline = f"{operation.name} waits for a result that the parent could not unpickle"
-    fix = "look for a traceback from the pool's thread on stderr, and rerun without num_proc to see the error itself"
-    return Finding("lost-task", "error", "likely", headline, operation.site, evidence, fix, hang=True)
+            return Finding("lost-task", Severity.ERROR, Confidence.PROVED, headline, where, evidence, fix, rows, batch)
+    return faults.lost_result(operation.name, Confidence.LIKELY, operation.site)
 
 
 def _deadlock(run: Run, operation: Operation, snapshot: ProcessSnapshot) -> Finding | None:
@@ -109,27 +116,24 @@ def _deadlock(run: Run, operation: Operation, snapshot: ProcessSnapshot) -> Find
     if thread is None or not locks.is_deadlocked(snapshot):
         return None
     cause = locks.explain(run, operation.process, snapshot, thread)
-    headline = f"{operation.name} waits for {cause.waits_for}"
-    evidence = ["proved: every thread of the process waits with no timeout", *cause.evidence]
     where = user_frame(stacks.own_frames(thread.stack)) or operation.site
-    shown = cause.stacks or {}
-    return Finding(cause.kind, "error", "proved", headline, where, evidence, cause.remedy, stacks=shown, hang=True)
+    return faults.proved_wait(f"{operation.name} waits", "the process", cause, where)
 
 
 def _shutdown_hang(operation: Operation, snapshots: list[ProcessSnapshot]) -> Finding | None:
     main = stacks.thread_of(snapshots[-1], operation.started.thread) if snapshots else None
     joining = main and stacks.has_frame(main.stack, "/pool.py", "join", "_terminate_pool")
-    if not joining and ("collected" not in operation.stages or (main and main.stack)):
+    if not joining and (StageName.COLLECTED not in operation.stages or (main and main.stack)):
         return None
-    last_looks = [
+    worker_snapshots = [
         found[-1] for worker in operation.workers if (found := stalls.snapshots_while_idle(operation, worker.snapshots))
     ]
     done = "has processed every row" if all(task.succeeded for task in operation.tasks) else "is over"
     headline = (
-        f"{operation.name} {done}, but waits for {units.count(len(last_looks) or 1, 'worker')} that will not exit"
+        f"{operation.name} {done}, but waits for {units.count(len(worker_snapshots) or 1, 'worker')} that will not exit"
     )
-    finding = Finding("shutdown-hang", "error", "likely", headline, operation.site, [], "")
-    for snapshot in last_looks:
+    shown: dict[str, list[Frame]] = {}
+    for snapshot in worker_snapshots:
         own = stacks.thread_of(snapshot)
         exiting = own and stacks.has_frame(own.stack, "/threading.py", "_shutdown")
         others = [each for each in snapshot.threads if each is not own and each.stack and not locks.only_monitors(each)]
@@ -139,35 +143,34 @@ def _shutdown_hang(operation: Operation, snapshots: list[ProcessSnapshot]) -> Fi
             name = (
                 f'thread "{thread.name}"' if thread.name else f"the thread in {line.function}" if line else "a thread"
             )
-            finding.where = line or operation.site
-            finding.evidence = [f"{name} is no daemon, and a process waits for such threads before it exits"]
-            finding.fix = f"start {name} with daemon=True, or tell it to stop"
-            finding.confidence = "proved" if locks.is_deadlocked(snapshot) else "likely"
-            return finding
-        if own and own.stack and not finding.stacks:
-            finding.stacks = {"stack of a worker": stacks.own_frames(own.stack)}
+            evidence = f"{name} is no daemon, and a process waits for such threads before it exits"
+            fix = f"start {name} with daemon=True, or tell it to stop"
+            confidence = Confidence.PROVED if locks.is_deadlocked(snapshot) else Confidence.LIKELY
+            return Finding(
+                "shutdown-hang", Severity.ERROR, confidence, headline, line or operation.site, [evidence], fix
+            )
+        if own and own.stack and not shown:
+            shown = {"stack of a worker": stacks.own_frames(own.stack)}
     if main and stacks.has_frame(main.stack, "/pool.py", "_terminate_pool"):
-        finding.evidence = [
-            "the pool sent SIGTERM, which the workers catch or ignore: fork copies the parent's handler"
-        ]
-        finding.fix = (
-            "install the SIGTERM handler after the map, or reset it with os.register_at_fork(after_in_child=...)"
-        )
+        evidence = "the pool sent SIGTERM, which the workers catch or ignore: fork copies the parent's handler"
+        fix = "install the SIGTERM handler after the map, or reset it with os.register_at_fork(after_in_child=...)"
     else:
-        finding.evidence = ["the pool told its workers to exit, and waits for them"]
-        finding.fix = "see what the worker does on its way out: an exit handler, a finalizer or a thread"
-    return finding
+        evidence = "the pool told its workers to exit, and waits for them"
+        fix = "see what the worker does on its way out: an exit handler, a finalizer or a thread"
+    return Finding(
+        "shutdown-hang", Severity.ERROR, Confidence.LIKELY, headline, operation.site, [evidence], fix, stacks=shown
+    )
 
 
 def _blocked(run: Run, operation: Operation, snapshots: list[ProcessSnapshot], quiet: float) -> Finding:
     when = "after its last row" if operation.tasks else "before its first row"
-    waits_for_pool = "dispatched" in operation.stages and "collected" not in operation.stages
+    waits_for_pool = StageName.DISPATCHED in operation.stages and StageName.COLLECTED not in operation.stages
     for snapshot in reversed(snapshots):
         thread = stacks.thread_of(snapshot, operation.started.thread)
         if thread and not waits_for_pool and (cause := blocking.explain(run, snapshot, thread)):
             headline = f"{operation.name} has waited {units.duration(quiet)} for {cause.waits_for}, {when}"
             where = user_frame(stacks.own_frames(thread.stack)) or operation.site
-            return Finding(cause.kind, "error", "likely", headline, where, cause.evidence, cause.remedy)
+            return Finding(cause.kind, Severity.ERROR, Confidence.LIKELY, headline, where, cause.evidence, cause.remedy)
     shown = {}
     for process in [operation.process, *operation.workers[:1]]:
         for snapshot in stalls.snapshots_while_idle(
@@ -180,4 +183,4 @@ def _blocked(run: Run, operation: Operation, snapshots: list[ProcessSnapshot], q
     headline = f"{operation.name} has made no progress for {units.duration(quiet)}, {when}"
     evidence = ["no task is running, and its processes neither compute nor move data"]
     fix = "start from these stacks; if this wait is expected, raise --stall-after"
-    return Finding("stalled", "error", "likely", headline, operation.site, evidence, fix, stacks=shown)
+    return Finding("stalled", Severity.ERROR, Confidence.LIKELY, headline, operation.site, evidence, fix, stacks=shown)

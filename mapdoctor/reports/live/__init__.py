@@ -17,7 +17,7 @@ def frame(verdict: Verdict, width: int, height: int | None = None, *, live: bool
     """A view that fits the screen. Without a height, it lists every worker and finding."""
     height = sys.maxsize if height is None else height
     shown = _current(verdict)
-    workers = workers_of(shown, verdict.findings)
+    workers = workers_of(shown, verdict.stalls)
     head = [progress.title(verdict, width, live, hint), Text()]
     if shown:
         head += [*progress.operations(shown, workers, width, live), *progress.totals(shown, width)]
@@ -37,7 +37,7 @@ def frame(verdict: Verdict, width: int, height: int | None = None, *, live: bool
 
 def most_urgent(verdict: Verdict) -> list[tuple[Run, Task]]:
     """The running tasks, in the order in which they get a line on a screen that cannot list them all."""
-    workers = sorted(workers_of(_current(verdict), verdict.findings), key=lambda worker: worker.urgency)
+    workers = sorted(workers_of(_current(verdict), verdict.stalls), key=lambda worker: worker.urgency)
     return [(worker.run, worker.task) for worker in workers if worker.task.running]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from mapdoctor.diagnoses.analysis import phrases, stacks, timing
-from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.reports.live import cells
 from mapdoctor.wire.enums import EntryPoint, Phase
@@ -66,10 +66,9 @@ class WorkerView:
         return list(_STYLES).index(self.state), -(math.inf if self.left is None else self.left)
 
 
-def workers_of(shown: Sequence[tuple[Run, Operation]], findings: Sequence[Finding]) -> list[WorkerView]:
+def workers_of(shown: Sequence[tuple[Run, Operation]], stalls: Sequence[Stall]) -> list[WorkerView]:
     """With several operations, a label begins with the rank, or else with the operation's place on the screen."""
-    hangs = [finding for finding in findings if finding.hang]
-    stuck = {(operation, pid) for each in hangs for operation in each.operations for pid in each.pids}
+    stuck = {(stall.operation, stall.pid) for stall in stalls if stall.is_hang}
     found = []
     for prefix, (run, operation) in zip(prefixes(shown), shown):
         patience = max(_LEAST_PATIENCE, 4 * (timing.typical_call(operation) or 0.0))

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import timing, units
-from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.diagnoses.finding import FORK_KINDS, Finding
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.reports.page.breakdown import bar, breakdown
 from mapdoctor.reports.page.markup import Html, guarded, join, legend, shortened, tag
@@ -48,7 +48,7 @@ def operations(verdict: Verdict) -> Html | None:
     spent, longest = 0, max(row.seconds for row in rows)
     for place, row in enumerate(ranked[:_MOST_ROWS]):
         cells = _cells(row, longest, several_nodes=len(verdict.runs) > 1)
-        if place < _MOST_DETAILED and spent < _DETAIL_BYTES and (detail := _detail(row)):
+        if place < _MOST_DETAILED and spent < _DETAIL_BYTES and (detail := _detail(row, verdict)):
             is_open = place < _MOST_OPEN and (row.loud or not row.members[0][1].succeeded)
             drawn[row] = tag("details", tag("summary.row", cells), tag("div.detail", detail), open=is_open)
             spent += len(detail)
@@ -144,13 +144,13 @@ def _state(row: _Row) -> Html:
     return tag("span.state.unsure", "" if operation.ended else "not finished")
 
 
-def _detail(row: _Row) -> Html:
+def _detail(row: _Row, verdict: Verdict) -> Html:
     run, operation = row.members[0]
-    hangs = [each for each in row.findings if each.severity == "error" or each.hang or each.fork_at_fault]
-    stuck = {pid for finding in hangs for pid in finding.pids}
-    if hangs and not stuck:  # a finding names only the processes that are still there
+    hangs = [each for each in row.findings if each.severity == "error" or each.kind in FORK_KINDS]
+    stuck = {stall.pid for stall in verdict.stalls if hangs and stall.operation is operation}
+    if hangs and not stuck:  # stalls name only the processes that are still there
         stuck = {task.started.pid for task in operation.tasks if task.snapshots and task.last and task.last.quiet > 0.5}
-    stacked = guarded(stacks, run, operation, any(finding.fork_at_fault for finding in hangs))
+    stacked = guarded(stacks, run, operation, any(finding.kind in FORK_KINDS for finding in hangs))
     blamed = [finding.where for finding in row.findings if finding.where and finding.severity != "note"]
     parts = join(
         guarded(timeline, run, operation, stuck),

@@ -124,6 +124,7 @@ def _wanted_file_locks(snapshot: ProcessSnapshot, spy: PySpy) -> list[tuple[str,
         wanted
         or [file for file in holders if file.endswith(".lock") and holders[file] != snapshot.pid][:_MOST_FILE_LOCKS]
     )
+    snapshot.lock_holder = holders.get(wanted[0]) if wanted else None
     return [(file, _holder(holders.get(file))) for file in dict.fromkeys(wanted)]
 
 
@@ -133,6 +134,7 @@ def _open_files_locked_by_others(snapshot: ProcessSnapshot) -> list[tuple[str, s
         if any(thread.stack and thread.wait and thread.wait.call == "sleep" for thread in snapshot.threads):
             opened = {each.path for each in psutil.Process(snapshot.pid).open_files()}
             held = [(file, pid) for file, pid in procfs.file_lock_holders() if file in opened and pid != snapshot.pid]
+            snapshot.lock_holder = held[0][1] if held else None
             return [(file, _holder(pid)) for file, pid in dict.fromkeys(held)][:_MOST_FILE_LOCKS]
     return []
 

@@ -3,26 +3,20 @@
 from dataclasses import replace
 
 import pytest
-from records import FOREVER, LINE, PARENT, Map, pid_of
+from records import FOREVER, LINE, PARENT, Map, blocked_on_lock, pid_of
 
 from mapdoctor.diagnoses.analysis import timing
 from mapdoctor.record import observations as seen
 from mapdoctor.wire import events
-from mapdoctor.wire.events import Peak, ThreadAtFork
+from mapdoctor.wire.enums import Action
+from mapdoctor.wire.events import Peak
 from mapdoctor.wire.frames import Frame
 
 pytestmark = pytest.mark.core
-HOLDER = Frame("/job.py", 3, "refresh")
 
 
 def text_of(finding):
     return " ".join([finding.headline, *finding.evidence, finding.fix])
-
-
-def blocked_on_lock(holds, quiet=1, wait=FOREVER, others=(), wakers=(), **options):
-    job = Map(1, **options).source(LINE, "with LOCK:").source(HOLDER, "reload()", holds)
-    job.add(events.Forked(pid_of(0), [ThreadAtFork("refresher", 7, [HOLDER])], t=0))
-    return job.beat(0, quiet, 0, quiet).snapshot(0, quiet, wait, *others, wakers=wakers)
 
 
 def test_fork_is_blamed_only_for_the_lock_that_a_parent_thread_held():
@@ -49,7 +43,7 @@ def test_a_lock_taken_twice_is_no_fault_of_fork_even_if_a_parent_thread_uses_it(
 def test_anything_that_could_end_the_wait_leaves_it_likely(doubt):
     assert blocked_on_lock(["LOCK"], **doubt).verdicts() == []
     assert blocked_on_lock(["LOCK"], 31, **doubt).verdicts() == [("fork-inherited-lock", "error", "likely", False)]
-    assert blocked_on_lock(["LOCK"], 31, rebalance=True, **doubt).findings()[0].hang
+    assert blocked_on_lock(["LOCK"], 31, rebalance=True, **doubt).stalls()[0].is_hang
 
 
 def test_idle_native_threads_and_the_progress_bars_monitor_do_not_spoil_a_proof():
@@ -95,11 +89,74 @@ def test_a_signal_to_the_workers_does_not_undo_their_diagnosis(timed, aftermath)
     assert (after.kind, after.confidence, after.where) == ("fork-inherited-lock", before.confidence, LINE)
 
 
-def test_a_cured_hang_stays_as_a_warning():
-    job = blocked_on_lock(["LOCK"], rebalance=True)
-    job.add(events.Exited(pid_of(0), -9, requested=True, t=2), events.Rebalanced("op", "forkserver", t=2))
+def test_a_cured_hang_stays_as_a_warning_that_names_the_last_cure():
+    job = blocked_on_lock(["LOCK"], rebalance=True).add(events.Exited(pid_of(0), -9, requested=True, t=2))
+    job.add(events.Rebalanced("op", Action.REFORKED, detail="forked again", t=2))
+    job.add(events.Rebalanced("op", Action.IN_PROCESS, detail="ran in the main process", t=2.5))
     job.add(events.OperationEnded("op", t=3))
     assert job.verdicts()[0] == ("fork-inherited-lock", "warning", "proved", False)
+    assert job.findings()[0].evidence[-1] == "cured: ran in the main process"
+
+
+def errors_of(job):
+    return [finding.kind for finding in job.findings() if finding.severity == "error"]
+
+
+def test_waiting_for_a_cure_is_no_second_error_unless_it_never_ends():
+    job = blocked_on_lock(["LOCK"], rebalance=True, stall_after=2)
+    job.add(events.Exited(pid_of(0), -9, requested=True, t=2), seen.IdlePeriod("op", 38, t=40))
+    assert (errors_of(job), job.stalls()) == (["fork-inherited-lock"], [])
+    assert "stalled" in errors_of(job.add(seen.IdlePeriod("op", 198, t=200)))
+
+
+def test_a_stall_after_the_cure_has_begun_is_reported():
+    job = blocked_on_lock(["LOCK"], rebalance=True, stall_after=2)
+    job.add(events.Exited(pid_of(0), -9, requested=True, t=2), events.Rebalanced("op", Action.IN_PROCESS, t=3))
+    job.add(events.TaskStarted("own", "op", PARENT, t=3), events.TaskEnded("own", events.Progress(1000), t=4))
+    assert "stalled" in errors_of(job.add(seen.IdlePeriod("op", 6, t=10)))
+
+
+def test_a_task_in_the_main_process_is_not_called_a_worker():
+    job = Map(rebalance=True).finish(1).add(events.TaskStarted("own", "op", PARENT, t=1))
+    job.add(seen.Beat("own", events.Progress(500, 500, function=41), 500, quiet=40, t=42))
+    assert job.findings()[0].headline.startswith("map(work) has been without progress")
+
+
+DISCARDED = events.Rebalanced("op", Action.DISCARDED, pid=pid_of(1), t=50)
+RAISED = events.TaskEnded("1", events.Progress(5, 5), events.Failure("ValueError"), 1005, t=50)
+FAILED = events.OperationEnded("op", events.Failure("ValueError"), t=60)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mishap"),
+    [
+        ("worker-raised", [RAISED, FAILED]),
+        ("worker-died", [events.Exited(pid_of(1), -11, t=50), FAILED]),
+        ("stalled", [seen.Beat("1", events.Progress(5, 5, function=49), 1005, quiet=49, t=50)]),
+        ("slow-row", [seen.SlowCall("1", 1500, 1, 40, t=50)]),
+    ],
+)
+def test_a_discarded_task_gives_no_finding(kind, mishap):
+    job = Map(rebalance=True).finish(1).add(*mishap)
+    assert [finding.kind for finding in job.findings()] == [kind]
+    assert job.add(DISCARDED).findings() == []
+
+
+def test_a_fault_of_fork_counts_even_in_a_discarded_task():
+    job = blocked_on_lock(["LOCK"], rebalance=True).add(replace(DISCARDED, pid=pid_of(0)))
+    assert errors_of(job) == ["fork-inherited-lock"]
+
+
+def test_an_exception_under_the_engine_counts_only_once_the_operation_has_failed():
+    assert errors_of(Map().add(RAISED)) == ["worker-raised"]
+    assert errors_of(Map(rebalance=True).add(RAISED)) == []
+    assert errors_of(Map(rebalance=True).add(events.Rebalanced("op", Action.STOCK, t=0), RAISED)) == ["worker-raised"]
+
+
+def test_a_rank_is_named_even_if_the_functions_name_contains_that_word():
+    job = Map().add(seen.ProcessSeen(PARENT, 1, rank=3, t=0), RAISED)
+    job.run.operations["op"].started.function = "rerank"
+    assert job.findings()[0].headline.startswith("rank 3: worker 1 of map(rerank)")
 
 
 def test_an_oversized_row_is_named_inside_its_running_batch():
@@ -115,14 +172,12 @@ def test_an_oversized_row_is_named_inside_its_running_batch():
     )
 
 
-@pytest.mark.parametrize(
-    ("line", "joins"),
-    [("'<s>'.join(row['text'])", True), ("' '.join(row['text'].split())", False), ("' '.join(row['words'])", False)],
-)
-def test_joining_the_characters_of_one_string_is_told_from_other_joins(line, joins):
-    job = Map(peaks=[Peak(1240, 900_000, "text")]).function("def work(row):", f"    return encode({line})")
-    job.add(seen.SlowCall("1", 1240, 1, 9, t=9)).finish(1, 10)
-    assert ("joins the characters" in text_of(job.findings()[0])) == joins
+def test_source_text_may_suggest_a_fix_but_is_never_evidence():
+    job = Map(peaks=[Peak(1240, 900_000, "text")]).add(seen.SlowCall("1", 1240, 1, 9, t=9)).finish(1, 10)
+    (before,) = job.findings()
+    (after,) = job.function("def work(row):", "    return encode('<s>'.join(row['text']), truncation=True)").findings()
+    assert (after.headline, after.evidence) == (before.headline, before.evidence)
+    assert "join" in after.fix and "if the tokens are truncated" in after.fix and "join" not in before.fix
 
 
 def test_a_large_row_that_is_quick_and_a_slow_first_call_everywhere_are_healthy():

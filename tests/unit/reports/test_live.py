@@ -9,6 +9,7 @@ from rich.cells import cell_len
 from screens import crowded, row_of, skewed
 
 from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record import observations as seen
 from mapdoctor.reports.live import frame
 from mapdoctor.reports.verdict import Verdict
@@ -17,12 +18,14 @@ from mapdoctor.wire.frames import Frame
 
 def hang(run, pid, headline="a worker waits for a lock"):
     where, evidence = Frame(synthetic.SCRIPT, 12, "tokenize"), ["some evidence " * 12] * 3
+    (operation,) = run.operations.values()
     found = Finding("deadlock", "error", "proved", headline, where, evidence, "release it")
-    return replace(found, operations=list(run.operations.values()), hang=True, pids=[pid])
+    return replace(found, operations=[operation]), Stall(pid, operation, found.kind, proved=True)
 
 
-def screen(runs, findings=(), width=80, height=24):
-    return frame(Verdict(runs, list(findings)), width, height).plain
+def screen(runs, hangs=(), width=80, height=24):
+    verdict = Verdict(runs, [finding for finding, _ in hangs], stalls=[stall for _, stall in hangs])
+    return frame(verdict, width, height).plain
 
 
 def test_a_worker_has_all_its_figures_in_80_columns():

@@ -7,6 +7,7 @@ import pytest
 from pages import UNDRAWN, Page
 
 from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record import observations as seen
 from mapdoctor.reports.page import render
 from mapdoctor.reports.verdict import Verdict
@@ -17,9 +18,11 @@ MEGABYTE = 1_000_000
 CHARTS = ["Timeline", "Throughput", "Row size", "Where the time went", "Time per line", "Stacks"]
 
 
-def page_of(*records, findings=lambda operations: []):
+def page_of(*records, findings=lambda operations: [], stalled=()):
     runs = [synthetic.folded(record) for record in records]
-    page = Page(render(Verdict(runs, findings([each for run in runs for each in run.operations.values()]))))
+    operations = [each for run in runs for each in run.operations.values()]
+    stalls = [Stall(pid, operations[0], "stalled") for pid in stalled]
+    page = Page(render(Verdict(runs, findings(operations), stalls=stalls)))
     assert UNDRAWN not in page.text
     return page
 
@@ -81,7 +84,7 @@ def test_a_healthy_page_is_short_and_needs_nothing_else():
 
 
 def test_a_hang_shows_its_stall_and_one_stack_for_all_workers():
-    page = page_of([*synthetic.opening(), *hung_map()], findings=blaming("error", pids=[1000, 1001, 1002, 1003]))
+    page = page_of([*synthetic.opening(), *hung_map()], findings=blaming("error"), stalled=range(1000, 1004))
     assert page.stretches("stuck") == [(200, 1000)] * 4
     assert page.text.count("all 4 workers: waiting in futex, with no timeout") == 1
     assert "3 frames in multiprocess and datasets" in page.texts

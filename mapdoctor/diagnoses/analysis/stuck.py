@@ -1,0 +1,107 @@
+"""Why a task has stopped making progress."""
+
+from dataclasses import dataclass
+
+from mapdoctor.diagnoses.analysis import blocking, locks, outliers, phrases, stacks, stalls
+from mapdoctor.diagnoses.analysis.locks import Cause
+from mapdoctor.diagnoses.finding import Severity
+from mapdoctor.record.observations import ProcessSnapshot
+from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.wire.frames import Frame
+
+_LONGEST_CURE_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class StuckTask:
+    task: Task
+    cause: Cause
+    where: Frame | None
+    grade: stalls.Grade
+    proved: bool = False
+
+
+def examine(run: Run, operation: Operation, task: Task) -> StuckTask | None:
+    """None unless the task is stuck, or was stuck when someone ended it."""
+    quiet, snapshots = stalls.quiet_of(task), stalls.snapshots_in_stall(task)
+    exited = task.process.exited
+    died = exited is not None and not exited.requested and not run.signalled
+    if not quiet or died or stalls.has_failed(task):
+        return None
+    # A proof stands for the whole stall, even where Ctrl-C has since woken the worker.
+    snapshot = next(filter(locks.is_deadlocked, reversed(snapshots)), snapshots[-1] if snapshots else None)
+    thread = stacks.thread_of(snapshot, task.started.thread) if snapshot else None
+    stack = stacks.task_stack(task, snapshot) if snapshot else []
+    where = stacks.blamed_line(operation, stack)
+    if snapshot and thread and locks.is_deadlocked(snapshot):
+        proved_cause = locks.explain(run, task.process, snapshot, thread)
+        return StuckTask(task, proved_cause, where, stalls.Grade(Severity.ERROR), proved=True)
+    warming_up = not any(each.progress.calls for each in operation.tasks)
+    grade = stalls.grade(run, operation, quiet, warming_up)
+    if grade is None:
+        return None
+    cause, line = _likely_cause(run, operation, task, snapshots) if thread else (None, None)
+    if cause and cause.fork_fault and cause.certain:
+        grade = stalls.Grade(Severity.ERROR, grade.limit)
+    elif cause and cause.kind == "stuck-row" and outliers.oversized_in(operation, task):
+        return None  # It is reported as an oversized example, however long it takes.
+    elif grade.severity == Severity.NOTE or cause is None:
+        shown = {f"stack of {phrases.workers(operation, [task])}": stack} if stack else None
+        remedy = "if calls really take this long, raise --stall-after; otherwise start from this stack"
+        if grade.severity == Severity.NOTE:
+            remedy = "nothing, if the function loads a model or has a very large first batch; otherwise see the stack"
+        cause = Cause("stalled", "", cause.evidence if cause else [], remedy, False, shown)
+    return StuckTask(task, cause, line or where, grade)
+
+
+def awaits_cure(run: Run, operation: Operation) -> bool:
+    """Whether the engine is between a fault of fork and the first task of its cure.
+
+    No worker runs in that time, because the engine waits for the lock's holder or starts the fork server.
+    """
+    if not stalls.runs_in_engine(operation):
+        return False
+    examined = (examine(run, operation, task) for task in operation.tasks)
+    faulty = [each.task for each in examined if each and each.cause.fork_fault]
+    if not faulty or operation.until - max(task.until for task in faulty) > _LONGEST_CURE_SECONDS:
+        return False
+    latest_fault = max(task.started.t for task in faulty)
+    cures = [cure.t for cure in operation.actions(*stalls.CURES) if cure.t > latest_fault]
+    return not cures or not any(task.started.t >= cures[-1] for task in operation.tasks)
+
+
+def _likely_cause(
+    run: Run, operation: Operation, task: Task, snapshots: list[ProcessSnapshot]
+) -> tuple[Cause | None, Frame | None]:
+    """The cause, and its line if that is more exact than where the task's own thread stands now."""
+    snapshot = snapshots[-1]
+    thread = stacks.thread_of(snapshot, task.started.thread)
+    if thread is None:
+        return None, None
+    for each in [*blocking.helper_threads(snapshot, thread), thread]:
+        line = None if each is thread else stacks.blamed_line(operation, each.stack)
+        if blocking.is_computing(snapshots, each):
+            return _computing(operation, task), line or _hot_line(operation, task)
+        # A retry loop is not asleep in every snapshot, so the earlier ones count too.
+        for earlier in reversed(snapshots):
+            same = next((other for other in earlier.threads if other.tid == each.tid), each)
+            if cause := blocking.explain(run, earlier, same, operation.started.is_async):
+                return cause, line or stacks.blamed_line(operation, stacks.task_stack(task, earlier))
+    if locks.waits_on_lock(run, thread) and not any(each.running for each in snapshot.threads):
+        cause = locks.explain(run, task.process, snapshot, thread)
+        if cause.certain or cause.fork_fault:
+            return cause, None
+    return None, None
+
+
+def _hot_line(operation: Operation, task: Task) -> Frame | None:
+    samples = task.samples_by_row.get(task.last.row) if task.last else None
+    return stacks.hottest_line(operation, samples) if samples else None
+
+
+def _computing(operation: Operation, task: Task) -> Cause:
+    evidence = ["the call keeps a core busy, so this is no deadlock, and forkserver will not help"]
+    call = phrases.call(*stalls.call_of(operation, task))
+    remedy = f"call {operation.started.function or 'the function'} on {call} alone"
+    remedy += ", and look for a loop that never advances or a pattern that backtracks"
+    return Cause("stuck-row", "", evidence + phrases.ordinary_size(operation), remedy)

@@ -1,0 +1,31 @@
+"""How much memory each running worker of an operation has, and how fast that grows."""
+
+from dataclasses import dataclass
+
+from mapdoctor.record.run import Operation
+
+_RECENT_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class WorkerMemory:
+    pid: int
+    size: int  # private bytes
+    growth: int  # bytes above the least that it has had in this operation
+    pace: float  # bytes a second, lately
+
+
+def of_running_workers(operation: Operation) -> list[WorkerMemory]:
+    workers = {task.process for task in operation.tasks if task.running} - {operation.process}
+    found = []
+    for worker in workers:
+        beats = [beat for task in operation.tasks if task.process is worker for beat in task.beats if beat.memory]
+        if not beats:
+            found.append(WorkerMemory(worker.pid, 0, 0, 0.0))
+            continue
+        latest = beats[-1]
+        earlier = next((beat for beat in reversed(beats) if latest.t - beat.t >= _RECENT_SECONDS), beats[0])
+        pace = (latest.memory - earlier.memory) / (latest.t - earlier.t) if latest.t > earlier.t else 0.0
+        growth = latest.memory - min(beat.memory for beat in beats)
+        found.append(WorkerMemory(worker.pid, latest.memory, growth, pace))
+    return found

@@ -1,0 +1,59 @@
+"""Findings for the faults that strike both an operation's pool and any other pool, so that both read the same."""
+
+from collections.abc import Sequence
+
+from mapdoctor.diagnoses.analysis.deaths import Death
+from mapdoctor.diagnoses.analysis.locks import Cause
+from mapdoctor.diagnoses.finding import Confidence, Finding, Severity
+from mapdoctor.wire.frames import Frame
+
+RESULT_THREAD_DIED = "all workers are idle, and the pool's thread that receives results has died"
+
+
+def proved_wait(subject_waits: str, who: str, cause: Cause, where: Frame | None) -> Finding:
+    """A wait that can never end. `subject_waits` is a subject with its verb, and `who` names the processes."""
+    evidence = [f"proved: every thread of {who} waits with no timeout, and no other process can wake them"]
+    # The wait is proved in any case, but a finding that blames fork also has to prove that.
+    fork_is_a_guess = cause.fork_fault is not None and not cause.certain
+    return Finding(
+        cause.kind,
+        Severity.ERROR,
+        Confidence.LIKELY if fork_is_a_guess else Confidence.PROVED,
+        f"{subject_waits} for {cause.waits_for}",
+        where,
+        evidence + cause.evidence,
+        cause.remedy,
+        stacks=cause.stacks or {},
+    )
+
+
+def worker_died(who: str, death: Death, where: Frame | None, when: str = "", evidence: Sequence[str] = ()) -> Finding:
+    headline = f"{who} {death.how} {when}".strip()
+    all_evidence = [*death.evidence(), *evidence] or ["it ended in the middle of its task"]
+    return Finding("worker-died", Severity.ERROR, Confidence.PROVED, headline, where, all_evidence, death.remedy())
+
+
+def lost_result(pool: str, confidence: Confidence, where: Frame | None) -> Finding:
+    """The thread that unpickles results has died, and it is not known on which result."""
+    headline = f"{pool} waits for a result that the parent could not unpickle"
+    fix = "look for a traceback from the pool's thread on stderr, and rerun in one process to see the error itself"
+    return Finding("lost-task", Severity.ERROR, confidence, headline, where, [RESULT_THREAD_DIED], fix)
+
+
+def missing_guard(pool: str, confidence: Confidence, method: str, callers: Sequence[Frame]) -> Finding:
+    """`callers` are the user's frames that started the pool, the script's top level first."""
+    script = callers[0].place.partition(":")[0]
+    return Finding(
+        "missing-main-guard",
+        Severity.ERROR,
+        confidence,
+        f"the workers of {pool} die at start-up, because each runs {script} again from the top",
+        callers[-1],
+        [f"they are started by {method}, which imports the script, and this call is under no main guard"],
+        f'put the work of {script} under `if __name__ == "__main__":`',
+    )
+
+
+def restarts_for_ever(deaths: int, size: int) -> bool:
+    """Whether the replacements of a pool's workers have died too, and then theirs have begun to."""
+    return deaths > 2 * size
