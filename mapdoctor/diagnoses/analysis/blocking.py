@@ -7,10 +7,16 @@ from dataclasses import replace
 from mapdoctor.diagnoses.analysis import phrases, stacks
 from mapdoctor.diagnoses.analysis.locks import Cause
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
+from mapdoctor.record.roles import (
+    own_frames,
+    role_of,
+    user_frame,
+)
 from mapdoctor.record.run import Run
-from mapdoctor.wire.frames import Frame, user_frame
+from mapdoctor.wire.frames import Frame
 
 _NETWORK_FILES = ("/socket.py", "/ssl.py", "/http/client.py", "/urllib3/", "/httpcore/")
+_COMPUTING_SHARE = 0.05  # of one core
 
 
 def in_network_code(stack: Sequence[Frame]) -> bool:
@@ -18,15 +24,17 @@ def in_network_code(stack: Sequence[Frame]) -> bool:
 
 
 def is_computing(snapshots: Sequence[ProcessSnapshot], thread: ThreadSnapshot) -> bool:
-    """CPU share is no test, since a spinning worker gets little of a busy machine. Being ready to run is."""
+    """Whether it was mostly ready to run. CPU time is only the fallback, since a busy machine gives it little."""
     states = [each.running for snapshot in snapshots for each in snapshot.threads if each.tid == thread.tid]
     if thread.wait or any(states):
         return 2 * sum(states) > len(states)
-    return len(snapshots) > 1 and snapshots[-1].cpu - snapshots[0].cpu > 0.05 * (snapshots[-1].t - snapshots[0].t)
+    return len(snapshots) > 1 and snapshots[-1].cpu - snapshots[0].cpu > _COMPUTING_SHARE * (
+        snapshots[-1].t - snapshots[0].t
+    )
 
 
 def explain(run: Run, snapshot: ProcessSnapshot, thread: ThreadSnapshot, asynchronous: bool = False) -> Cause | None:
-    wait, stack = thread.wait, stacks.own_frames(thread.stack)
+    wait, stack = thread.wait, own_frames(thread.stack)
     call, target = (wait.call, wait.target) if wait else ("", "")
 
     def cause(what: str, evidence: list[str], remedy: str) -> Cause:
@@ -43,7 +51,7 @@ def explain(run: Run, snapshot: ProcessSnapshot, thread: ThreadSnapshot, asynchr
         remedy = f"wait for {holder or 'the job that holds it'}, or end it"
         if snapshot.lock_holder in run.processes:
             remedy = f"{holder} is part of this job: have it release the lock, or commit, before this call"
-        elif stacks.has_frame(stack[-6:], "/datasets/") or stacks.has_frame(stack, "/huggingface_hub/"):
+        elif any(role_of(frame).is_datasets for frame in stack[-6:]) or stacks.has_frame(stack, "/huggingface_hub/"):
             remedy += "; or give this job its own cache folder"
         return replace(cause(f"the file lock {os.path.basename(file)}", evidence, remedy), hits_every_row=True)
     if stacks.has_frame(stack, "/filelock/"):

@@ -3,7 +3,8 @@
 import signal
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.analysis import phrases, stacks
+from mapdoctor.diagnoses.analysis import phrases
+from mapdoctor.record.roles import own_frames
 from mapdoctor.record.run import Process, Run
 from mapdoctor.wire.frames import Frame
 
@@ -58,7 +59,7 @@ def death_of(run: Run, process: Process) -> Death | None:
         status = run.ended.status
     if (exited and exited.requested) or (run.signalled and run.signalled.t < at + 1):
         return None
-    crash_stack = stacks.own_frames(gone.crash_stack) if gone else []
+    crash_stack = own_frames(gone.crash_stack) if gone else []
     death = Death(status, at, crash_stack, gone.oom_kill if gone else None)
     return death if status is not None or death.crashed or death.killed else None
 

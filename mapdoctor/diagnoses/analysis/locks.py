@@ -7,10 +7,17 @@ from dataclasses import dataclass
 from mapdoctor.diagnoses.analysis import phrases, stacks
 from mapdoctor.diagnoses.stall import ForkFault
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
+from mapdoctor.record.roles import (
+    FrameRole,
+    has_role,
+    is_user_file,
+    own_frames,
+    user_frame,
+)
 from mapdoctor.record.run import Process, Run
 from mapdoctor.wire.enums import EndReason
 from mapdoctor.wire.events import ThreadAtFork
-from mapdoctor.wire.frames import Frame, is_user_file, user_frame
+from mapdoctor.wire.frames import Frame
 
 _TIMERS = {"SIGALRM", "SIGVTALRM", "SIGPROF"}
 _TAKES = re.compile(r"^(?:async )?with\s+\(?\s*([\w.]+)(?:\(\)|\[\w+\])?\s*[:,]|([\w.]+)(?:\(\)|\[\w+\])?\.acquire\(")
@@ -98,7 +105,7 @@ def _others_at_fork(process: Process) -> list[ThreadAtFork]:
     return [
         thread
         for thread in (process.forked.threads if process.forked else [])
-        if not thread.forking and not stacks.has_frame(thread.stack, "/pool.py", *stacks.POOL_THREADS)
+        if not thread.forking and not has_role(thread.stack, FrameRole.POOL_THREAD)
     ]
 
 
@@ -109,7 +116,7 @@ def _when(process: Process) -> str:
 
 def explain(run: Run, process: Process, snapshot: ProcessSnapshot, thread: ThreadSnapshot) -> Cause:
     """Why a thread waits. Fork is blamed only on evidence that points at a thread of the parent."""
-    stack = stacks.own_frames(thread.stack)
+    stack = own_frames(thread.stack)
     taking = next((frame for frame in stack[:-4:-1] if _taken_name(run, frame)), None)
     if stacks.has_frame(stack[-2:-1], "/threading.py", "acquire"):  # a semaphore
         taking = stack[-3] if len(stack) > 2 and _taken_name(run, stack[-3]) else None
@@ -291,7 +298,7 @@ def _unexplained(process: Process, snapshot: ProcessSnapshot, thread: ThreadSnap
     if process.forked and not process.forked.inferred:
         evidence.append("no thread of the parent was seen with it at the fork, so another start method is no cure")
     shown = {
-        f'thread "{each.name or each.tid}"': stacks.own_frames(each.stack)
+        f'thread "{each.name or each.tid}"': own_frames(each.stack)
         for each in [thread, *(other for other in snapshot.threads if other is not thread and user_frame(other.stack))][
             :3
         ]

@@ -7,10 +7,12 @@ from mapdoctor.record.run import Operation, Task
 from mapdoctor.wire.enums import Phase
 from mapdoctor.wire.events import Peak
 
-OVERSIZED_RATIO = 10
+OVERSIZED_RATIO = 10  # times the median row
+_SHARE_OF_BATCH = 0.1  # In a batch, an oversized row is also at least this share of an ordinary batch.
+_SHARE_OF_LARGEST = 0.25  # Beside a much larger row, a row is not what makes the call slow.
 _EARLY_ROWS = 8
-_SLOW_RATIO = 10
-_SLOW_RATIO_WITH_GIANT = 3
+_SLOW_RATIO = 10  # times a typical call
+_SLOW_RATIO_IF_OVERSIZED = 3
 
 
 @dataclass
@@ -23,12 +25,16 @@ class Outlier:
     peaks: list[Peak]
 
 
+def median_bytes(operation: Operation) -> int:
+    return max(1, operation.sizes.median) if operation.sizes else 1
+
+
 def oversized_between(operation: Operation, start: int, stop: int) -> list[Peak]:
-    """The oversized rows of a call, if they outweigh a tenth of an ordinary call."""
-    median = max(1, operation.sizes.median) if operation.sizes else 1
-    least = median * max(OVERSIZED_RATIO, (stop - start) / 10)
+    """The oversized rows of the call on rows [start, stop), largest first. Every diagnosis uses this definition."""
+    median = median_bytes(operation)
+    least = median * max(OVERSIZED_RATIO, (stop - start) * _SHARE_OF_BATCH)
     peaks = [peak for peak in timing.peaks_between(operation, start, stop) if peak.bytes >= least]
-    return [peak for peak in peaks if peak.bytes * 4 >= peaks[0].bytes]
+    return [peak for peak in peaks if peak.bytes >= _SHARE_OF_LARGEST * peaks[0].bytes]
 
 
 def oversized_in(operation: Operation, task: Task) -> list[Peak]:
@@ -38,7 +44,7 @@ def oversized_in(operation: Operation, task: Task) -> list[Peak]:
 
 
 def size_against_median(operation: Operation, peak: Peak) -> str:
-    median = max(1, operation.sizes.median) if operation.sizes else 1
+    median = median_bytes(operation)
     against = f"{units.times(peak.bytes / median)} the median row ({units.size(median)})"
     return f'row {peak.row} is {units.size(peak.bytes)}, most of it in column "{peak.column}": {against}'
 
@@ -46,6 +52,7 @@ def size_against_median(operation: Operation, peak: Peak) -> str:
 def find(operation: Operation) -> list[Outlier]:
     """Slowest first. A slow first call counts only if its row is oversized, or the other workers' was quick."""
     typical = timing.typical_call(operation)
+    finished_calls = sum(task.progress.calls for task in operation.tasks)
     found = []
     for task in operation.tasks:
         if task.discarded:
@@ -56,8 +63,9 @@ def find(operation: Operation) -> list[Outlier]:
             calls.append((task.last.row, batch[1] - batch[0] if batch else 1, quiet, True))
         for row, rows, seconds, running in calls:
             peaks = oversized_between(operation, row, row + rows)
-            ratio = _SLOW_RATIO_WITH_GIANT if peaks else _SLOW_RATIO
-            if typical is None or sum(each.progress.calls for each in operation.tasks) <= (not running):
+            ratio = _SLOW_RATIO_IF_OVERSIZED if peaks else _SLOW_RATIO
+            other_calls = finished_calls if running else finished_calls - 1
+            if typical is None or other_calls <= 0:  # There is no time to compare with, so only the sizes can tell.
                 whole = timing.bytes_between(operation, row, row + rows) or 0
                 is_slow = sum(peak.bytes for peak in peaks) > whole / 2 > 0
             else:
@@ -68,7 +76,7 @@ def find(operation: Operation) -> list[Outlier]:
 
 
 def _is_first(operation: Operation, task: Task, row: int) -> bool:
-    """The first few rows may be empty, or need no model."""
+    """Whether this is a worker's first slow call, and an early one. The very first rows may not need the model."""
     is_early = row - task.started.start < _EARLY_ROWS and not any(call.row < row for call in task.slow_calls)
     return is_early and task is timing.lanes(operation)[task.worker][0]
 

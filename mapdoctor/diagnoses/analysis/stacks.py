@@ -1,37 +1,16 @@
-"""Reading stacks: which thread does the work, which of its frames are its own, and which lines are hot."""
+"""Reading stacks: which thread does the work, and which lines are hot."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
+from mapdoctor.record.roles import own_frames, task_frames, user_frame
 from mapdoctor.record.run import Operation, Samples, Task
-from mapdoctor.wire.frames import Frame, is_probe_file, user_frame
-
-POOL_THREADS = ("_handle_workers", "_handle_tasks", "_handle_results")
-_SHARD_LOOPS = ("_map_single", "_prepare_split_single", "_save_to_disk_single", "_iter", "_iter_arrow")
+from mapdoctor.wire.frames import Frame
 
 
 def has_frame(stack: Sequence[Frame], file: str, *functions: str) -> bool:
     return any(file in frame.file and (not functions or frame.function in functions) for frame in stack)
-
-
-def own_frames(stack: Sequence[Frame]) -> list[Frame]:
-    """A forked worker keeps its parent's frames beneath its own. Those go, and so do mapdoctor's."""
-    born = [
-        index
-        for index, frame in enumerate(stack)
-        if (frame.function == "_bootstrap" and frame.file.endswith("process.py"))
-        or "/mapdoctor/rebalance/" in frame.file
-        or "/mapdoctor/injob/engine/" in frame.file
-    ]
-    return [frame for frame in stack[born[-1] + 1 if born else 0 :] if not is_probe_file(frame.file)]
-
-
-def task_frames(stack: Sequence[Frame]) -> list[Frame]:
-    """The frames from a task's shard loop inwards. None, if the thread is not in one."""
-    own = own_frames(stack)
-    loops = [index for index, frame in enumerate(own) if frame.function in _SHARD_LOOPS and "/datasets/" in frame.file]
-    return own[loops[-1] :] if loops else []
 
 
 def thread_of(snapshot: ProcessSnapshot, tid: int | None = None) -> ThreadSnapshot | None:

@@ -1,4 +1,4 @@
-"""When quiet becomes a stall, and a stall a hang."""
+"""When a time without progress counts as a stall, and when a stall counts as a hang."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,9 @@ REPORTED_AFTER = 30.0
 HANG_AFTER = 600.0
 INTERRUPTIONS = ("KeyboardInterrupt", "HangError", "CancelledError")
 CURES = (Action.REFORKED, Action.FORK_SERVER, Action.IN_PROCESS)  # the engine's ways past a fault of fork
-_GLANCE = 3.0  # where there is no more time to wait: on Ctrl-C, and under attach
-_USUAL_CALLS = 10
+_SHORTEST_STALL = 3.0  # the threshold where there is no more time to wait: on Ctrl-C, and under attach
+_USUAL_CALLS = 10  # A stall lasts at least as long as this many typical calls.
+_SLOW_CALLS_FOR_A_PATTERN = 3  # After this many slow calls have ended, one more like them is no stall.
 
 
 def runs_in_engine(operation: Operation) -> bool:
@@ -43,9 +44,10 @@ def report_after(run: Run, operation: Operation) -> float:
     usual = _USUAL_CALLS * (timing.typical_call(operation) or 0.0)
     chosen = operation.started.options.stall_after
     if was_cut_short(run, operation):
-        return min(chosen or REPORTED_AFTER + usual, max(_GLANCE, usual))
+        return min(chosen or REPORTED_AFTER + usual, max(_SHORTEST_STALL, usual))
     finished = [call.seconds for task in operation.tasks for call in task.slow_calls if call.row != task.started.start]
-    return chosen or max(REPORTED_AFTER, usual, 2 * max(finished, default=0.0) if len(finished) > 2 else 0.0)
+    known_slow = 2 * max(finished) if len(finished) >= _SLOW_CALLS_FOR_A_PATTERN else 0.0
+    return chosen or max(REPORTED_AFTER, usual, known_slow)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Grade:
 
 def grade(run: Run, operation: Operation, quiet: float, warming_up: bool = False) -> Grade | None:
     """`warming_up` says that no call has finished yet, so that a model load would look the same."""
-    if quiet < min(_GLANCE, operation.started.options.stall_after or _GLANCE):
+    if quiet < min(_SHORTEST_STALL, operation.started.options.stall_after or _SHORTEST_STALL):
         return None
     threshold, chosen = report_after(run, operation), operation.started.options.stall_after
     if quiet < threshold:

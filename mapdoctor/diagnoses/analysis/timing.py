@@ -8,6 +8,7 @@ from typing import TypeVar
 from mapdoctor.record.run import Operation, Task
 from mapdoctor.wire.enums import Action, StageName
 from mapdoctor.wire.events import Peak
+from mapdoctor.wire.shards import shard_start
 
 Number = TypeVar("Number", int, float)
 PARTS = {
@@ -99,8 +100,7 @@ def span(operation: Operation, task: Task) -> tuple[int, int]:
     if operation.kind.copies_rows:  # its shards do not know their offsets
         shards = operation.stages[StageName.DISPATCHED].shards if StageName.DISPATCHED in operation.stages else 0
         earlier = [other.started.rows or 0 for other in operation.tasks if other.started.shard < task.started.shard]
-        each, extra = divmod(operation.started.rows or 0, max(1, shards))
-        start = each * task.started.shard + min(task.started.shard, extra) if shards else sum(earlier)
+        start = shard_start(operation.started.rows or 0, shards, task.started.shard) if shards else sum(earlier)
     if task.succeeded or rows is None:
         return start, start + task.progress.done
     taken = [

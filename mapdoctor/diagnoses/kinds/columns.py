@@ -37,6 +37,11 @@ EXPLANATIONS = {
 }
 
 _PLAIN = ("text", "list", "other")
+_LEAST_SHARE = 0.5  # of the operation's time, for encoding or for decoding
+_LEAST_GATHERING_SHARE = 0.35
+_NOTICEABLE_GATHERING_SHARE = 0.03
+_ONE_COLUMN_SHARE = 0.4  # of the time spent writing
+_QUICKEST_DECODING_SECONDS = 0.0005  # for each row; quicker reading has no media in it
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
@@ -61,13 +66,13 @@ def _share(operation: Operation, seconds: float, what: str) -> str:
 
 def _encoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding]:
     seconds, workers = timing.breakdown(operation)["writing"], timing.width(operation)
-    if not by_column or not thresholds.adds_up(operation, seconds, 0.5):
+    if not by_column or not thresholds.adds_up(operation, seconds, _LEAST_SHARE):
         return
     column, own = by_column.most_common(1)[0]
     kind = next(
         (task.costs.returned[column] for task in operation.tasks if task.costs and column in task.costs.returned), ""
     )
-    if own / workers < 0.4 * seconds:
+    if own / workers < _ONE_COLUMN_SHARE * seconds:
         return
     if "PIL" in kind:
         why = "datasets compresses each new PIL image as PNG"
@@ -116,12 +121,12 @@ def _decoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
     ):  # a formatted dataset decodes before the call, out of the timers' sight
         gather = sum(task.costs.gather for task in operation.tasks if task.costs) / workers
         column, seconds, confidence = unused[0], timing.breakdown(operation)["reading"] - gather, Confidence.LIKELY
-        if seconds * workers < 0.0005 * timing.rows_done(operation):
+        if seconds * workers < _QUICKEST_DECODING_SECONDS * timing.rows_done(operation):
             return
     else:
         return
     kind, used = started.columns.get(column, "other"), column in started.mentioned
-    if not thresholds.adds_up(operation, seconds, 0.5) or (used and kind in ("text", "other")):
+    if not thresholds.adds_up(operation, seconds, _LEAST_SHARE) or (used and kind in ("text", "other")):
         return
     evidence = [_share(operation, seconds, "decoding")]
     if not used:
@@ -155,11 +160,11 @@ def _decoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
 def _scattered(operation: Operation) -> Iterator[Finding]:
     costs, workers = [task.costs for task in operation.tasks if task.costs], timing.width(operation)
     seconds = sum(each.gather for each in costs) / workers
-    if seconds > 0.03 * operation.seconds and operation.started.batch_size is not None:
+    if seconds > _NOTICEABLE_GATHERING_SHARE * operation.seconds and operation.started.batch_size is not None:
         # The columns that a batch passes through reach the writer as a piece for each row.
         encoding = sum(sum(each.encode.values()) for each in costs) / workers
         seconds += max(0.0, timing.breakdown(operation)["writing"] - encoding)
-    if not thresholds.adds_up(operation, seconds, 0.35):
+    if not thresholds.adds_up(operation, seconds, _LEAST_GATHERING_SHARE):
         return
     call = operation.started.reordered_by
     shuffled = operation.sizes is not None and operation.sizes.mapping == "shuffled"

@@ -28,17 +28,25 @@ EXPLANATIONS = {
 }
 
 _LONG_MAP_SECONDS = 10
+_FEWEST_BEATS = 4
+_CROWDED_RATIO = 1.75  # threads that are ready to run, both for each worker and for each core
+_LEAST_WAITING_SHARE, _LEAST_WAITING_SECONDS = 0.25, 1.0
+_SINGLE_THREADED = 1.5  # With fewer ready threads than this, a worker uses one core.
+_UNDERUSED_SHARE = 0.6  # of the cores
+_PARTLY_COMPUTING, _MOSTLY_COMPUTING = 0.5, 0.8  # shares of a worker's time
+_TOO_MANY_WORKERS_PER_CORE = 3
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
-    tasks = [task for task in operation.tasks if len(task.beats) >= 4]
+    tasks = [task for task in operation.tasks if len(task.beats) >= _FEWEST_BEATS]
     if not tasks or not thresholds.is_timed(operation) or operation.kind.is_lazy:
         return
     cores, workers = run.header.cores, timing.width(operation)
     threads = statistics.fmean(statistics.median(beat.running for beat in task.beats) for task in tasks)
     seconds = sum(task.seconds for task in operation.tasks)
     waited = sum(task.progress.waited for task in operation.tasks) / workers
-    if threads >= 1.75 and threads * workers >= 1.75 * cores and thresholds.matters(operation, waited, 0.25, 1.0):
+    is_crowded = threads >= _CROWDED_RATIO and threads * workers >= _CROWDED_RATIO * cores
+    if is_crowded and thresholds.matters(operation, waited, _LEAST_WAITING_SHARE, _LEAST_WAITING_SECONDS):
         each = max(1, int(cores // workers))
         limits = f"OMP_NUM_THREADS={each}, torch.set_num_threads({each}) or threadpool_limits({each})"
         yield Finding(
@@ -68,10 +76,10 @@ def _advice(operation: Operation, cores: float, workers: int, seconds: float, th
     ]
     whole = operation.seconds + (timing.remaining(operation) or 0.0)
     if (
-        computing > 0.5
-        and threads < 1.5
+        computing > _PARTLY_COMPUTING
+        and threads < _SINGLE_THREADED
         and 2 * workers <= usable
-        and used < 0.6 * cores
+        and used < _UNDERUSED_SHARE * cores
         and operation.process.rank is None
     ):
         lost = whole * (1 - workers / usable)
@@ -88,7 +96,7 @@ def _advice(operation: Operation, cores: float, workers: int, seconds: float, th
             f"pass num_proc={usable}",
             seconds_lost=lost,
         )
-    elif computing > 0.8 and workers > 3 * cores:
+    elif computing > _MOSTLY_COMPUTING and workers > _TOO_MANY_WORKERS_PER_CORE * cores:
         headline = f"{operation.name} has {workers} computing workers for {units.count(cores, 'core')}"
         evidence.append("the extra workers add memory and start-up time, but no speed")
         yield Finding(

@@ -7,9 +7,12 @@ from mapdoctor.diagnoses import faults
 from mapdoctor.diagnoses.analysis import deaths, outliers, phrases, stacks, stalls, units
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
 from mapdoctor.diagnoses.stall import Stall
+from mapdoctor.record.roles import (
+    task_frames,
+    user_frame,
+)
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.wire.enums import Phase
-from mapdoctor.wire.frames import user_frame
 
 EXPLANATIONS = {
     "worker-died": Explanation(
@@ -29,7 +32,7 @@ EXPLANATIONS = {
         "When a worker raises, the progress bar goes on, and the exception appears only after every other shard has "
         "finished. It is a note where no pool hid it, or where your code caught it and the job succeeded.",
         "The probe sees the exception in the worker, with its row. Its message is recorded only with `--show-data`.",
-        "Stop the job and mend the function. With `--rebalance` the exception arrives at once.",
+        "Stop the job and correct the function. With `--rebalance` the exception arrives at once.",
     ),
     "missing-main-guard": Explanation(
         CANNOT_FINISH,
@@ -42,6 +45,7 @@ EXPLANATIONS = {
 }
 
 _SYMPTOMS = ("straggler", "slow-row", "oversized-example", "memory-growth", "stalled", "num-proc", "slow-startup")
+_STEADY_BYTES, _STEADY_SHARE = 20e6, 0.1  # A smaller rise in memory counts as steady.
 _ENGINE_ANSWERS_SECONDS = 1.0  # by then, the engine has said whether a dead worker's task counts
 
 
@@ -102,7 +106,7 @@ def _died(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]])
         rows=rows,
         batch=batch,
         seconds_lost=task.seconds,
-        stacks={"its last stack": stacks.task_frames(stack)[1:] or stack} if user_frame(stack) else {},
+        stacks={"its last stack": task_frames(stack)[1:] or stack} if user_frame(stack) else {},
         explains=_SYMPTOMS,
     )
 
@@ -118,7 +122,7 @@ def _memory_trend(run: Run, task: Task) -> list[str]:
         if run.memory
         else ""
     )
-    if peak.memory - low.memory < max(20e6, 0.1 * low.memory):
+    if peak.memory - low.memory < max(_STEADY_BYTES, _STEADY_SHARE * low.memory):
         return [f"its memory was steady at {units.size(peak.memory)} when last seen{limit}"]
     span = units.duration(peak.t - low.t)
     return [f"its memory rose from {units.size(low.memory)} to {units.size(peak.memory)} in {span}{limit}"]
@@ -176,7 +180,7 @@ def _raised(run: Run, operation: Operation, tasks: list[Task]) -> Iterator[Findi
         f"{phrases.subject(operation, [first])[0]} raised {failure.type}{place}",
         stacks.blamed_line(operation, failure.stack),
         evidence or ["the traceback is the job's own"],
-        ("stop the job, and " if operation.running else "") + f"mend the error{place}{at_once}",
+        ("stop the job, and " if operation.running else "") + f"handle or avoid the {failure.type}{place}{at_once}",
         rows,
         batch,
         hidden,

@@ -21,7 +21,12 @@ EXPLANATIONS = {
     ),
 }
 
-_GROWTH = 250e6
+_LEAST_GROWTH = 250e6
+_FEWEST_CALLS = 4
+_STRETCHES = 5  # into which a task's time is cut; all but one of them must have a sample
+_LEAST_RISE_PER_STRETCH = 0.04  # of the whole growth
+_OUTPUT_SHARE = 1 / 3  # of the growth; with more output than this in memory, the output is the cause
+_WRITER_BATCH_ROWS = 1000  # the default of `writer_batch_size`
 
 
 @dataclass
@@ -39,20 +44,21 @@ class _Growth:
 
 def _growth(task: Task) -> _Growth | None:
     beats = [beat for beat in task.beats if beat.progress.calls and beat.memory]
-    if len(beats) < 5 or beats[-1].progress.calls - beats[0].progress.calls < 4:
+    if len(beats) < _STRETCHES or beats[-1].progress.calls - beats[0].progress.calls < _FEWEST_CALLS:
         return None
     span = beats[-1].t - beats[0].t
-    # The least of each stretch, so that a batch's passing peak is no growth.
+    # Only the lowest sample of each stretch counts, so that a short peak during a batch is not taken for growth.
     stretches = [
-        [beat.memory for beat in beats if part <= 5 * (beat.t - beats[0].t) / span <= part + 1] for part in range(5)
+        [beat.memory for beat in beats if part <= _STRETCHES * (beat.t - beats[0].t) / span <= part + 1]
+        for part in range(_STRETCHES)
     ]
     floors = [min(stretch) for stretch in stretches if stretch]
-    if len(floors) < 4:
+    if len(floors) < _STRETCHES - 1:
         return None
     last = min(beats[-1].memory, 2 * floors[-1] - floors[-2])
     growth = _Growth(task, floors[0], last, span, beats[-1].progress.done - beats[0].progress.done)
-    is_steady = all(later - earlier > 0.04 * growth.bytes for earlier, later in pairwise(floors))
-    return growth if growth.bytes > _GROWTH and is_steady else None
+    is_steady = all(later - earlier > _LEAST_RISE_PER_STRETCH * growth.bytes for earlier, later in pairwise(floors))
+    return growth if growth.bytes > _LEAST_GROWTH and is_steady else None
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
@@ -79,13 +85,18 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     fix = "bound what the function keeps between rows, such as a list or a cache: functools.lru_cache(maxsize=...)"
     if "torch" in run.versions:
         fix += "; a kept tensor holds its whole graph, unless it was made under torch.no_grad()"
-    if not operation.started.on_disk and written > worst.bytes / 3:
+    if not operation.started.on_disk and written > _OUTPUT_SHARE * worst.bytes:
         evidence.append(f"its output, {units.size(written)}, stays in memory, because the dataset has no cache files")
         severity, fix = (
             Severity.WARNING if runs_out else Severity.NOTE,
             "pass cache_file_name=..., or load the dataset from disk",
         )
-    elif not written and task.running and operation.started.batch_size is None and task.progress.done < 1000:
+    elif (
+        not written
+        and task.running
+        and operation.started.batch_size is None
+        and task.progress.done < _WRITER_BATCH_ROWS
+    ):
         evidence.append("nothing is written yet: datasets holds back 1,000 results at a time")
         fix += "; if the results are large, lower writer_batch_size"
     subject, ending = phrases.subject(operation, [growth.task for growth in growing])

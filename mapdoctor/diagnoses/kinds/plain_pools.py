@@ -8,9 +8,13 @@ from mapdoctor.diagnoses.analysis import deaths, locks, stacks, stalls, units
 from mapdoctor.diagnoses.finding import Confidence, Explanation, Finding, Severity
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.observations import ProcessSnapshot
+from mapdoctor.record.roles import (
+    own_frames,
+    user_frame,
+)
 from mapdoctor.record.run import Process, Run
 from mapdoctor.wire.enums import Phase
-from mapdoctor.wire.frames import Frame, user_frame
+from mapdoctor.wire.frames import Frame
 
 EXPLANATIONS: dict[str, Explanation] = {}  # its kinds are those of the operations
 
@@ -62,7 +66,7 @@ def _stall_of(process: Process, finding: Finding) -> list[Stall]:
 def _proof(run: Run, process: Process, snapshot: ProcessSnapshot, subject_waits: str) -> Iterator[Finding | Stall]:
     if thread := stacks.thread_of(snapshot):
         cause = locks.explain(run, process, snapshot, thread)
-        where = user_frame(stacks.own_frames(thread.stack)) or _site(process)
+        where = user_frame(own_frames(thread.stack)) or _site(process)
         finding = faults.proved_wait(subject_waits, f"process {process.pid}", cause, where)
         if cause.fork_fault:
             finding = replace(finding, fix=f'start the workers with get_context("forkserver"), or {finding.fix}')
@@ -110,9 +114,7 @@ def _awaits_idle_pool(parent: Process, workers: list[Process]) -> ProcessSnapsho
     born = [each for each in workers if each.spawned and each.spawned.t < snapshot.t]
     seen = [_last_snapshot(each) for each in born if not each.gone or each.gone.t > snapshot.t]
     threads = [stacks.thread_of(found) if found else None for found in seen]
-    idle = all(
-        thread and stacks.has_frame(stacks.own_frames(thread.stack)[:3], "/queues.py", "get") for thread in threads
-    )
+    idle = all(thread and stacks.has_frame(own_frames(thread.stack)[:3], "/queues.py", "get") for thread in threads)
     return snapshot if threads and idle else None
 
 

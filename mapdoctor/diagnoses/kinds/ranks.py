@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from mapdoctor.diagnoses.analysis import phrases, stacks, stalls, timing, units
 from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.observations import ProcessSnapshot
+from mapdoctor.record.roles import (
+    user_frame,
+)
 from mapdoctor.record.run import Operation, Process, Run
-from mapdoctor.wire.frames import user_frame
 
 EXPLANATIONS = {
     "rank-waiting": Explanation(
@@ -22,6 +24,8 @@ EXPLANATIONS = {
 }
 
 _NOTED_AFTER, _WARNED_AFTER = 3.0, 60.0
+_NEAR_TIMEOUT = 0.95  # of the process group's timeout
+_SUGGESTED_TIMEOUT_RATIO = 1.5
 _MOST_OF_A_JOB = 10.0  # seconds that are worth a warning in a job that does little else
 
 
@@ -48,7 +52,7 @@ def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
 def _finding(run: Run, operation: Operation, waiting: dict[Process, ProcessSnapshot]) -> Iterator[Finding]:
     timeout, left = operation.started.barrier_timeout, timing.remaining(operation)
     whole = operation.seconds + (left or 0.0)
-    too_late = bool(timeout and not operation.succeeded and whole > 0.95 * timeout)
+    too_late = bool(timeout and not operation.succeeded and whole > _NEAR_TIMEOUT * timeout)
     if operation.seconds < _NOTED_AFTER and not too_late:
         return
     ranks = sorted(process.rank or 0 for process in waiting)
@@ -68,11 +72,9 @@ def _finding(run: Run, operation: Operation, waiting: dict[Process, ProcessSnaps
             else ", until the process group timed out"
         )
     fix = "run the preprocessing once without the launcher, so that it is cached"
-    fix += (
-        f", or raise the timeout above {units.duration(whole * 1.5)} in init_process_group or --ddp_timeout"
-        if too_late
-        else ""
-    )
+    if too_late:
+        timeout_needed = units.duration(whole * _SUGGESTED_TIMEOUT_RATIO)
+        fix += f", or raise the timeout above {timeout_needed} in init_process_group or --ddp_timeout"
     is_long = whole > _WARNED_AFTER or whole > max(_MOST_OF_A_JOB, (run.seconds - operation.seconds) / 2)
     severity = (
         Severity.ERROR

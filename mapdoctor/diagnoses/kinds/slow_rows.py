@@ -29,7 +29,7 @@ EXPLANATIONS = {
         "Something in the row's content makes the function slow, such as a regular expression that backtracks.",
         "A finished call took ten times as long as the others. A slow first call in every worker is taken for a "
         "model load, and is no finding.",
-        "Call the function on that row alone and mend the line, or bound it with `--rebalance --row-timeout`.",
+        "Call the function on that row alone and correct the line, or bound it with `--rebalance --row-timeout`.",
     ),
 }
 
@@ -126,7 +126,7 @@ def _batch(operation: Operation, outlier: Outlier) -> tuple[int, int] | None:
 def _oversized(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
     worst, where = group[0], _line(operation, group)
     peaks = [peak for each in group for peak in each.peaks]
-    peak, median = peaks[0], max(1, operation.sizes.median if operation.sizes else 1)
+    peak, median = peaks[0], outliers.median_bytes(operation)
     whose = f"row {peak.row}" if worst.rows == 1 else f"the batch with row {peak.row}"
     size = f"{units.size(peak.bytes)}, {units.times(peak.bytes / median)} the median"
     headline = f"{whose} ({size}) {_took(operation, worst)}"
@@ -192,7 +192,7 @@ def _slow_row(operation: Operation, group: list[Outlier]) -> Finding:
         evidence.append(
             "also slow: " + phrases.listed(f"row {each.row} ({units.duration(each.seconds)})" for each in group[1:])
         )
-    fix = f"call {operation.started.function or 'the function'} on {call} alone, and mend this line"
+    fix = f"call {operation.started.function or 'the function'} on {call} alone, and correct this line"
     samples = worst.task.samples_by_row.get(worst.row)
     if samples and blocking.in_network_code(max(samples, key=samples.__getitem__)):
         evidence.append("that time went to waiting for the network")

@@ -20,9 +20,12 @@ EXPLANATIONS = {
     ),
 }
 
-_LARGE = 2e6
+_LARGE_BYTES = 2e6
 _UNEXPLAINED_SECONDS = 15  # a tokenizer alone takes a few
-_MANY = 5
+_EXPLAINED_SECONDS = 2.0
+_LEAST_SHARE = 0.5  # of the operations' own time
+_LEAST_SHARE_OF_JOB = 0.1
+_MANY_CALLS = 5
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
@@ -30,12 +33,15 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         return
     parts = timing.breakdown(operation)
     lost = parts["hashing"] + parts["startup"]
-    largest = [each for each in (operation.captured.largest if operation.captured else []) if each[2] >= _LARGE]
+    largest = [each for each in (operation.captured.largest if operation.captured else []) if each[2] >= _LARGE_BYTES]
     # A tokenizer has to travel, so it is no finding while it takes its usual few seconds.
     avoidable = [each for each in largest if "Tokenizer" not in each[1] and "Processor" not in each[1]]
     is_forked = all(worker.spawned and worker.spawned.method == "fork" for worker in operation.workers)
     if not thresholds.matters(
-        operation, lost if is_forked else parts["hashing"] * 2, 0.5, 2.0 if avoidable else _UNEXPLAINED_SECONDS
+        operation,
+        lost if is_forked else parts["hashing"] * 2,
+        _LEAST_SHARE,
+        _EXPLAINED_SECONDS if avoidable else _UNEXPLAINED_SECONDS,
     ):
         return
     if operation.running and operation.tasks and lost < (timing.remaining(operation) or 0):
@@ -79,7 +85,7 @@ def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
             if operation.succeeded and operation.workers and operation.kind.is_transform and not operation.paused:
                 by_line.setdefault((operation.site, operation.process), []).append(operation)
         for operations in by_line.values():
-            if len(operations) >= _MANY:
+            if len(operations) >= _MANY_CALLS:
                 yield from _many_pools(run, operations)
 
 
@@ -88,7 +94,7 @@ def _many_pools(run: Run, operations: list[Operation]) -> Iterator[Finding]:
     hashing = sum(stage.seconds for operation in operations if (stage := operation.stages.get(StageName.DISPATCHED)))
     in_one_process = hashing + sum(timing.work(task) for operation in operations for task in operation.tasks)
     lost, first = total - in_one_process, operations[0]
-    if lost >= 2 and lost >= 0.5 * total and lost >= 0.1 * run.seconds:
+    if lost >= max(_EXPLAINED_SECONDS, _LEAST_SHARE * total, _LEAST_SHARE_OF_JOB * run.seconds):
         rows = sum(operation.started.rows or 0 for operation in operations) // len(operations)
         calls = f"{len(operations)} small calls of {first.name}"
         took = f"they took {units.duration(total)} with {units.count(rows, 'row')} each"

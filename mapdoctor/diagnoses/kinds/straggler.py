@@ -8,20 +8,28 @@ from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Findi
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.wire.enums import Action, Phase
 
+_LEAST_SHARE_SAVED = 0.2  # of the operation's time
+_LEAST_SECONDS_SAVED, _LEAST_SECONDS_SAVED_WHILE_RUNNING = 1.0, 3.0
+_UNEVEN_RATIO = 1.3  # the slowest worker's work against the mean
+_JUDGED_AFTER_SECONDS = 30.0  # Until then, wait for a first worker to finish.
+_FEW_CALLS, _SHARE_IN_FEW_CALLS = 20, 0.6  # If so few calls make so much of the excess, they are slow rows instead.
+_MISLEADING_BAR_SHARE = 0.3  # how far the progress bar's estimate must be off to be worth a mention
+_LARGER_SHARD_RATIO = 1.5
+_SHOWN_SHARDS = 5
+
 EXPLANATIONS = {
     "straggler": Explanation(
         TOO_SLOW,
         "one worker has far more work, over many rows",
         "`datasets` gives each worker the same number of rows, or of files, whatever they cost. Where long documents "
-        "or dear rows lie together, one worker goes on alone, and the progress bar slows to a crawl near its end.",
-        "Even shards would have saved a quarter of the time. Time spent waiting for a core is left out, and so is "
-        "what the cores could not have done sooner. While the map runs, time remaining goes by bytes, not rows.",
+        "or costly rows lie together, one worker goes on alone, and the progress bar slows to a crawl near its end.",
+        f"Even shards would have saved at least {_LEAST_SHARE_SAVED:.0%} of the time. Time spent waiting for a core is "
+        "left out, and so is what the cores could not have done sooner. While the map runs, time remaining goes by "
+        "bytes, not rows.",
         "Rerun with `--rebalance`, or shuffle before the map if order does not matter. For a builder, split the "
         "large files.",
     ),
 }
-
-_SHOWN_SHARDS = 5
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
@@ -33,7 +41,9 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     if len(lanes) + idle < 2 or failed or suspended or rearranged:
         return
     cut_short = not operation.succeeded
-    if cut_short and not (idle or any(task.succeeded for task in operation.tasks) or operation.seconds > 30):
+    if cut_short and not (
+        idle or any(task.succeeded for task in operation.tasks) or operation.seconds > _JUDGED_AFTER_SECONDS
+    ):
         return
     left = {worker: timing.task_remaining(operation, tasks[-1]) for worker, tasks in lanes.items()}
     totals = {
@@ -47,17 +57,17 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         return
     longest = sum(each.seconds for each in tasks) + (left[slowest] or 0.0)
     cpu = sum(each.progress.cpu / max(1e-9, timing.work(each)) * totals[worker] for worker, (each, *_) in lanes.items())
-    even = max(sum(totals.values()) / (len(lanes) + idle), min(cpu, sum(totals.values()) * 2) / run.header.cores)
-    saved = (
-        max(totals[slowest], min(longest, totals[slowest] + even)) - even
-        if totals[slowest] > 1.3 * sum(totals.values()) / (len(lanes) + idle)
-        else 0.0
-    )
-    in_few_calls = sum(each.seconds for each in outliers.find(operation)[:20] if each.task in tasks)
+    mean = sum(totals.values()) / (len(lanes) + idle)
+    if totals[slowest] <= _UNEVEN_RATIO * mean or operation.paused > thresholds.PAUSED_SHARE * operation.seconds:
+        return
+    # Even shards take the mean of the work, or longer if the cores cannot do all of it at once.
+    even = max(mean, min(cpu, sum(totals.values()) * 2) / run.header.cores)
+    saved = max(totals[slowest], min(longest, totals[slowest] + even)) - even
+    in_few_calls = sum(each.seconds for each in outliers.find(operation)[:_FEW_CALLS] if each.task in tasks)
     excess = sum(map(timing.work, tasks)) - (0.0 if idle else min(totals.values()))
     whole = operation.seconds + (left[slowest] or 0.0)
-    needed = 3.0 if operation.running else 1.0
-    if operation.paused > 0.1 * operation.seconds or saved < max(needed, 0.2 * whole) or in_few_calls > 0.6 * excess:
+    needed = _LEAST_SECONDS_SAVED_WHILE_RUNNING if operation.running else _LEAST_SECONDS_SAVED
+    if saved < max(needed, _LEAST_SHARE_SAVED * whole) or in_few_calls > _SHARE_IN_FEW_CALLS * excess:
         return
     yield _finding(operation, lanes, task, left[slowest], saved, whole, idle)
 
@@ -91,7 +101,7 @@ def _finding(
     evidence += _why(operation, task, [tasks[-1] for tasks in others])
     if left and operation.started.rows and (done := timing.rows_done(operation)) and not operation.inferred:
         by_rows = operation.seconds * (operation.started.rows - done) / done
-        if abs(by_rows - left) > 0.3 * left:
+        if abs(by_rows - left) > _MISLEADING_BAR_SHARE * left:
             bar = f"counting rows, as the progress bar does, gives {units.duration(by_rows)}"
             evidence.append(f"by its remaining bytes, {units.duration(left)} are left; {bar}")
     tense = "save" if left else "have saved"
@@ -141,6 +151,6 @@ def _why(operation: Operation, task: Task, others: list[Task]) -> list[str]:
     if len(sizes) < 2 or not sum(sizes[1:]):
         return []
     ratio = sizes[0] / (sum(sizes[1:]) / len(sizes[1:]))
-    if ratio > 1.5:
+    if ratio > _LARGER_SHARD_RATIO:
         return [f"shards are cut by rows, and this one has {units.times(ratio)} the bytes of the others"]
     return ["its rows are no larger than the others', but each costs more"]

@@ -8,9 +8,15 @@ from mapdoctor.diagnoses.analysis import blocking, locks, phrases, stacks, stall
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.observations import ProcessSnapshot
+from mapdoctor.record.roles import (
+    POOL_THREADS,
+    is_user_file,
+    own_frames,
+    user_frame,
+)
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.enums import StageName
-from mapdoctor.wire.frames import Frame, is_user_file, user_frame
+from mapdoctor.wire.frames import Frame
 
 EXPLANATIONS = {
     "import-deadlock": Explanation(
@@ -27,7 +33,7 @@ EXPLANATIONS = {
         "Most often a worker raised an exception that cannot be rebuilt from its `args`. Unpickling it kills the "
         "pool's result thread, and the parent waits for ever.",
         "All workers are idle while the parent waits, and the result thread is gone.",
-        "Mend the error itself. Give the exception class a constructor that accepts its own `args`, or a `__reduce__`.",
+        "Correct the error. Give the exception class a constructor that accepts its own `args`, or a `__reduce__`.",
     ),
     "shutdown-hang": Explanation(
         CANNOT_FINISH,
@@ -93,8 +99,7 @@ def _import_deadlock(operation: Operation, snapshot: ProcessSnapshot) -> Finding
 
 def _lost_task(operation: Operation, snapshot: ProcessSnapshot) -> Finding | None:
     has = {
-        name: any(stacks.has_frame(each.stack, "/pool.py", name) for each in snapshot.threads)
-        for name in stacks.POOL_THREADS
+        name: any(stacks.has_frame(each.stack, "/pool.py", name) for each in snapshot.threads) for name in POOL_THREADS
     }
     if has["_handle_results"] or not has["_handle_tasks"] or StageName.COLLECTED in operation.stages:
         return None
@@ -106,7 +111,7 @@ def _lost_task(operation: Operation, snapshot: ProcessSnapshot) -> Finding | Non
             headline = f"{operation.name} waits for ever, because {error} never arrived"
             not_rebuilt = f"the parent could not rebuild the {failure.type} from its pickle"
             evidence = [faults.RESULT_THREAD_DIED, not_rebuilt, *phrases.message(failure)]
-            fix = f"mend that error, and let {failure.type}(*error.args) work, or give the class a __reduce__"
+            fix = f"correct that error, and let {failure.type}(*error.args) work, or give the class a __reduce__"
             return Finding("lost-task", Severity.ERROR, Confidence.PROVED, headline, where, evidence, fix, rows, batch)
     return faults.lost_result(operation.name, Confidence.LIKELY, operation.site)
 
@@ -116,7 +121,7 @@ def _deadlock(run: Run, operation: Operation, snapshot: ProcessSnapshot) -> Find
     if thread is None or not locks.is_deadlocked(snapshot):
         return None
     cause = locks.explain(run, operation.process, snapshot, thread)
-    where = user_frame(stacks.own_frames(thread.stack)) or operation.site
+    where = user_frame(own_frames(thread.stack)) or operation.site
     return faults.proved_wait(f"{operation.name} waits", "the process", cause, where)
 
 
@@ -150,7 +155,7 @@ def _shutdown_hang(operation: Operation, snapshots: list[ProcessSnapshot]) -> Fi
                 "shutdown-hang", Severity.ERROR, confidence, headline, line or operation.site, [evidence], fix
             )
         if own and own.stack and not shown:
-            shown = {"stack of a worker": stacks.own_frames(own.stack)}
+            shown = {"stack of a worker": own_frames(own.stack)}
     if main and stacks.has_frame(main.stack, "/pool.py", "_terminate_pool"):
         evidence = "the pool sent SIGTERM, which the workers catch or ignore: fork copies the parent's handler"
         fix = "install the SIGTERM handler after the map, or reset it with os.register_at_fork(after_in_child=...)"
@@ -169,7 +174,7 @@ def _blocked(run: Run, operation: Operation, snapshots: list[ProcessSnapshot], q
         thread = stacks.thread_of(snapshot, operation.started.thread)
         if thread and not waits_for_pool and (cause := blocking.explain(run, snapshot, thread)):
             headline = f"{operation.name} has waited {units.duration(quiet)} for {cause.waits_for}, {when}"
-            where = user_frame(stacks.own_frames(thread.stack)) or operation.site
+            where = user_frame(own_frames(thread.stack)) or operation.site
             return Finding(cause.kind, Severity.ERROR, Confidence.LIKELY, headline, where, cause.evidence, cause.remedy)
     shown = {}
     for process in [operation.process, *operation.workers[:1]]:
@@ -177,8 +182,8 @@ def _blocked(run: Run, operation: Operation, snapshots: list[ProcessSnapshot], q
             operation, snapshots if process is operation.process else process.snapshots
         )[-1:]:
             if (thread := stacks.thread_of(snapshot)) and thread.stack:
-                shown["stack of the parent" if process is operation.process else "stack of a worker"] = (
-                    stacks.own_frames(thread.stack)
+                shown["stack of the parent" if process is operation.process else "stack of a worker"] = own_frames(
+                    thread.stack
                 )
     headline = f"{operation.name} has made no progress for {units.duration(quiet)}, {when}"
     evidence = ["no task is running, and its processes neither compute nor move data"]

@@ -251,6 +251,21 @@ def test_num_proc_advice_goes_both_ways(workers, cores, advice):
     assert [(each.severity, each.fix) for each in job.findings()] == [("note", advice)] * bool(advice)
 
 
+@pytest.mark.parametrize(
+    ("line", "last_call", "expected"),
+    [
+        ("pack(batch)", 0.1, ["proved"]),
+        ("pack(batch)", 1.0, []),
+        ("for x in xs: out = out + x", 1.0, []),
+        ("sum(batch['ids'], [])", 1.0, ["likely"]),
+    ],
+)
+def test_only_a_measurement_proves_a_superlinear_batch(line, last_call, expected):
+    job = Map(1, cores=1, batch_size=300).source(LINE, line).add(seen.Profile("0", [([LINE], 1.0)], t=1))
+    job.add(events.Costs("0", last_call=last_call, t=9)).finish(10)  # The last batch has a tenth of the rows.
+    assert [each.confidence for each in job.findings() if each.kind == "superlinear-batch"] == expected
+
+
 def test_many_small_maps_share_one_finding():
     job = Map().finish(0.01, 0.01)
     for n in range(30):
