@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from mapdoctor.wire.frames import is_user_file
+from mapdoctor.injob.probe.libraries import is_user_file
 
 # By top-level package: objects that cannot change, or whose changes do not reach a result.
 _INERT = {"_thread", "asyncio", "_asyncio", "concurrent", "logging", "loguru", "pyarrow", "socket", "ssl", "tqdm"}
@@ -47,7 +47,7 @@ def is_users(namespace: dict[str, Any]) -> bool:
     if isinstance(file, str):
         return is_user_file(file) and not file.endswith((".so", ".pyd"))
     folders = getattr(namespace.get("__path__"), "_path", ())  # of a package without an __init__.py
-    return namespace.get("__name__") == "__main__" or any(is_user_file(f"{folder}/") for folder in folders)
+    return namespace.get("__name__") == "__main__" or any(is_user_file(f"{folder}/__init__.py") for folder in folders)
 
 
 def user_modules() -> dict[str, types.ModuleType]:

@@ -16,8 +16,8 @@ from typing import Any
 from mapdoctor.injob.engine.forkserver.settings import MUTATORS
 from mapdoctor.injob.engine.reach import Reach, user_modules
 from mapdoctor.injob.probe.forks import named_values
+from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.wire.errors import MapdoctorError
-from mapdoctor.wire.frames import is_user_file
 
 _WHILE_UNCHANGED, _WHILE_CHANGING = 5.0, 60.0  # seconds to wait
 _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")

@@ -10,7 +10,7 @@ import tokenize
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from mapdoctor.wire.frames import is_user_file
+from mapdoctor.injob.probe.libraries import is_user_file
 
 
 class Source(NamedTuple):
