@@ -91,8 +91,6 @@ class Watch:
             yield
             return
         scope.probe.blocks[name] = options
-        if options.rebalance:
-            boot.add_rebalancing()
         failure = None
         with interruption.allowed(scope.probe) if options.on_hang == "abort" else contextlib.nullcontext():
             try:

@@ -14,8 +14,8 @@ import datasets
 import psutil
 import pyarrow as pa
 
-from mapdoctor.injob import boot
-from mapdoctor.injob.engine import dispatch, piece, schedule
+from mapdoctor.injob.engine.plan import schedule
+from mapdoctor.injob.engine.worker import piece
 from mapdoctor.injob.probe import session, state
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import EndReason
@@ -44,7 +44,6 @@ def probed():
         Mailbox(folder).post(Settings("watch", os.getpid(), folder))
         try:
             probe = session.start(folder)
-            boot.add_rebalancing()
             yield probe
         finally:
             session.stop()
@@ -66,9 +65,9 @@ def rebalanced(**options):
             run.did("")
 
 
-def order_replacement(fork_at_fault):
+def order_replacement(reason=EndReason.DEADLOCK, **details):
     """From inside a worker: what the supervisor would do about the hang that follows."""
-    state.active.mailbox.post(Replace(EndReason.FORK_THREADS if fork_at_fault else EndReason.DEADLOCK), os.getpid())
+    state.active.mailbox.post(Replace(reason, **details), os.getpid())
 
 
 @contextlib.contextmanager
@@ -80,11 +79,11 @@ def cut_at(*rows):
         return [schedule.Giant(1, shape.index, shape.call_at(row)) for shape, row in places if 0 <= row < shape.rows]
 
     real = schedule.giants, piece._WORK_PER_COMMIT, piece._LONGEST_PAUSE
-    dispatch.schedule.giants, piece._WORK_PER_COMMIT, piece._LONGEST_PAUSE = giants, 0, 0
+    schedule.giants, piece._WORK_PER_COMMIT, piece._LONGEST_PAUSE = giants, 0, 0
     try:
         yield
     finally:
-        dispatch.schedule.giants, piece._WORK_PER_COMMIT, piece._LONGEST_PAUSE = real
+        schedule.giants, piece._WORK_PER_COMMIT, piece._LONGEST_PAUSE = real
 
 
 def on_disk(dataset, folder):

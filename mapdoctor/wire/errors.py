@@ -14,7 +14,7 @@ class MapdoctorError(Exception):
 
 
 class HangError(MapdoctorError):
-    """Raised inside `watch(on_hang="abort")` when the job hangs."""
+    """Raised inside `watch(on_hang="abort")` when the job hangs, and where `start_method` forbids the cure."""
 
 
 class BadRowError(MapdoctorError, RuntimeError):

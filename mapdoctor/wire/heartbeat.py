@@ -43,16 +43,17 @@ class Heartbeat:
         self._memory[_SLOTS.size :] = preview.encode(errors="replace")[:PREVIEW_BYTES].ljust(PREVIEW_BYTES, b"\0")
 
 
+def map_file(path: str, size: int, create: bool) -> mmap.mmap:
+    with open(path, "xb+" if create else "rb+", buffering=0) as file:
+        if create:
+            file.write(bytes(size))  # real blocks: a store into a hole on a full disk is a SIGBUS
+        return mmap.mmap(file.fileno(), size)
+
+
 def _map(path: str | None) -> mmap.mmap | None:
-    if path is None:
-        return None
-    try:
-        with open(path, "xb+", buffering=0) as file:
-            file.write(bytes(_SIZE))  # real blocks: a store into a hole on a full disk is a SIGBUS
-            return mmap.mmap(file.fileno(), _SIZE)
-    except (OSError, ValueError) as error:
-        debug.log_error("making a heartbeat file", error)
-        return None
+    with debug.ignoring("making a heartbeat file", OSError, ValueError):
+        return map_file(path, _SIZE, create=True) if path else None
+    return None
 
 
 class HeartbeatReading(NamedTuple):

@@ -1,10 +1,12 @@
 """The Linux-only calls that both sides need. Elsewhere they do nothing."""
 
 import contextlib
+import os
 import signal
 import sys
 
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_PTRACER = 1, 36, 0x59616D61
+_FUTEX = {"x86_64": "202", "aarch64": "98"}
 
 
 def _prctl(option: int, value: int) -> None:
@@ -36,3 +38,50 @@ def caught_signals(pid: int | str) -> set[int]:
                 mask = int(line.split()[1], 16)
                 return {bit + 1 for bit in range(64) if mask >> bit & 1}
     return set()
+
+
+def _status_fields(pid: int | str) -> list[bytes]:
+    """Those of /proc/PID/stat that follow the name, from the state on."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b") ")[2].split()
+    return []
+
+
+def start_time(pid: int) -> int | None:
+    """With the pid, it tells a process from every other. None if it has ended, and 0 where there is no /proc."""
+    if os.path.isdir("/proc/self"):
+        fields = _status_fields(pid)
+        return int(fields[19]) if len(fields) > 19 and fields[0] != b"Z" else None
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return None
+    return 0
+
+
+def descendants(pid: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    with contextlib.suppress(OSError):
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            if fields := _status_fields(name):
+                children.setdefault(int(fields[1]), []).append(int(name))
+    found = children.pop(pid, [])
+    for each in found:
+        found += children.pop(each, [])
+    return found
+
+
+def sleeps_without_timeout(tid: int) -> bool:
+    """Whether a thread of this process waits for another with no timeout. The allocator's own thread counts too."""
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        with open(f"/proc/self/task/{tid}/syscall") as file, open(f"/proc/self/task/{tid}/comm") as name:
+            call, is_allocator = file.read().split(), "jemalloc" in name.read()
+        return is_allocator or (call[0] == _FUTEX.get(os.uname().machine) and int(call[4], 16) == 0)
+    return False
+
+
+def read_own_memory(address: int, length: int) -> bytes:
+    """Empty where nothing is mapped, instead of a crash."""
+    with contextlib.suppress(OSError), open("/proc/self/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), length, address)
+    return b""

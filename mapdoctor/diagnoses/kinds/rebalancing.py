@@ -5,24 +5,33 @@ from collections.abc import Iterable, Iterator
 from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
 from mapdoctor.diagnoses.finding import NOTES, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.enums import Action
 from mapdoctor.wire.events import Rebalanced
+
+_LEAST_SAVING = 0.05  # of the operation's time
+_MAX_DETAILS = 8
+_WAYS = {
+    Action.REFORKED: "forked again",
+    Action.FORK_SERVER: "used the fork server",
+    Action.IN_PROCESS: "ran the rest in the main process",
+}
 
 EXPLANATIONS = {
     "rebalanced": Explanation(
         NOTES,
-        "work was moved, resumed or run from the fork server",
+        "work was moved, resumed or started in another way",
         "Under `--rebalance`, idle workers took rows from busy ones, giant rows ran first, rows came from a "
-        "checkpoint, or the fork server had to make machinery anew.",
+        "checkpoint, or a fault of fork was cured. If a checkpoint was not used, the note says what had changed.",
         "The saving is an estimate: the time of the work that each of stock's shards held, against the time taken.",
-        "Nothing. The result equals stock's.",
+        "None is needed. The result equals stock's, unless the note says that it has a fingerprint of its own.",
     ),
     "not-rebalanced": Explanation(
         NOTES,
         "splitting could have changed the result",
-        "The function keeps state, draws seeded random numbers or uses its rank, or each shard is a single batch. "
-        "Shards stayed whole, so that the result equals stock's.",
-        "The function's state is compared before and after each piece of work.",
-        "If the state is only a memo, pass `--assume-stateless`.",
+        "The function keeps state, reaches something whose state cannot be read, draws seeded random numbers or uses "
+        "its rank, or each shard is a single batch. Rows stayed in order, so that the result equals stock's.",
+        "All that the function can reach is compared between pieces of work. The note names what differed.",
+        "If no result depends on that variable, as with a memo or statistics, pass `--ignore-state NAME`.",
     ),
     "rows-dropped": Explanation(
         NOTES,
@@ -30,7 +39,7 @@ EXPLANATIONS = {
         "With `--on-bad-row skip`, rows that timed out or kept killing their worker were dropped. The result has a "
         "fingerprint of its own, so a plain run never takes it from the cache.",
         "`rows` lists every dropped row.",
-        "Look at those rows, and mend them or the function.",
+        "Look at those rows, and fix them or the function.",
     ),
 }
 
@@ -38,17 +47,18 @@ EXPLANATIONS = {
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     if not operation.rebalanced:
         return
-    if dropped := operation.actions("dropped"):
+    if dropped := operation.actions(Action.DROPPED):
         rows = list(dict.fromkeys(each.start for each in dropped))
         headline = f"{operation.name} dropped {units.count(len(rows), 'bad row')}: {phrases.listed(rows)}"
         evidence = [f"row {each.start}: {each.detail}" for each in dropped[:5]]
-        fix = "look at those rows, and mend them or the function; the result has a fingerprint of its own"
+        fix = "look at those rows, and fix them or the function; the result has a fingerprint of its own"
         severity = Severity.NOTE if operation.running else Severity.WARNING  # told once, when the list is whole
         yield Finding("rows-dropped", severity, Confidence.PROVED, headline, operation.site, evidence, fix, rows)
-    for overdue in operation.actions("overdue"):
+    for overdue in operation.actions(Action.OVERDUE):
         yield _overdue(operation, overdue)
-    if declined := operation.actions("unsplit", "stock"):
-        how = "ran as stock datasets runs it" if declined[0].action == "stock" else "kept its shards whole"
+    if declined := operation.actions(Action.UNSPLIT, Action.STOCK):
+        how = "could move only some of its rows" if _kept(operation, Action.MOVED) else "kept its shards whole"
+        how = "ran as stock datasets runs it" if declined[0].action is Action.STOCK else how
         evidence = list(dict.fromkeys(each.detail for each in declined))
         fix = declined[0].remedy or "nothing: the result equals stock's"
         yield Finding(
@@ -68,7 +78,7 @@ def _overdue(operation: Operation, overdue: Rebalanced) -> Finding:
         f"row {row} {overdue.detail} in {operation.name}",
         stacks.hottest_line(operation, samples),
         ["mapdoctor ended its worker, and raised BadRowError", *phrases.usual_call(operation)],
-        "mend that row or this line, raise the row timeout, or drop such rows with --on-bad-row skip",
+        "fix that row or this line, raise the row timeout, or drop such rows with --on-bad-row skip",
         [row],
         explains=("slow-row", "straggler"),
     )
@@ -76,34 +86,42 @@ def _overdue(operation: Operation, overdue: Rebalanced) -> Finding:
 
 def _done(operation: Operation) -> Iterator[Finding]:
     deeds, evidence = [], []
-    if (moves := operation.actions("moved", "giant")) and not operation.actions("unsplit"):
-        for action, text in (("moved", "moved {} to idle workers"), ("giant", "ran {} first for being so large")):
-            rows = sum(map(len, _merged(each for each in moves if each.action == action)))
+    if moves := _kept(operation, Action.MOVED, Action.GIANT):
+        texts = {Action.MOVED: "moved {} to idle workers", Action.GIANT: "ran {} first for being so large"}
+        for action, text in texts.items():
+            rows = sum(map(len, _merged(each for each in moves if each.action is action)))
             deeds += [text.format(units.count(rows, "row"))] if rows else []
         spans = [f"{each[0]} to {each[-1]}" if len(each) > 1 else str(each[0]) for each in _merged(moves)]
         evidence.append(f"those are rows {phrases.listed(spans, 6)}")
-        if operation.succeeded and (saved := _saved(operation)) > 0.05 * operation.seconds:
-            took = f"it took {units.duration(operation.seconds)}"
-            evidence.append(
-                f"{took}; with stock's shards it would take about {units.duration(operation.seconds + saved)}"
-            )
+        if operation.succeeded and (saved := _saved(operation)) > _LEAST_SAVING * operation.seconds:
+            took, stock = units.duration(operation.seconds), units.duration(operation.seconds + saved)
+            evidence.append(f"it took {took}; with stock's shards it would take about {stock}")
             deeds.append(f"saved about {units.duration(saved)}")
-    if resumed := sum(each.stop - each.start for each in operation.actions("resumed")):
+    if resumed := sum(each.stop - each.start for each in _kept(operation, Action.RESUMED)):
         deeds.append(f"took {units.count(resumed, 'row')} from a checkpoint")
-    if replaced := operation.actions("replaced"):
+    if refused := operation.actions(Action.NOT_RESUMED):
+        deeds.append(f"did not use the checkpoint, because {refused[-1].detail}")
+    if replaced := operation.actions(Action.REPLACED):
         deeds.append(f"replaced {units.count(len(replaced), 'worker')}")
-    if operation.actions("forkserver") or operation.actions("rebuilt"):
-        deeds.append("used the fork server")
-    evidence += list(
-        dict.fromkeys(
-            each.detail for each in operation.actions("resumed", "replaced", "forkserver", "rebuilt") if each.detail
-        )
-    )[:8]
+    if ways := operation.actions(*_WAYS):
+        deeds.append(_WAYS[ways[-1].action])
+    elif operation.actions(Action.PASSED_OVER):
+        deeds.append("started the workers as stock does")
+    if operation.actions(Action.OWN_FINGERPRINT):
+        deeds.append("gave the result a fingerprint of its own")
+    told = operation.actions(Action.REPLACED, Action.PASSED_OVER, *_WAYS, Action.REBUILT, Action.OWN_FINGERPRINT)
+    evidence += list(dict.fromkeys(each.detail for each in told if each.detail))[-_MAX_DETAILS:]
     if deeds:
         headline = f"for {operation.name}, mapdoctor {phrases.listed(deeds)}"
         yield Finding(
             "rebalanced", Severity.NOTE, Confidence.PROVED, headline, operation.site, evidence, "nothing to do"
         )
+
+
+def _kept(operation: Operation, *actions: Action) -> list[Rebalanced]:
+    """Less those whose rows were thrown away later."""
+    discarded = {each.start: each.t for each in operation.actions(Action.DISCARDED) if each.stop}
+    return [each for each in operation.actions(*actions) if discarded.get(each.start, -1) < each.t]
 
 
 def _merged(moves: Iterable[Rebalanced]) -> list[range]:
@@ -114,7 +132,7 @@ def _merged(moves: Iterable[Rebalanced]) -> list[range]:
 def _saved(operation: Operation) -> float:
     by_shard: dict[int, float] = {}
     for task in operation.tasks:
-        if task.succeeded:
+        if task.succeeded and not task.discarded:
             by_shard[task.started.shard] = by_shard.get(task.started.shard, 0.0) + timing.work(task)
     if not by_shard:
         return 0.0

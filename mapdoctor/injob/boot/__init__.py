@@ -1,10 +1,9 @@
-"""Starts the probe, and `rebalance` where it is wanted, in a process of the job.
+"""Starts the probe in a process of the job.
 
 Until the job imports `datasets` or starts a process, only this module and its import hook are loaded.
 """
 
 import os
-import sys
 
 from mapdoctor.injob.probe.imports import when_imported
 
@@ -36,24 +35,5 @@ def start_now() -> None:
     from mapdoctor.injob.probe import session, state
 
     mailbox = os.environ.get(MAILBOX_VARIABLE)
-    if mailbox and state.active is None and (started := session.start(mailbox)) and started.options.rebalance:
-        add_rebalancing()
-
-
-def add_rebalancing() -> None:
-    """Put `rebalance` on top of the active probe's hooks, once `datasets` is there."""
-    from mapdoctor.injob.probe import state
-
-    active = state.active
-    if active is None or active.rebalancing:
-        return
-    active.rebalancing = True
-
-    def install() -> None:
-        if "datasets.arrow_dataset" in sys.modules:
-            from mapdoctor.injob import engine
-
-            if hasattr(engine, "install"):  # not in the fork server, where `rebalance` is what imports datasets
-                engine.install(active.patches)
-
-    active.when_imported("datasets", install)
+    if mailbox and state.active is None:
+        session.start(mailbox)

@@ -1,10 +1,11 @@
-"""Runs the workers of a pooled map, filter or builder in place of the pool, with the result that the pool would give.
+"""Runs the workers of a pooled map, filter or builder in place of stock's pool, and gives the result that it would.
 
-`hooks` is the way in. In the parent, `mapping` and `building` drive a `crew` of workers by the pure `schedule`.
-In a worker, `piece` runs a range of rows into a `journal`, and `join` makes a shard's file of the pieces.
-`forkserver` starts clean workers where fork is at fault. `stock` holds all that is known of `datasets`' private names.
+    mapping, building      drive one operation, and yield what the pool would
+       |    plan/          decides. Pure: replies in, commands out
+       |    execute/       carries the commands out: by fork, from the fork server, or in the main process
+       |    worker/        runs one task: the function on some rows
+       |    store/         keeps the finished rows, joins them, and serves as the checkpoint
+    stock                  all that the engine knows of the private names of `datasets`
+
+docs/architecture.md follows one piece from start to end.
 """
-
-from mapdoctor.injob.engine.hooks import install
-
-__all__ = ["install"]

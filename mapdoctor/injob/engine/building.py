@@ -1,44 +1,65 @@
-"""Runs a builder's jobs. They are never split, since a generator cannot start in the middle: a retry starts again."""
+"""Drives a builder's jobs. They are never split, since a generator cannot start in the middle: a retry starts again."""
 
-import contextlib
-from collections import deque
+import itertools
+from collections import Counter
 from collections.abc import Generator
 from typing import Any
 
-from mapdoctor.injob.engine import faults
-from mapdoctor.injob.engine.crew import Crew
-from mapdoctor.injob.engine.messages import PHASE, Job, Lost, Progress
-from mapdoctor.injob.engine.raised import Raised
+from mapdoctor.injob.engine import stock
+from mapdoctor.injob.engine.execute.executor import Executor
+from mapdoctor.injob.engine.execute.ladder import Ladder, Sampler
+from mapdoctor.injob.engine.plan import failures
+from mapdoctor.injob.engine.plan.messages import Build, Done, Ended, Lost, Progress, Raised
+from mapdoctor.injob.engine.worker.raised import rebuilt
+from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.wire.enums import Action
+
+_POLL_SECONDS = 0.1
 
 
-def run(operation: Operation, workers: int, generate: Any, jobs: list[dict[str, Any]]) -> Generator[Any, None, None]:
-    waiting = deque(range(len(jobs)))
-    losses, written, shown = ([0] * len(jobs) for _ in range(3))
-    roots = {"the builder": generate, "the generator's arguments": jobs}
-    with contextlib.closing(Crew(operation, workers, (generate, jobs), None, roots)) as crew:
-        while waiting or crew.busy:
-            while waiting and len(crew.busy) < crew.size:
-                crew.assign(Job(waiting.popleft()))
+def run(operation: Operation, workers: int, generate: Any, jobs: list[stock.Job]) -> Generator[Any, None, None]:
+    """Yields what stock's pool would."""
+    config = WorkerConfig(operation.operation_ref, "")
+    sampler = Sampler(Build(0, sample=True), lambda examples: examples)
+    ladder = Ladder(operation, Workload({"generate": generate, "jobs": jobs}, []), config, sampler)
+    unfinished = set(range(len(jobs)))
+    losses, shown = Counter[int](), Counter[int]()
+
+    def drive(executor: Executor) -> Generator[Any, None, None]:
+        running: dict[int, int] = {}  # jobs by worker
+        written, numbers = Counter[int](), itertools.count()
+        while unfinished:
+            free = (1 if executor.in_process else workers) - len(running)
+            for index in sorted(unfinished - {*running.values()})[:free]:
+                running[worker := next(numbers)], written[index] = index, 0
+                executor.run(worker, Build(index))
             if operation.shards is None:
                 operation.dispatched(len(jobs))
-            for worker, message in crew.listen(0.1):
-                index = worker.task.index
-                if isinstance(message, Progress):
-                    written[index] += message.rows
+            for worker, reply in executor.poll(_POLL_SECONDS):
+                ladder.screen(executor, worker, reply)
+                if (index := running.get(worker, -1)) < 0:
+                    continue
+                if isinstance(reply, Progress):
+                    written[index] += reply.rows
                     yield index, False, max(0, written[index] - shown[index])
                     shown[index] = max(shown[index], written[index])
-                elif isinstance(message, Lost):
-                    losses[index] += not message.blameless
-                    if losses[index] > operation.options.retries:
-                        raise faults.hopeless(message, worker.slots[PHASE], f"job {index}", losses[index])
-                    crew.note("replaced", pid=worker.pid, detail=faults.replacement(message, worker.slots[PHASE], None))
-                    written[index] = 0
-                    waiting.append(index)
-                else:
-                    worker.spent = True  # the next job must not see what this one changed
-                    crew.release(worker)
-                    if isinstance(message, Raised):
-                        raise message.rebuild()
-                    yield message.result
-        operation.collected()
+                elif isinstance(reply, Ended):
+                    del running[worker]
+                    executor.retire(worker)  # the next job must not see what this one changed
+                    yield from finish(index, reply, executor.pid_of(worker))
+
+    def finish(index: int, ended: Ended, pid: int | None) -> Generator[Any, None, None]:
+        if isinstance(outcome := ended.outcome, Raised):
+            raise rebuilt(outcome.error)
+        if isinstance(outcome, Lost):
+            losses[index] += 1
+            if losses[index] > operation.options.retries:
+                raise failures.out_of_retries(outcome, f"job {index}", losses[index])
+            operation.note(Action.REPLACED, pid=pid, detail=failures.replacement(outcome, None))
+        elif isinstance(outcome, Done):
+            unfinished.remove(index)
+            yield outcome.result
+
+    yield from ladder.run(drive)
+    operation.collected()

@@ -1,261 +1,235 @@
-"""Runs one map or filter in the parent: hands out tasks, and answers what the workers report."""
+"""Drives one map or filter: passes the coordinator's commands to an executor, and its replies back."""
 
 import contextlib
 import os
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from dataclasses import replace
 from typing import Any
 
 from mapdoctor.injob import sizes as arrow_sizes
-from mapdoctor.injob.engine import faults, journal, resume, spool, stock
-from mapdoctor.injob.engine.crew import Crew, Worker
-from mapdoctor.injob.engine.dispatch import Dispatcher
-from mapdoctor.injob.engine.ledger import Claim
-from mapdoctor.injob.engine.messages import (
-    CALLING,
-    LOADING,
-    OLDEST,
-    PHASE,
-    POSITION,
-    WRITING,
-    Irregular,
-    Join,
-    Lost,
-    Piece,
-    Stateful,
-    Trial,
-)
-from mapdoctor.injob.engine.raised import Raised
-from mapdoctor.injob.engine.shards import Shard
+from mapdoctor.injob.engine import resume, stock
+from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
+from mapdoctor.injob.engine.execute.ladder import Ladder, Sampler
+from mapdoctor.injob.engine.plan import messages
+from mapdoctor.injob.engine.plan.book import Rules
+from mapdoctor.injob.engine.plan.coordinator import Coordinator
+from mapdoctor.injob.engine.plan.ledger import Mark, Saved
+from mapdoctor.injob.engine.plan.messages import Call, Command, Ended, Fail, Piece, Raised, Reply, Sample, Task
+from mapdoctor.injob.engine.plan.shard import ShardState
+from mapdoctor.injob.engine.store import journal, pieces, samples
+from mapdoctor.injob.engine.store.checkpoint import Checkpoint
+from mapdoctor.injob.engine.store.journal import Span
+from mapdoctor.injob.engine.store.publish import publish
+from mapdoctor.injob.engine.survey import survey
+from mapdoctor.injob.engine.worker.raised import rebuilt
+from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.usercode import identity
+from mapdoctor.wire import limits
+from mapdoctor.wire.enums import Action
+from mapdoctor.wire.state import INITIAL, Answer, State
 
-_MOST_ROWS_TO_WEIGH = 50_000_000  # above this the sizes cost more than they can save
+_MAX_ROWS_TO_WEIGH = 50_000_000  # above this the sizes cost more than they can save
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.02  # between looks at the workers
-_DOUBT_SECONDS = 1.0
-_MOST_BAD_FIRST_ROWS = 8
-_PROMISE = "pass --assume-stateless if no result depends on {}"
+_LIFE_SIGN_SECONDS = 1.0
+_LEAST_GRACE_SECONDS = 10.0  # for a piece that was thrown away to end its call, once the map is done
 
 
-def run(
-    operation: Operation, workers: int, jobs: list[stock.Job], may_resume: bool, dropped: list[int]
-) -> Generator[Any, None, None]:
-    """Yields what stock's pool would. The rows that were left out are added to `dropped`."""
-    code = {name: jobs[0][name] for name in ("function", "fn_kwargs")}
-    bare = [{name: value for name, value in job.items() if name not in code} for job in jobs]
-    crew = Crew(operation, workers, code, bare, stock.user_objects(jobs[0]))
-    crew.environment["TOKENIZERS_PARALLELISM"] = "false"
-    pieces, finished = crew.scratch, False
+def run(operation: Operation, workers: int, jobs: list[stock.Job], may_resume: bool) -> Generator[Any, None, None]:
+    """Yields what stock's pool would. How the result differs from stock's is added to `operation.deviations`."""
+    target = stock.cache_file(jobs[0])
+    parent = os.path.dirname(os.path.abspath(target)) if target else None
     try:
-        if target := stock.cache_file(jobs[0]):
-            crew.spool = target = os.path.abspath(target)
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            key = resume.key(operation, jobs[0]) if may_resume else None
-            pieces = spool.checkpoint(os.path.dirname(target), stock.job_name(jobs[0]), key)
-            crew.spool = pieces.folder
-        shards = [Shard(index, job, pieces) for index, job in enumerate(jobs)]
-        yield from _Map(operation, crew, shards, pieces).work()
-        operation.collected()
-        crew.dismiss_idle()
-        # Only now, so that a rerun with other code finds no cache file of this one.
-        results = [shard.publish() for shard in shards]
-        finished = True
+        with contextlib.closing(_Map(operation, workers, jobs, parent, may_resume)) as running:
+            results = yield from running.work()
     except OSError as error:
-        if error.__cause__ is None and (clear := journal.explained(error, crew.spool)) is not error:
+        if error.__cause__ is None and (clear := journal.explained(error, parent)) is not error:
             raise clear from None
         raise
-    finally:
-        with contextlib.ExitStack() as stack:
-            if pieces is not crew.scratch:
-                stack.callback(pieces.close, finished)
-            crew.close()
     model = next((result for result in results if result is not None), jobs[0]["shard"])
-    for shard, result in zip(shards, results):
-        dropped += shard.rows_left_out
-        yield shard.job.get("rank"), True, model.select([]) if result is None else result
+    for job, result in zip(jobs, results):
+        yield job.get("rank"), True, model.select([]) if result is None else result
 
 
 class _Map:
-    def __init__(self, operation: Operation, crew: Crew, shards: list[Shard], pieces: spool.Spool) -> None:
-        self._operation, self._options, self._crew = operation, operation.options, crew
-        self._shards, self._spool = shards, pieces
-        self._reasons: set[str] = set()
-        self._has_state = False
-        self._doubted: tuple[Raised, Shard, float] | None = None  # an error, and until when it is held back
-        self._by_rank = stock.takes_rank(shards[0].job) and not self._options.assume_stateless
-        if self._by_rank:
-            why = "the function takes its rank, and a process may keep what it chose by it, such as a device"
-            self._stay_whole(why, _PROMISE.format("which process runs a row"))
-        elif all(1 < shard.shape.rows <= shard.shape.step for shard in shards):
-            self._stay_whole("each shard is one batch, and a batch is never split", "pass a smaller batch_size")
-        for shard in shards:
-            self._resume(shard)
-        rows, splits = len(operation.dataset), crew.size > 1 and not self._by_rank
-        self._sizes = arrow_sizes.row_sizes(operation.dataset) if splits and rows <= _MOST_ROWS_TO_WEIGH else None
-        self._dispatcher = Dispatcher(crew, shards, rows, self._sizes, splits)
+    def __init__(
+        self, operation: Operation, workers: int, jobs: list[stock.Job], parent: str | None, may_resume: bool
+    ) -> None:
+        self._operation, self._options, self._jobs, self._workers = operation, operation.options, jobs, workers
+        self._shapes = [stock.shape_of(index, job) for index, job in enumerate(jobs)]
+        code = {name: jobs[0][name] for name in ("function", "fn_kwargs")}
+        workload = Workload(code, [{name: each for name, each in job.items() if name not in code} for job in jobs])
+        self._survey = survey(operation, workload, workers, wants_key=bool(parent and may_resume))
+        if parent:
+            os.makedirs(parent, exist_ok=True)
+        self._checkpoint = None
+        if parent and self._survey.key:
+            self._checkpoint = Checkpoint(parent, self._survey.key, resumes=self._options.resume != "off")
+        self._store = self._checkpoint.store if self._checkpoint else pieces.scratch(parent)
+        environment = {"TOKENIZERS_PARALLELISM": "false"}
+        config = WorkerConfig(operation.operation_ref, self._store.folder, self._survey.tracker, environment)
+        self._ladder = Ladder(operation, workload, config, self._sampler())
+        self._is_checked = self._is_finished = False
+        self._shown = 0
+        self._state_in_process = INITIAL
+        self._tasks: dict[int, Task] = {}
 
-    def _stay_whole(self, why: str, remedy: str = "") -> None:
-        if why not in self._reasons:
-            self._reasons.add(why)
-            self._crew.note("unsplit", detail=why, remedy=remedy)
+    def _sampler(self) -> Sampler:
+        shapes = [shape for shape in self._shapes if shape.rows]
+        places = [(shapes[0], 0), (shapes[len(shapes) // 2], 0), (shapes[-1], 0)] if shapes else []
+        calls = tuple(dict.fromkeys(Call(shape, shape.call_at(row)) for shape, row in places))
+        return Sampler(Sample(calls), lambda results: [samples.columns_of(each) for each in results])
 
-    def _resume(self, shard: Shard) -> None:
-        shard.resume(with_dropped=self._options.on_bad_row == "skip")
-        for claim in shard.ledger.claims:
-            self._crew.note("resumed", shard.in_dataset(range(claim.start, claim.stop)))
-        for row in shard.dropped:
-            detail = "an earlier run found it to be a bad row"
-            self._crew.note("dropped", shard.in_dataset(range(row, row + 1)), detail=detail)
-
-    def work(self) -> Generator[Any, None, None]:
-        crew, shown = self._crew, 0
-        while any(shard.result is None for shard in self._shards):
-            self._resolve_doubt()
-            self._dispatcher.observe(halt=self._doubted is not None)
-            while len(crew.busy) < crew.size and (task := self._dispatcher.next_task()):
-                worker = crew.assign(task)
-                worker.spent |= isinstance(task, Trial) or (self._by_rank and isinstance(task, Piece))
-            if self._operation.shards is None:
-                self._operation.dispatched(len(self._shards), self._sizes)
-                self._sizes = None
-            could_steal = self._dispatcher.splits and len(crew.busy) < crew.size
-            for worker, message in crew.listen(_IDLE_SECONDS if could_steal else _BUSY_SECONDS):
-                self._answer(worker, self._shards[worker.task.shape.index], message)
-            if (done := self._rows_done()) > shown:
-                yield None, False, done - shown
-                shown = done
-        for worker in crew.busy:  # a trial whose rows got through in the end
-            crew.kill(worker)
-        if (done := self._rows_done()) > shown:
-            yield None, False, done - shown
-
-    def _rows_done(self) -> int:
-        done = sum(claim.stop - claim.start for shard in self._shards for claim in shard.ledger.claims if claim.done)
-        running = [worker for worker in self._crew.busy if isinstance(worker.task, Piece)]
-        return done + sum(
-            each.slots[OLDEST if each.task.shape.is_async else POSITION] - each.task.start for each in running
-        )
-
-    def _answer(self, worker: Worker, shard: Shard, message: Any) -> None:
-        task = worker.task
-        if isinstance(message, Stateful):
-            self._on_state(worker, shard, message)
-            return
-        if not isinstance(message, Lost):
-            worker.spent |= isinstance(message, Irregular | Raised)
-            self._crew.release(worker)
-            shard.strikes.forgive(LOADING)
-        if isinstance(message, Raised):
-            self._on_raised(task, shard, message)
-        if isinstance(task, Piece):
-            self._dispatcher.ended(task, getattr(message, "memory", None))
-            self._throw_away(shard.settle(task))
+    def close(self) -> None:
+        if self._checkpoint:
+            self._checkpoint.close(self._is_finished)
         else:
-            shard.in_hand = False
-        if isinstance(message, Irregular):
-            self._on_irregular(shard, message)
-        elif isinstance(message, Lost):
-            self._on_lost(worker, shard, message)
-        elif isinstance(task, Join) and not task.schema_only:
-            shard.joined(task)
-        elif isinstance(task, Trial):
-            self._end_trial(shard)
+            self._store.close()
 
-    def _on_raised(self, task: Piece | Trial | Join, shard: Shard, raised: Raised) -> None:
-        """A piece that ran ahead of its turn may lack state that earlier rows set up, which stock would have."""
-        if not isinstance(task, Piece) or task.start <= shard.ledger.done_to:
-            raise raised.rebuild()
-        if not self._has_state and not self._doubted:
-            self._doubted = raised, shard, time.monotonic() + _DOUBT_SECONDS
-            self._dispatcher.stop_splitting()
+    def work(self) -> Generator[Any, None, list[Any]]:
+        if obstacle := self._survey.obstacle:
+            self._operation.note(Action.UNSPLIT, detail=obstacle[0], remedy=obstacle[1])
+        elif all(1 < shape.rows <= shape.step for shape in self._shapes):
+            why = "each shard is one batch, and a batch is never split"
+            self._operation.note(Action.UNSPLIT, detail=why, remedy="pass a smaller batch_size")
+        if self._checkpoint and self._checkpoint.refusal:
+            self._operation.note(Action.NOT_RESUMED, detail=self._checkpoint.refusal)
+        shards = yield from self._ladder.run(self._drive)
+        self._operation.collected()
+        own = self._why_not_stocks()
+        results = []
+        # Only now, so that a rerun with other code finds no cache file of this one.
+        for job, shape, spans in zip(self._jobs, self._shapes, shards):
+            deviations: list[int | str] = [shape.offset + row for span in spans for row in span.dropped]
+            if own:
+                deviations.append(identity.digest([part.extent.digest for part in journal.parts_of(spans)]))
+            results.append(publish(self._store.folder, job, spans, deviations))
+            self._operation.deviations += deviations
+        self._is_finished = True
+        return results
 
-    def _resolve_doubt(self) -> None:
-        """If the shard's first rows show state, the rows run again in their turn. If not, the error stands."""
-        if self._has_state:
-            self._doubted = None
-        elif self._doubted and (self._doubted[1].ledger.done_to or time.monotonic() > self._doubted[2]):
-            raise self._doubted[0].rebuild()
+    def _why_not_stocks(self) -> str:
+        state, why = self._state_in_process, ""
+        if self._ladder.freed_a_lock:
+            why = "the workers saw the data behind that lock as its holder had left it"
+        elif state.answer is Answer.CHANGED:
+            why = f"the function changed `{state.differences(INITIAL)[0]}` in the main process, where shards share it"
+        elif state.answer is Answer.CANNOT_TELL:
+            why = f"the function ran in the main process, where shards share its state, and {state.problem}"
+        if why:
+            self._operation.note(Action.OWN_FINGERPRINT, detail=why.removesuffix(", and "))
+        return why
 
-    def _throw_away(self, claims: list[Claim]) -> None:
-        for claim in claims:
-            for worker in self._crew.busy:
-                if isinstance(worker.task, Piece) and worker.task.name == claim.name:
-                    self._crew.kill(worker)
-                    self._dispatcher.ended(worker.task, None)
-            self._spool.discard(claim.name)
+    def _recover(self, executor: Executor) -> list[resume.Pieces]:
+        store, skips = self._store, self._options.on_bad_row == "skip"
+        saved = [store.recover(shape.rank, shape.rows, with_dropped=skips) for shape in self._shapes]
+        if self._is_checked or not any(saved) or self._checkpoint is None:
+            self._is_checked = True
+            return saved
+        chosen = resume.choose(self._shapes, saved, self._checkpoint.format, executor.in_process)
+        why = resume.changed_input(store.folder, saved)
+        why = why or resume.changed_rows(store.folder, chosen, lambda task: self._check(executor, task))
+        executor.retire(CHECKER)
+        self._is_checked = True
+        if why:
+            self._operation.note(Action.NOT_RESUMED, detail=why)
+            for shape in self._shapes:
+                store.keep_only(shape.rank, {})
+            return [{} for _ in saved]
+        for shape, found in zip(self._shapes, saved):
+            for spans in found.values():
+                self._operation.note(Action.RESUMED, shape.in_dataset(range(spans[0].start, spans[-1].stop)))
+                for row in (row for span in spans for row in span.dropped):
+                    detail = "an earlier run found it to be a bad row"
+                    self._operation.note(Action.DROPPED, shape.in_dataset(range(row, row + 1)), detail=detail)
+        return saved
 
-    def _on_state(self, worker: Worker, shard: Shard, message: Stateful) -> None:
-        if not self._has_state and self._crew.size > 1 and not self._by_rank:
-            self._stay_whole(f"the function {message.what}", _PROMISE.format("that, as with a memo or a lazy load"))
-        self._has_state = True
-        self._dispatcher.stop_splitting()
-        worker.spent, piece = True, worker.task
-        if not isinstance(piece, Piece):
-            return
-        if piece.start == shard.ledger.done_to:
-            worker.keeps_shard = True
-            self._throw_away(shard.ledger.extend(shard.claim_of(piece), shard.shape.rows))
-        else:  # the rows before it will most likely change the state too
-            self._crew.kill(worker)
-            self._dispatcher.ended(piece, None)
-            self._throw_away(shard.settle(piece))
+    def _check(self, executor: Executor, task: Task) -> Ended:
+        ended = run_and_wait(executor, task)
+        self._ladder.screen(executor, CHECKER, ended)
+        self._operation.note(Action.DISCARDED, pid=executor.pid_of(CHECKER))
+        return ended
 
-    def _on_irregular(self, shard: Shard, reason: Irregular) -> None:
-        self._stay_whole(str(reason))
-        self._dispatcher.stop_splitting()
-        for worker in self._crew.busy:
-            if isinstance(worker.task, Join) and worker.task.shape == shard.shape:
-                self._crew.kill(worker)
-                shard.in_hand = False
-        claims, shard.ledger.claims, shard.plain, shard.result = shard.ledger.claims, [], True, None
-        self._throw_away(claims)
+    def _drive(self, executor: Executor) -> Generator[Any, None, list[list[Span]]]:
+        operation, options = self._operation, self._options
+        saved = {index: pieces.claims_of(found) for index, found in enumerate(self._recover(executor))}
+        workers, rows = 1 if executor.in_process else self._workers, len(operation.dataset)
+        splits = workers > 1 and not self._survey.obstacle
+        sizes = arrow_sizes.row_sizes(operation.dataset) if splits and rows <= _MAX_ROWS_TO_WEIGH else None
+        skips, look = options.on_bad_row == "skip", self._survey.tracker.look_seconds
+        rules = Rules(workers, options.retries, skips, splits, not executor.in_process, look, os.urandom(4).hex())
+        coordinator = Coordinator(self._shapes, rules, rows, sizes, saved)
+        results: dict[int, list[Span]] = {}
+        started = time.monotonic()
+        free_memory, measured = 0, float("-inf")
+        while True:
+            now = time.monotonic()
+            if now - measured > _LIFE_SIGN_SECONDS:
+                free_memory, measured = limits.memory().available, now
+                self._store.show_life()
+            for command in coordinator.step(now, executor.positions(), free_memory):
+                self._carry_out(executor, command)
+            if operation.shards is None:
+                operation.dispatched(len(self._shapes), sizes)
+            sizes = None
+            self._collect(coordinator, results)
+            if (done := coordinator.rows_done) > self._shown:
+                yield None, False, done - self._shown
+                self._shown = done
+            if coordinator.is_done:
+                break
+            could_steal = coordinator.book.splits and len(coordinator.book.busy) < workers
+            for worker, reply in executor.poll(_IDLE_SECONDS if could_steal else _BUSY_SECONDS):
+                self._ladder.screen(executor, worker, reply)
+                coordinator.receive(worker, self._completed(executor, worker, reply))
+        # A call that was thrown away may hold a lock that the job uses later. One that waits for state never ends.
+        deadline = time.monotonic() + max(_LEAST_GRACE_SECONDS, time.monotonic() - started)
+        while executor.positions() and time.monotonic() < deadline:
+            executor.poll(_IDLE_SECONDS)
+        return [results[shape.index] for shape in self._shapes]
 
-    def _on_lost(self, worker: Worker, shard: Shard, lost: Lost) -> None:
-        task, phase, shape = worker.task, worker.slots[PHASE], shard.shape
-        call = shape.call_at(worker.slots[POSITION])
-        if isinstance(task, Trial):
-            call = range(worker.slots[POSITION], worker.slots[POSITION] + 1)
-        elif shape.is_async:  # the oldest call is the one that is late, but any of them may have been fatal
-            oldest = shape.call_at(worker.slots[OLDEST])
-            call = oldest if lost.timed_out else range(oldest.start, call.stop)
-        rows = shard.in_dataset(call) if phase == CALLING else range(0)
-        self._crew.note("replaced", rows, pid=worker.pid, detail=faults.replacement(lost, phase, rows))
-        if lost.blameless:
-            return
-        if phase != CALLING:
-            tries = shard.strikes.add(phase, shape.group_at(call.start) if phase == WRITING else range(1))
-            if tries > self._options.retries:
-                raise faults.hopeless(lost, phase, f"shard {shape.rank}", tries)
-        elif isinstance(task, Trial):
-            self._condemn(shard, call.start, lost)
-            shard.suspects, shard.charge = range(call.stop, task.stop) or None, None
-        elif lost.timed_out or shard.strikes.add(phase, call) > self._options.retries:
-            shard.strikes.forgive(phase, call)
-            self._accuse(shard, task, call, lost)
-        if isinstance(task, Piece) and phase in (CALLING, WRITING):
-            fatal = call if phase == CALLING else shape.group_at(call.start)
-            self._dispatcher.isolate(shard, fatal, alone=lost.out_of_memory)
+    def _collect(self, coordinator: Coordinator, results: dict[int, list[Span]]) -> None:
+        """Free the disk of a finished shard's pieces."""
+        for shard in coordinator.book.shards:
+            if shard.state is ShardState.DONE and shard.shape.index not in results:
+                spans = results[shard.shape.index] = journal.read(self._store.folder, shard.result or "")
+                self._store.keep_only(shard.shape.rank, {shard.result or "": spans})
 
-    def _accuse(self, shard: Shard, piece: Piece, call: range, lost: Lost) -> None:
-        if any(row in call and row not in piece.dropped for row in shard.dropped):
-            return  # the piece began before that row was dropped
-        if len(call) == 1:
-            self._condemn(shard, call.start, lost)
-        elif shard.suspects is None:  # else it will fail again, and have its trial then
-            shard.suspects, shard.charge = call, (lost, call)
+    def _completed(self, executor: Executor, worker: int, reply: Reply) -> Reply:
+        """Add what the piece's journal holds."""
+        if not isinstance(reply, Ended) or not isinstance(task := self._tasks.pop(worker, None), Piece):
+            return replace(reply, state=INITIAL) if executor.in_process and isinstance(reply, Ended) else reply
+        saved = self._store.saved(task.name)
+        if executor.in_process:  # there is only one state to go on from, and the fingerprint answers for it
+            self._state_in_process = reply.state if reply.state != INITIAL else self._state_in_process
+            return Ended(reply.outcome, INITIAL, _with_states(saved, lambda state: INITIAL))
+        # The journal has only the token of a state, and the reply has the names too.
+        return replace(reply, saved=_with_states(saved, lambda state: reply.state if state == reply.state else state))
 
-    def _end_trial(self, shard: Shard) -> None:
-        if shard.charge:
-            raise faults.bad_batch(shard.charge[0], shard.in_dataset(shard.charge[1]))
-        shard.suspects = None
+    def _carry_out(self, executor: Executor, command: Command) -> None:
+        match command:
+            case messages.Run(worker, task):
+                self._tasks[worker] = task
+                executor.run(worker, task)
+            case messages.Cut(worker, stop):
+                executor.cut(worker, stop)
+            case messages.AskState(worker):
+                executor.ask_state(worker)
+            case messages.Retire(worker):
+                executor.retire(worker)
+            case messages.Forget(name, spans):
+                self._store.forget(name, spans)
+            case messages.Note(action, rows, worker, detail, remedy):
+                pid = None if worker is None else executor.pid_of(worker)
+                self._operation.note(action, rows, pid=pid, detail=detail, remedy=remedy)
+            case Fail(Raised(error, rows), shape) if shape:
+                if rows:
+                    self._ladder.confirm(Sample((Call(shape, shape.call_at(rows.start)),)))
+                raise rebuilt(error, rows and shape.in_dataset(rows))
+            case Fail(Exception() as error):
+                raise error
 
-    def _condemn(self, shard: Shard, row: int, lost: Lost) -> None:
-        rows = shard.in_dataset(range(row, row + 1))
-        if self._options.on_bad_row != "skip":
-            if lost.timed_out:  # a death or a hang is a finding already
-                self._crew.note("overdue", rows, detail=lost.how)
-            raise faults.bad_row(lost, rows.start)
-        shard.dropped.append(row)
-        none_passed = self._rows_done() <= sum(len(each.dropped) for each in self._shards)
-        if none_passed and {*range(_MOST_BAD_FIRST_ROWS)} <= {*shard.dropped}:
-            raise faults.all_rows_bad(lost, _MOST_BAD_FIRST_ROWS)
-        self._crew.note("dropped", rows, detail=f"its worker {lost.how}")
+
+def _with_states(saved: Saved, change: Callable[[State], State]) -> Saved:
+    return replace(saved, marks=tuple(Mark(row, change(state)) for row, state in saved.marks))

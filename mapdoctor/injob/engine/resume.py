@@ -1,77 +1,68 @@
-"""The key under which a checkpoint may be used again.
+"""The checks of a checkpoint that its key cannot make: what the function read, and whether saved rows still hold."""
 
-A fingerprint names an imported function without looking inside, so the key also covers the user's code and settings.
-"""
+from collections.abc import Callable, Sequence
 
-import contextlib
-import datetime
-import enum
-import functools
-import numbers
-import re
-import sys
-import types
-from pathlib import PurePath
-from typing import Any
+from mapdoctor.injob.engine.plan.ledger import Shape
+from mapdoctor.injob.engine.plan.messages import Done, Ended, Lost, Sample, Task
+from mapdoctor.injob.engine.store import journal, samples
+from mapdoctor.injob.engine.store.journal import Span
+from mapdoctor.injob.engine.store.samples import SavedCall
+from mapdoctor.injob.usercode import inputs
+from mapdoctor.wire import debug
+from mapdoctor.wire.state import INITIAL
 
-import numpy as np
-import xxhash
-
-from mapdoctor.injob.engine import stock
-from mapdoctor.injob.engine.reach import Reach, codes_in, is_inert, is_users_class, user_modules
-from mapdoctor.injob.probe.operations import Operation
-
-_MOST_ITEMS = 10_000
-_DEEPEST = 6
-_LARGEST_ARRAY = 1 << 28
-_CONTAINERS = dict | list | tuple | set | frozenset
-_VALUES = (str, bytes, numbers.Number, type(None), range, enum.Enum, PurePath, datetime.date, datetime.timedelta)
+Pieces = dict[str, list[Span]]
+_SAMPLED_CALLS, _SAMPLED_CALLS_OF_FORMAT_1 = 4, 8
+_MAX_REPEATS = 6  # of a call, to see whether a column is random
 
 
-def key(operation: Operation, job: stock.Job) -> str | None:
-    """None if the function cannot be examined."""
-    try:
-        reach = Reach(stock.user_objects(job))
-        values = [(variable.label, _stable(variable.value, [_MOST_ITEMS])) for variable in reach.variables]
-    except Exception:
-        return None
-    # The code as it runs, since a file may have been edited after it was imported.
-    running = [_code(each) for code in reach.codes for each in codes_in(code)]
-    facts = (sys.version, stock.identity(job, operation.dataset), operation.options.assume_stateless)
-    digest = xxhash.xxh3_128(ascii((facts, sorted(running), sorted(values))).encode())
-    for file in sorted({str(getattr(module, "__file__", "")) for module in user_modules().values()}):
-        with contextlib.suppress(OSError, ValueError), open(file, "rb") as source:
-            digest.update(source.read())
-    return str(digest.hexdigest())
+def changed_input(folder: str, saved: Sequence[Pieces]) -> str:
+    extents = (span.inputs for pieces in saved for spans in pieces.values() for span in spans if span.inputs)
+    name = inputs.first_change(line for extent in extents for line in journal.content(folder, extent).splitlines())
+    return f"{name} changed" if name else ""
 
 
-def _code(code: types.CodeType) -> str:
-    return ascii((code.co_code, code.co_names, _stable(code.co_consts, [_MOST_ITEMS])))
+def choose(shapes: Sequence[Shape], saved: Sequence[Pieces], version: int, in_process: bool) -> list[SavedCall]:
+    """Spread over all that is saved, and a shard's first call first, since that is where a model is loaded."""
+    calls = [each for shape, pieces in zip(shapes, saved) for each in samples.saved_calls(shape, pieces)]
+    if in_process and any(span.ended for pieces in saved for spans in pieces.values() for span in spans):
+        return []  # the calls would change the state from which the map starts
+    calls.sort(key=lambda each: each.call.state != INITIAL)
+    count = min(len(calls), _SAMPLED_CALLS_OF_FORMAT_1 if version == 1 else _SAMPLED_CALLS)
+    return [calls[number * (len(calls) - 1) // max(1, count - 1)] for number in range(count)]
 
 
-def _stable(value: Any, budget: list[int], depth: int = 0) -> str:
-    """A form that is the same in every process. A large container counts by its length alone."""
-    name = type(value).__name__
-    if isinstance(value, _VALUES):
-        return ascii(value)
-    if isinstance(value, re.Pattern):
-        return ascii((value.pattern, value.flags))
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject and value.nbytes < _LARGEST_ARRAY:
-        return f"{value.dtype}{value.shape}{xxhash.xxh3_64_hexdigest(value.tobytes())}"
-    if isinstance(value, functools.partial):
-        value = [value.args, value.keywords]
-    elif is_users_class(type(value)) or name in ("Namespace", "SimpleNamespace"):
-        value = getattr(value, "__dict__", None)
-    elif not isinstance(value, _CONTAINERS | types.ModuleType | type) and not is_inert(type(value)):
-        # Of a library's object, such as a tokenizer or a configuration, the plain public settings.
-        settings = getattr(value, "__dict__", {}).items()
-        value = {key: each for key, each in settings if isinstance(each, _VALUES) and not str(key).startswith("_")}
-    if not isinstance(value, _CONTAINERS) or depth > _DEEPEST:
-        return name
-    if len(value) > budget[0]:
-        return f"{name} of {len(value)}"
-    budget[0] -= len(value)
-    if isinstance(value, set | frozenset):
-        return name + str(sorted(_stable(each, [_DEEPEST], depth + 1) for each in value))
-    items = sorted(value.items(), key=lambda item: _stable(item[0], [_DEEPEST])) if isinstance(value, dict) else value
-    return f"{name}({','.join(_stable(each, budget, depth + 1) for each in items)})"
+def changed_rows(folder: str, chosen: list[SavedCall], run: Callable[[Task], Ended]) -> str:
+    """Why the saved rows cannot be trusted, or nothing."""
+    if not chosen:
+        return "none of its rows can be computed again to check it"
+    outcome = run(Sample(tuple(each.call for each in chosen))).outcome
+    if not isinstance(outcome, Done):
+        return f"a worker {outcome.how} on a saved row" if isinstance(outcome, Lost) else "a saved row fails now"
+    fresh = [(saved, result) for saved, result in zip(chosen, outcome.result) if result is not None]
+    random_columns: set[str] = set()
+    for saved, result in fresh:
+        try:
+            before, now = samples.compare(folder, saved, result)
+            unexplained = samples.differing(before, now) - random_columns
+            if unexplained:
+                random_columns |= _random_columns(saved, result, unexplained, run)
+        except Exception as error:
+            debug.log_error("comparing a saved row", error)
+            unexplained = {""}
+        if unexplained - random_columns:
+            return f"row {saved.call.shape.offset + saved.call.rows.start} comes out differently now"
+    return "" if fresh else "none of its rows can be computed again to check it"
+
+
+def _random_columns(saved: SavedCall, result: bytes, suspects: set[str], run: Callable[[Task], Ended]) -> set[str]:
+    """The columns in which two fresh calls differ from each other, although they began in the same state."""
+    first, found = samples.columns_of(result), set[str]()
+    for _ in range(_MAX_REPEATS):
+        outcome = run(Sample((saved.call,))).outcome
+        if not isinstance(outcome, Done) or outcome.result[0] is None:
+            break
+        found |= samples.differing(first, samples.columns_of(outcome.result[0]))
+        if suspects <= found:
+            break
+    return found

@@ -1,4 +1,4 @@
-"""Everything that `rebalance` knows of `datasets`' private names. They are found by feature, not by version.
+"""Everything that the engine knows of `datasets`' private names. They are found by feature, not by version.
 
 A *job* is the keywords that `Dataset.map` made for one shard. Those that are not named here are passed on untouched.
 """
@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import operator
 import os
 import traceback
@@ -16,10 +17,11 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
-from datasets import arrow_dataset, builder
+from datasets import arrow_dataset
 
-from mapdoctor.injob.engine.ledger import Shape
-from mapdoctor.injob.probe.patches import Patches
+from mapdoctor.injob.engine.plan.ledger import Shape
+from mapdoctor.injob.probe.patches import Overlay, Patches
+from mapdoctor.injob.usercode.walk import FUNCTION
 
 Job = dict[str, Any]
 WRITER_METHODS = ("write", "write_row", "write_batch", "write_table")
@@ -46,38 +48,6 @@ def missing_name() -> str | None:
         (("Pool",), {*vars(arrow_dataset), *dir(getattr(arrow_dataset, "mp", None))}),
     )
     return next((name for names, present in expected for name in names if name not in present), None)
-
-
-class _Overlay:
-    """A module with some names replaced, for one importer only."""
-
-    def __init__(self, module: Any, **names: Any) -> None:
-        vars(self).update(names, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
-def hook_pools(patches: Patches, pool: Callable[[Any], Any], flat_map: Callable[[Any], Any]) -> None:
-    for module in (arrow_dataset, builder):
-        if hasattr(module, "iflatmap_unordered"):
-            patches.wrap(module, "iflatmap_unordered", flat_map)
-            if hasattr(module, "Pool"):
-                patches.set(module, "Pool", pool(module.Pool))
-            elif hasattr(module, "mp"):
-                patches.set(module, "mp", _Overlay(module.mp, Pool=pool(module.mp.Pool)))
-
-
-def hook_unpooled(patches: Patches, notice: Callable[[], None]) -> None:
-    def wrap(original: Any) -> Any:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            notice()
-            return original(*args, **kwargs)
-
-        return wrapper
-
-    if hasattr(arrow_dataset.Dataset, "_map_single"):
-        patches.wrap(arrow_dataset.Dataset, "_map_single", wrap)
 
 
 def map_single() -> Any:
@@ -124,8 +94,8 @@ def user_objects(job: Job) -> dict[str, Any]:
     """All through which the user's code runs, by what to call it."""
     function = job["function"]
     return {
-        "the function": function.args[0] if _is_filter(function) else function,
-        **{f"`{name}`": value for name, value in (job["fn_kwargs"] or {}).items()},
+        **{str(name): value for name, value in (job["fn_kwargs"] or {}).items()},
+        FUNCTION: function.args[0] if _is_filter(function) else function,
         "the dataset's transform": job["shard"]._format_kwargs,
     }
 
@@ -158,11 +128,17 @@ def job_name(job: Job) -> str:
     return os.path.basename(job["cache_file_name"])
 
 
-def identity(job: Job, dataset: Any) -> list[Any]:
-    """The input and the arguments. A fingerprint that the user chose covers neither."""
+def arguments_of(job: Job) -> str:
+    """A fingerprint that the user chose does not cover them."""
     settings = {name: value for name, value in job.items() if name not in ("shard", "function", "fn_kwargs")}
-    settings["cache_file_name"] = job_name(job)
-    return [datasets.__version__, pa.__version__, dataset._fingerprint, len(job["shard"]), str(settings)]
+    shard, function = job["shard"], job["function"]
+    of_filter = function.args[1:] if _is_filter(function) else ()
+    return str((settings | {"cache_file_name": job_name(job)}, len(shard), shard.format["type"], of_filter))
+
+
+def is_named_by_its_fingerprint(job: Job) -> bool:
+    """Whether the cache file's name covers the function, as far as `datasets` looks into it."""
+    return job_name(job).startswith(f"cache-{job['new_fingerprint'].partition('_')[0]}")
 
 
 def run_calls_one_by_one() -> None:
@@ -172,7 +148,7 @@ def run_calls_one_by_one() -> None:
 def keep_one_event_loop() -> None:
     """Each run of stock's loop would make its own, and a semaphore or a session stays bound to the first."""
     if module := getattr(arrow_dataset, "asyncio", None):
-        arrow_dataset.asyncio = _Overlay(module, new_event_loop=functools.cache(module.new_event_loop))
+        arrow_dataset.asyncio = Overlay(module, new_event_loop=functools.cache(module.new_event_loop))
 
 
 def as_arrow(job: Job) -> Any:
@@ -216,21 +192,34 @@ def job_for(job: Job, function: Any, rows: range, step: int, tables: Iterator[An
     return {**job, **changed, "shard": shard, "function": function, "offset": offset, "cache_file_name": None}
 
 
-@contextlib.contextmanager
-def writer_replaced(job: Job, make: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
-    """`make` gets the settings of this job's writer. A map inside the user's function keeps its own."""
+_collectors: dict[int, Callable[[dict[str, Any]], Any]] = {}  # by the id of a job's fingerprint
+
+
+def hook_writer(patches: Patches) -> None:
+    if not hasattr(arrow_dataset.ArrowWriter, "is_mapdoctors"):
+        patches.set(arrow_dataset, "ArrowWriter", _writer_hook(arrow_dataset.ArrowWriter))
+
+
+def _writer_hook(real: type) -> type:
+    """Takes the place of `ArrowWriter`. Every map but the engine's own runs gets the real one."""
 
     def choose(_: type, *args: Any, **settings: Any) -> Any:
-        if settings.get("fingerprint") is not job["new_fingerprint"]:
-            return real(*args, **settings)
-        return make({name: value for name, value in settings.items() if name != "stream"})
+        if make := _collectors.get(id(settings.get("fingerprint"))):
+            return make({name: value for name, value in settings.items() if name != "stream"})
+        return real(*args, **settings)
 
-    real = arrow_dataset.ArrowWriter
-    arrow_dataset.ArrowWriter = type(real.__name__, (real,), {"__new__": choose})
+    return type(real.__name__, (real,), {"__new__": choose, "is_mapdoctors": True})
+
+
+@contextlib.contextmanager
+def writer_replaced(job: Job, make: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
+    """`make` gets the settings of this job's writer."""
+    hook_writer(Patches())  # for a worker that was not forked from the job
+    _collectors[id(job["new_fingerprint"])] = make
     try:
         yield
     finally:
-        arrow_dataset.ArrowWriter = real
+        _collectors.pop(id(job["new_fingerprint"]), None)
 
 
 def new_writer(settings: dict[str, Any], stream: Any, header: tuple[Any, Any] | None) -> Any:
@@ -270,9 +259,23 @@ def load_result(job: Job, features: Any, source: str | pa.Buffer) -> Any:
     return load(source, info=info, split=shard.split)
 
 
-def own_fingerprint(fingerprint: str, dropped: list[int]) -> str:
-    return str(datasets.fingerprint.Hasher.hash((fingerprint, "without rows", sorted(dropped))))
+def own_fingerprint(fingerprint: str, deviations: list[int | str]) -> str:
+    """For a result that is not stock's. A deviation is a dropped row, or a digest of rows that may differ."""
+    rows, digests = (sorted(each for each in deviations if type(each) is kind) for kind in (int, str))
+    return str(datasets.fingerprint.Hasher.hash((fingerprint, "without rows", rows, *digests)))
 
 
-def mark_incomplete(dataset: Any, dropped: list[int]) -> None:
-    dataset._fingerprint = own_fingerprint(dataset._fingerprint, dropped)
+def first_examples(generate: Any, job: Job, count: int) -> list[Any]:
+    """Of a builder's job, whose `generate` is bound to the builder."""
+    owner = generate.__self__
+    is_arrow = isinstance(owner, datasets.ArrowBasedBuilder)
+    arguments = {name: copy.copy(each) if isinstance(each, list) else each for name, each in job["gen_kwargs"].items()}
+    items = (owner._generate_tables if is_arrow else owner._generate_examples)(**arguments)
+    return [each[1].slice(0, count).to_pylist() if is_arrow else each[1] for each in itertools.islice(items, count)]
+
+
+def builders_objects(generate: Any, jobs: list[Job]) -> dict[str, Any]:
+    owner = generate.__self__
+    function = getattr(owner.config, "generator", None) or type(owner)
+    own = {name: each for name, each in vars(owner).items() if type(owner).__module__.partition(".")[0] != "datasets"}
+    return {FUNCTION: function, "the builder": own, "gen_kwargs": [job["gen_kwargs"] for job in jobs]}

@@ -7,6 +7,7 @@ from typing import Any
 
 from mapdoctor.injob.probe.captured import Capture
 from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.usercode.code import digest_of
 from mapdoctor.wire import events
 
 _LONG_SECONDS = 1.0
@@ -27,10 +28,7 @@ def describe(
     if seconds - operation.hashing < _LONG_SECONDS or not operation.callers:
         return None
     capture = Capture(arguments.get("function"), arguments.get("fn_kwargs"))
-    code = [
-        (each.co_code, each.co_names, [c for c in each.co_consts if isinstance(c, str | bytes | int | float)])
-        for each in capture.codes
-    ]
+    code = list(map(digest_of, capture.codes))
     settings = sorted((name, repr(value)) for name, value in arguments.items() if name not in _NOT_SETTINGS)
     step = max(1, output.num_rows // _SAMPLED_ROWS)
     rows = (output.slice(row, 1) for row in range(0, output.num_rows, step))

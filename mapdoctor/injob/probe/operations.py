@@ -12,11 +12,12 @@ from typing import Any
 
 from mapdoctor.injob.probe import state
 from mapdoctor.injob.probe.libraries import is_user_file, report_changes
-from mapdoctor.wire import events
-from mapdoctor.wire.enums import OperationKind, StageName
+from mapdoctor.wire import debug, events
+from mapdoctor.wire.enums import Action, OperationKind, StageName
 from mapdoctor.wire.frames import Frame, stack_of, stack_of_traceback
 from mapdoctor.wire.options import Options
 
+_SLOW_START_SECONDS = 0.5
 _here = threading.local()
 
 
@@ -40,7 +41,7 @@ def _attach(mailbox: str, op: str, options: Options) -> OperationRef:
 
 
 class Operation:
-    def __init__(self, probe: state.Probe, kind: str, dataset: Any = None) -> None:
+    def __init__(self, probe: state.Probe, kind: OperationKind, dataset: Any = None) -> None:
         self.probe = probe
         self.mailbox = probe.mailbox
         self.options = probe.options
@@ -55,14 +56,34 @@ class Operation:
         self.shards: int | None = None  # known once the work has begun
         self.measure: Callable[[Any], None] = lambda sizes: None
         self.weigh: Callable[[], None] = lambda: None
+        self.function = ""  # its name
+        self.may_resume = False
+        self.deviations: list[int | str] = []  # from stock's result: dropped rows, and digests of rows that may differ
         self._pid = os.getpid()
 
+    @property
+    def wants_engine(self) -> bool:
+        return self.options.rebalance and (self.kind.is_transform or self.kind.makes_rows)
+
+    def note(
+        self, action: Action, rows: range = range(0), pid: int | None = None, detail: str = "", remedy: str = ""
+    ) -> None:
+        """Tell what the engine did."""
+        debug.log(f"engine: {action}, rows {rows.start} to {rows.stop}, worker {pid}. {detail}")
+        self.mailbox.emit(events.Rebalanced(self.id, action, rows.start, rows.stop, pid, detail, remedy))
+
+    def weigh_if_slow(self, seconds: float) -> None:
+        if seconds > _SLOW_START_SECONDS:
+            with self.probe.guard():
+                self.weigh()
+
     def announce(self, **details: Any) -> None:
+        self.function = details.get("function", "")
         self.mailbox.emit(
             events.OperationStarted(
                 self.id,
                 self._pid,
-                OperationKind(self.kind),
+                self.kind,
                 self.callers,
                 thread=threading.get_native_id(),
                 options=self.options,

@@ -29,7 +29,6 @@ class Probe:
         self.patches = Patches()
         self.blocks: dict[str, Options] = {}  # the open watch() blocks, outermost first
         self.hooked = False
-        self.rebalancing = False
         self.cells_sent: set[str] = set()
         self.hang: HangError | None = None  # raised and not yet delivered to the user's code
         self.interrupted = False

@@ -68,9 +68,14 @@ def owner_of_file(file: str) -> Owner:
 def _owner_of_file(file: str, _search_path_length: int) -> Owner:
     if file.startswith("<"):
         return Owner.PYTHON if file.startswith("<frozen ") else Owner.USER
-    # Nix and uv can fill site-packages with links, so only the folders above the packages are resolved.
-    paths, resolved = library_paths(), {os.path.realpath(file), os.path.abspath(file)}
-    return next((owner for path, owner in paths.items() if any(x.startswith(path) for x in resolved)), Owner.USER)
+    folder, name = os.path.split(file)
+    path = os.path.join(_resolved(folder), name)  # not the file itself: uv and Nix fill site-packages with links
+    return next((owner for prefix, owner in library_paths().items() if path.startswith(prefix)), Owner.USER)
+
+
+@functools.lru_cache(maxsize=4096)
+def _resolved(folder: str) -> str:
+    return os.path.realpath(folder)
 
 
 def owner_of(namespace: Mapping[str, Any]) -> Owner:
@@ -97,9 +102,15 @@ def globals_of(module: ModuleType) -> dict[str, Any]:
 
 
 def user_modules() -> dict[str, ModuleType]:
-    modules = {name: each for name, each in list(sys.modules.items()) if issubclass(type(each), ModuleType)}
-    loaded = {name: each for name, each in modules.items() if name == "__main__" or _has_source(globals_of(each))}
-    return {name: each for name, each in loaded.items() if owner_of(globals_of(each)) is Owner.USER}
+    return {name: each for name, each in list(sys.modules.items()) if _is_users_module(name, id(each))}
+
+
+@functools.lru_cache(maxsize=32768)
+def _is_users_module(name: str, _module_id: int) -> bool:
+    module = sys.modules.get(name)
+    if module is None or not issubclass(type(module), ModuleType):
+        return False
+    return name == "__main__" or (_has_source(globals_of(module)) and owner_of(globals_of(module)) is Owner.USER)
 
 
 def _has_source(namespace: dict[str, Any]) -> bool:

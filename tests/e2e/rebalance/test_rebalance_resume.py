@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from datasets import Dataset
+from mapdoctor.injob.engine.encoding import END_OF_STREAM
 from rebalance_kit import cut_at, first_time, on_disk, outcome, rebalanced, script, stored, summary, wait_until
 
 from mapdoctor import MapdoctorError
 from mapdoctor.injob.engine import journal, resume, spool
-from mapdoctor.injob.engine.encoding import END_OF_STREAM
 from mapdoctor.wire.options import Options
 
 JOB = """

@@ -9,9 +9,8 @@ import multiprocess
 import numpy as np
 import pytest
 from datasets import Dataset
-from rebalance_kit import assert_equals_stock, cut_at, rebalanced
-
 from mapdoctor.injob.engine.state import StateWatch
+from rebalance_kit import assert_equals_stock, cut_at, rebalanced
 
 CUTS = (3, 14, 29, 47)
 SEEN = set()

@@ -3,7 +3,7 @@
 import operator
 import sys
 
-from mapdoctor.injob.adapters.datasets import calls, costs, shards, streams
+from mapdoctor.injob.adapters.datasets import calls, costs, pools, shards, streams
 from mapdoctor.injob.probe.state import Probe
 from mapdoctor.wire import events
 
@@ -27,7 +27,7 @@ def install(probe: Probe) -> bool:
             what = f"datasets {datasets.__version__} has no {name}, so mapdoctor works from stacks alone"
             probe.mailbox.emit(events.Limitation(what, "upgrade mapdoctor"))
             return False
-    for part in (calls, shards, costs, streams):
+    for part in (calls, pools, shards, costs, streams):
         with probe.guard():
             part.install(probe, datasets)
     return True

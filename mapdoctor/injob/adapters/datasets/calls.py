@@ -6,18 +6,17 @@ import itertools
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from mapdoctor.injob.adapters.datasets import storage
 from mapdoctor.injob.probe import captured, fingerprints, measures, operations, state
 from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.probe.operations import Operation
-from mapdoctor.injob.probe.tasks import Assigned
 from mapdoctor.wire import events
+from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.frames import stack_of
 
-_SLOW_START_SECONDS = 0.5
 _REORDERING_CALLS = ("shuffle", "sort", "train_test_split", "shard", "select")
 
 
@@ -27,8 +26,6 @@ def install(probe: state.Probe, datasets: Any) -> None:
         wrap(datasets.Dataset, name, functools.partial(_operation, probe, kind, _announce_transform))
     wrap(builder, "__init__", functools.partial(_operation, probe, "open", _announce_builder))
     wrap(builder, "download_and_prepare", functools.partial(_operation, probe, "build", _announce_builder))
-    for module in (datasets.arrow_dataset, datasets.builder):
-        wrap(module, "iflatmap_unordered", _pooled)
     wrap(builder, "as_dataset", functools.partial(_noting_sources, probe))
     wrap(datasets.Dataset, "_new_dataset_with_indices", functools.partial(_noting_reordering, probe))
     for module in (datasets.arrow_dataset, datasets.fingerprint):
@@ -51,13 +48,17 @@ def _operation(probe: state.Probe, kind: str, announce: Callable[..., None], ori
         operation = None
         if arguments is not None:
             with probe.guard():
-                candidate = Operation(probe, kind)
+                candidate = Operation(probe, OperationKind(kind))
                 announce(candidate, arguments)
                 operation = candidate
         if operation is None or arguments is None:
             return original(*args, **kwargs)
         with operation.running():
             result = original(*args, **kwargs)
+            if operation.deviations:
+                from mapdoctor.injob.engine import stock
+
+                result._fingerprint = stock.own_fingerprint(result._fingerprint, operation.deviations)
             if kind in ("map", "filter"):
                 with probe.guard():
                     _after_transform(operation, arguments, result)
@@ -80,6 +81,8 @@ def _announce_transform(operation: Operation, arguments: dict[str, Any]) -> None
             weights.append(("the dataset itself", "Dataset", dataset.data.nbytes))
         operation.mailbox.emit(events.Captured(operation.id, sorted(weights, key=lambda each: -each[2])[:3]))
 
+    wanted = arguments.get("load_from_cache_file")
+    operation.may_resume = sys.modules["datasets"].is_caching_enabled() if wanted is None else bool(wanted)
     operation.weigh = weigh
     operation.measure = lambda sizes: measures.send_sizes(operation, storage.layout_of(dataset), sizes)
     operation.announce(
@@ -134,44 +137,13 @@ def _after_transform(operation: Operation, arguments: dict[str, Any], result: An
             operation.mailbox.emit(event)
 
 
-def _pooled(original: Any) -> Any:
-    def wrapper(pool: Any, func: Any, *, kwargs_iterable: Any, **more: Any) -> Iterator[Any]:
-        operation = operations.current()
-        if operation is None:
-            yield from original(pool, func, kwargs_iterable=kwargs_iterable, **more)
-            return
-
-        def jobs() -> Iterator[Any]:
-            count = 0
-            for kwargs in kwargs_iterable:
-                count += 1
-                yield kwargs
-            operation.dispatched(count)
-
-        results = original(pool, Assigned(operation.operation_ref, func), kwargs_iterable=jobs(), **more)
-        for first in results:
-            _weigh_if_slow(operation, time.monotonic() - operation.started)
-            yield first
-            break
-        yield from results
-        operation.collected()
-
-    return wrapper
-
-
-def _weigh_if_slow(operation: Operation, seconds: float) -> None:
-    if seconds > _SLOW_START_SECONDS:
-        with operation.probe.guard():
-            operation.weigh()
-
-
 def _timed_hashing(original: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         operation, started = operations.current(), time.monotonic()
         fingerprint = original(*args, **kwargs)
         if operation and operation.shards is None:
             operation.hashed(time.monotonic() - started)
-            _weigh_if_slow(operation, operation.hashing)
+            operation.weigh_if_slow(operation.hashing)
         return fingerprint
 
     return wrapper

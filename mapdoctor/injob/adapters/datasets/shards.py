@@ -12,6 +12,7 @@ from typing import Any
 from mapdoctor.injob.adapters.datasets import costs, storage
 from mapdoctor.injob.probe import operations, state, tasks
 from mapdoctor.injob.probe.tasks import Task
+from mapdoctor.wire.enums import Action
 
 Begin = Callable[..., Task]
 
@@ -38,10 +39,18 @@ def _shard(probe: state.Probe, watch: Callable[..., Iterator[Any]], original: An
             with probe.guard():
                 if operation and not assignment:
                     operation.begin()
+                    _notice_unpooled(operation)
                 return watch(begin, original, *args, **kwargs)
         return original(*args, **kwargs)
 
     return wrapper
+
+
+def _notice_unpooled(operation: operations.Operation) -> None:
+    options = operation.options
+    if operation.wants_engine and operation.kind.is_transform and (options.row_timeout or options.on_bad_row == "skip"):
+        why = "the map ran in the main process, where a bad row cannot be stopped or dropped"
+        operation.note(Action.STOCK, detail=why, remedy="pass num_proc=2 or more")
 
 
 def _map_shard(begin: Begin, original: Any, **kwargs: Any) -> Iterator[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 from mapdoctor.injob.probe import captured, operations, state
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tasks import Task
+from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.heartbeat import ASIDE, YIELDED
 
@@ -72,7 +73,7 @@ def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | N
     inner = function.func if isinstance(function, functools.partial) else function
     if str(getattr(inner, "__module__", "")).startswith("datasets."):
         return None  # renaming a column and the like
-    operation = Operation(probe, "stream")
+    operation = Operation(probe, OperationKind.STREAM)
     if inspect.isfunction(function) or isinstance(function, functools.partial):
         operation.callers = _declared.get(function, operation.callers)
     operation.announce(

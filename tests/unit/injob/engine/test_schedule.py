@@ -4,7 +4,6 @@ import random
 
 import numpy as np
 import pytest
-
 from mapdoctor.injob.engine.ledger import Claim, Ledger, Shape
 from mapdoctor.injob.engine.schedule import Giant, Running, Weights, best_move, fits, giants
 

@@ -1,0 +1,1 @@
+"""The ways to run tasks, behind one protocol, and the choice among them."""

@@ -1,0 +1,51 @@
+"""What the engine needs from a way to run tasks."""
+
+import time
+from typing import Protocol
+
+from mapdoctor.injob.engine.plan.messages import Ended, Lost, Position, Reply, Task
+
+_POLL_SECONDS = 0.1
+
+
+class Executor(Protocol):
+    """Workers are known by numbers that the caller chooses. None of the methods waits for a task, but `poll` may."""
+
+    in_process: bool  # there is one worker, and it is the job's own process
+
+    def run(self, worker: int, task: Task) -> None:
+        """A number that is not in use starts a new worker."""
+
+    def cut(self, worker: int, stop: int) -> None:
+        """End its piece before the call at row `stop`, or else after its present call."""
+
+    def ask_state(self, worker: int) -> None: ...
+
+    def retire(self, worker: int) -> None:
+        """A worker that still has a task is killed."""
+
+    def poll(self, seconds: float) -> list[tuple[int, Reply]]:
+        """Waits this long at most for a reply. A worker that is `Lost` is gone."""
+
+    def positions(self) -> dict[int, Position]:
+        """Of the workers that have a task."""
+
+    def pid_of(self, worker: int) -> int | None: ...
+
+    def close(self) -> None:
+        """Ends every worker."""
+
+
+CHECKER = -1  # the number of the worker that runs checks
+
+
+def run_and_wait(executor: Executor, task: Task, seconds: float = float("inf")) -> Ended:
+    """For a check, while no other task runs."""
+    deadline = time.monotonic() + seconds
+    executor.run(CHECKER, task)
+    while time.monotonic() < deadline:
+        for _, reply in executor.poll(_POLL_SECONDS):
+            if isinstance(reply, Ended):
+                return reply
+    executor.retire(CHECKER)
+    return Ended(Lost("gave no answer", Position(), timed_out=True))

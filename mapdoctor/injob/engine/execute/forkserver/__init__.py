@@ -1,0 +1,4 @@
+"""Workers forked from a clean server, which has none of the job's threads and locks.
+
+The job's script is never run again. Its code and data are sent by value, as they are in memory.
+"""

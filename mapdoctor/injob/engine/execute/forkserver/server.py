@@ -1,0 +1,101 @@
+"""The server: imports the libraries once, then forks a worker for each socket that it is sent."""
+
+import contextlib
+import importlib
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+from mapdoctor.injob.engine.worker.process import worker
+from mapdoctor.wire import kernel
+
+REQUEST = struct.Struct("q")  # START with a descriptor, or the pid of a worker to kill
+REPLY = struct.Struct("qq")  # a pid, and STARTED or its exit status
+START, STARTED = 0, 1 << 32
+
+
+def main(descriptor: int, libraries: list[str]) -> None:
+    kernel.die_with_parent()
+    _preload(libraries)
+    control = socket.socket(fileno=descriptor)
+    control.set_inheritable(False)
+    woken, wake = socket.socketpair()
+    wake.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake.fileno())
+    poller, children = select.poll(), set[int]()
+    poller.register(control, select.POLLIN)
+    poller.register(woken, select.POLLIN)
+    with contextlib.suppress(OSError):
+        while True:
+            if woken.fileno() in dict(poller.poll()):
+                woken.recv(1 << 12)
+                _report_exits(control, children)
+                continue
+            request, descriptors, _, _ = socket.recv_fds(control, REQUEST.size, 1)
+            if not request:
+                break
+            if (pid := REQUEST.unpack(request)[0]) == START:
+                if not (pid := os.fork()):
+                    _become_worker(descriptors[0], [control, woken, wake])
+                os.close(descriptors[0])
+                children.add(pid)
+                control.sendall(REPLY.pack(pid, STARTED))
+            elif pid in children:  # only we can know that the pid is still that worker's
+                os.kill(pid, signal.SIGKILL)
+    for pid in children:
+        os.kill(pid, signal.SIGKILL)
+    os._exit(0)
+
+
+def _report_exits(control: socket.socket, children: set[int]) -> None:
+    for pid in list(children):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            children.remove(pid)
+            control.sendall(REPLY.pack(pid, os.waitstatus_to_exitcode(status)))
+
+
+def _preload(libraries: list[str]) -> None:
+    """A library that starts threads as it is imported would bring back the fault, so each worker imports it itself."""
+    before = _lasting_threads() if libraries else 0
+    for name in libraries:
+        with contextlib.suppress(Exception):  # the worker will meet it again, and report it
+            importlib.import_module(name)
+        if _lasting_threads() > before:
+            rest = ",".join(each for each in libraries if each != name)
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:-1], rest])
+
+
+def _lasting_threads() -> int:
+    """Those that their library does not end before a fork, as OpenBLAS does."""
+    if not os.path.isdir("/proc/self/task") or threading.active_count() > 1:
+        return threading.active_count() * 1000
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return len(os.listdir("/proc/self/task"))
+
+
+def _become_worker(descriptor: int, others: list[socket.socket]) -> NoReturn:
+    status = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for other in others:
+            other.close()
+        os.set_inheritable(descriptor, False)
+        worker(socket.socket(fileno=descriptor))
+        status = 0
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status & 0xFF)

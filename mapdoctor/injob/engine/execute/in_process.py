@@ -1,0 +1,59 @@
+"""Runs tasks in the job's own process, which has all of its threads, locks, devices and settings."""
+
+import os
+from collections.abc import Generator
+
+from mapdoctor.injob.engine.plan.messages import Ended, Position, Reply, Task
+from mapdoctor.injob.engine.worker import channel
+from mapdoctor.injob.engine.worker.tasks import TaskRunner, WorkerConfig, Workload
+
+
+class InProcessExecutor:
+    """The task runs inside `poll`, a few calls at a time."""
+
+    in_process = True
+
+    def __init__(self, config: WorkerConfig, workload: Workload) -> None:
+        self._slots = channel.map_slots(None)
+        self._replies: list[Reply] = []
+        self._runner = TaskRunner(config, lambda: workload, self._slots, self._replies.append, in_worker=False)
+        self._current: tuple[int, Task, Generator[None, None, Ended]] | None = None
+
+    def run(self, worker: int, task: Task) -> None:
+        channel.begin(self._slots, task)
+        self._current = (worker, task, self._runner.perform(task))
+
+    def cut(self, worker: int, stop: int) -> None:
+        self._slots[channel.STOP] = stop
+
+    def ask_state(self, worker: int) -> None:
+        self._slots[channel.STATE_WANTED] = True
+
+    def retire(self, worker: int) -> None:
+        if self._current and self._current[0] == worker:
+            self._current[2].close()
+            self._current = None
+
+    def poll(self, seconds: float) -> list[tuple[int, Reply]]:
+        if self._current is None:
+            return []
+        worker, _, steps = self._current
+        try:
+            next(steps)
+        except StopIteration as end:
+            self._current = None
+            self._replies.append(end.value)
+        replies = [(worker, reply) for reply in self._replies]
+        self._replies.clear()
+        return replies
+
+    def positions(self) -> dict[int, Position]:
+        return {self._current[0]: channel.position_of(self._slots, self._current[1])} if self._current else {}
+
+    def pid_of(self, worker: int) -> int | None:
+        return os.getpid()
+
+    def close(self) -> None:
+        if self._current:
+            self.retire(self._current[0])
+        self._runner.close()

@@ -1,0 +1,235 @@
+"""Chooses how workers start, and cures a fault of fork by the first way that is shown to be faithful.
+
+1. Fork again, once the lock's holder has let go.
+2. The fork server, if the function can be sent by value, and its workers agree with this process.
+3. The main process, which has everything that the function needs.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import multiprocess
+
+from mapdoctor.injob.engine.execute import locks
+from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
+from mapdoctor.injob.engine.execute.fork import ForkStarter
+from mapdoctor.injob.engine.execute.forkserver.client import ServerStarter
+from mapdoctor.injob.engine.execute.forkserver.shipping import NotTransferable
+from mapdoctor.injob.engine.execute.in_process import InProcessExecutor
+from mapdoctor.injob.engine.execute.local import LocalExecutor
+from mapdoctor.injob.engine.plan.messages import Describe, Done, Ended, Lost, Outcome, Raised, Reply, Task, Unsplittable
+from mapdoctor.injob.engine.store.samples import Columns, differing
+from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
+from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.usercode import identity
+from mapdoctor.injob.usercode.walk import Walk
+from mapdoctor.wire.enums import Action, EndReason
+from mapdoctor.wire.errors import HangError
+from mapdoctor.wire.mailbox import Replace
+from mapdoctor.wire.state import INITIAL
+
+T = TypeVar("T")
+_MAX_REFORKS = 2
+_DRAIN_SECONDS = 5.0  # for the healthy workers to end their calls
+_LOCK_SECONDS = 5.0
+_REFERENCE_SECONDS, _REFERENCE_FACTOR = 5.0, 5  # a forked worker gets this long for what the server's took
+_MAX_REPEATS = 5  # of a sample, to see whether a column is random
+
+
+class Sampler(NamedTuple):
+    """How to compare two ways of running the function."""
+
+    task: Task
+    read: Callable[[Any], list[Columns]]  # of the task's result
+
+
+class _Unfit(Exception):
+    """The present executor cannot go on."""
+
+    def __init__(self, why: str, order: Replace | None = None) -> None:
+        self.why, self.order = why, order
+
+
+class Ladder:
+    def __init__(self, operation: Operation, workload: Workload, config: WorkerConfig, sampler: Sampler) -> None:
+        self.freed_a_lock = False  # whose holder had not finished, so that the result may differ from a plain run's
+        self._operation, self._workload, self._config, self._sampler = operation, workload, config, sampler
+        self._choice = operation.options.start_method
+        self._method = "fork" if self._choice == "fork" else multiprocess.get_start_method(allow_none=True) or "fork"
+        self._fork_is_at_fault = self._on_server = self._tried_server = False
+        self._reforks = 0
+
+    def run(self, work: Callable[[Executor], Generator[Any, None, T]]) -> Generator[Any, None, T]:
+        """Run `work`, and again with the next executor if one turns out to be unfit."""
+        executor = self._server_by_choice() if self._choice == "forkserver" else self._stocks_way()
+        while True:
+            try:
+                with contextlib.closing(executor):
+                    try:
+                        return (yield from work(executor))
+                    except _Unfit:
+                        self._drain(executor)
+                        raise
+            except _Unfit as unfit:
+                why, order = unfit.why, unfit.order
+            executor = self._next(why, order)
+
+    def screen(self, executor: Executor, worker: int, reply: Reply) -> None:
+        """Raises if the reply shows a fault of the executor, and not of a row."""
+        outcome = reply.outcome if isinstance(reply, Ended) else None
+        order = outcome.order if isinstance(outcome, Lost) else None
+        if self._on_server and isinstance(outcome, Unsplittable) and outcome.variable:
+            raise _Unfit(f"the function uses `{outcome.variable}` without naming it")
+        if order and (order.reason.is_fork_fault or (self._on_server and order.reason is EndReason.DEADLOCK)):
+            self._operation.note(Action.REPLACED, pid=executor.pid_of(worker), detail="a worker hung, and was replaced")
+            raise _Unfit("a worker hung there", order)
+
+    def confirm(self, task: Task) -> None:
+        """The server's worker has raised in this task. Unless it raises elsewhere too, the server is to blame."""
+        if self._on_server:
+            reference = self._in_process() if self._fork_is_at_fault else self._stocks_way()
+            with contextlib.closing(reference):
+                if not isinstance(run_and_wait(reference, task).outcome, Raised):
+                    raise _Unfit("the function raised there, and not here")
+
+    def _drain(self, executor: Executor) -> None:
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        for worker in executor.positions():
+            executor.cut(worker, 0)
+        while executor.positions() and time.monotonic() < deadline:
+            executor.poll(0.1)
+        for worker in executor.positions():
+            self._operation.note(Action.DISCARDED, pid=executor.pid_of(worker))
+
+    def _next(self, why: str, order: Replace | None) -> Executor:
+        if self._on_server:
+            self._on_server = False
+            self._pass_over_server(why)
+            if not self._fork_is_at_fault:
+                return self._stocks_way()
+        elif order:
+            self._fork_is_at_fault = True
+            if order.reason is EndReason.FORK_LOCK and self._reforks < _MAX_REFORKS and (again := self._refork(order)):
+                return again
+            if self._choice == "fork":
+                raise HangError("fork makes the workers hang", "leave out --start-method fork, and mapdoctor cures it")
+            if order.reason is EndReason.FORK_USERS_THREAD:
+                self._pass_over_server("the function needs a thread of your own, which no new process has")
+            elif not self._tried_server and (server := self._server()):
+                why = (
+                    "fork was at fault, so the remaining work ran from a clean fork server, whose workers agreed with "
+                )
+                self._operation.note(Action.FORK_SERVER, detail=why + "the main process")
+                return server
+        why = "fork was at fault and the fork server could not stand in, so the remaining work ran in the main process"
+        self._operation.note(Action.IN_PROCESS, detail=why)
+        return self._in_process()
+
+    def _stocks_way(self) -> Executor:
+        return LocalExecutor(self._config, ForkStarter(self._workload, self._method))
+
+    def _in_process(self) -> Executor:
+        return InProcessExecutor(self._own_config(), self._workload)
+
+    def _own_config(self) -> WorkerConfig:
+        """The digests of arrays that the parent took hold only for the workers that it forked right after."""
+        tracker = self._config.tracker
+        return replace(self._config, tracker=replace(tracker, rules=replace(tracker.rules, buffers=None)))
+
+    def _refork(self, order: Replace) -> Executor | None:
+        self._reforks += 1
+        guard = locks.ForkGuard(Walk(self._workload.roots).locks, order)
+        holder = guard.wait()
+        if holder is locks.Holder.HOLDS_ON:
+            self._operation.note(Action.PASSED_OVER, detail=f"{guard.holder_name} did not let go of the lock")
+            return None
+        why = f"mapdoctor forked new workers once {guard.holder_name} had let go of the lock"
+        if holder is locks.Holder.WAITS_FOR_US:
+            self.freed_a_lock = True
+            why = f"{guard.holder_name} keeps the lock until the map ends, so new workers got their copy of it unlocked"
+        self._operation.note(Action.REFORKED, detail=why)
+        return LocalExecutor(self._own_config(), ForkStarter(self._workload, "fork", guard))
+
+    def _server_by_choice(self) -> Executor:
+        if server := self._server():
+            self._operation.note(Action.FORK_SERVER, detail="every worker was started from a clean fork server")
+        return server or self._stocks_way()
+
+    def _pass_over_server(self, why: str) -> None:
+        self._operation.note(Action.PASSED_OVER, detail=f"the fork server was not used: {why}")
+
+    def _server(self) -> Executor | None:
+        self._tried_server = True
+        with contextlib.ExitStack() as undo:
+            try:
+                with locks.holding(Walk(self._workload.roots).locks, _LOCK_SECONDS) as is_at_rest:
+                    walk = Walk(self._workload.roots, portable=True, ignore=self._config.tracker.rules.ignore)
+                if not is_at_rest:
+                    raise NotTransferable("a lock that the function uses is taken, so its data may be half changed")
+                starter = ServerStarter(self._operation, self._workload, walk)
+                server = undo.enter_context(contextlib.closing(LocalExecutor(self._own_config(), starter)))
+                self._check_digests(server, walk)
+                self._check_rows(server)
+            except NotTransferable as why:
+                self._pass_over_server(str(why))
+                return None
+            undo.pop_all()
+        for sentence in starter.notes:
+            self._operation.note(Action.REBUILT, detail=sentence)
+        self._on_server = True
+        return server
+
+    def _check(self, executor: Executor, task: Task, seconds: float = float("inf")) -> Ended:
+        ended = run_and_wait(executor, task, seconds)
+        self._operation.note(Action.DISCARDED, pid=executor.pid_of(CHECKER))
+        return ended
+
+    def _check_digests(self, server: Executor, walk: Walk) -> None:
+        theirs = _result(self._check(server, Describe()).outcome, "loading the function there")
+        if names := identity.differences(identity.of_walk(walk), theirs):
+            raise NotTransferable(f"{names[0]} is not the same there as here")
+
+    def _check_rows(self, server: Executor) -> None:
+        started, sampler = time.monotonic(), self._sampler
+        ended = self._check(server, sampler.task)
+        served = sampler.read(_result(ended.outcome, "the function there"))
+        seconds = _REFERENCE_SECONDS + _REFERENCE_FACTOR * (time.monotonic() - started)
+        server.retire(CHECKER)
+        first = self._reference(seconds, changes_state=ended.state != INITIAL)
+        unexplained = _differing(served, first)
+        for _ in range(_MAX_REPEATS if unexplained else 0):
+            unexplained -= _differing(first, self._reference(seconds, changes_state=ended.state != INITIAL))
+            if not unexplained:  # those columns are random, so the digests alone decide
+                return
+        if unexplained:
+            raise NotTransferable(f"the column `{min(unexplained)}` comes out differently there")
+
+    def _reference(self, seconds: float, changes_state: bool) -> list[Columns]:
+        """A forked worker leaves no trace in the job, so it is asked first."""
+        if not self._fork_is_at_fault:
+            with contextlib.closing(self._stocks_way()) as forked:
+                outcome = self._check(forked, self._sampler.task, seconds).outcome
+            if not isinstance(outcome, Lost):
+                return self._sampler.read(_result(outcome, "the function"))
+            self._fork_is_at_fault = True
+        if changes_state:
+            raise NotTransferable("the function changes state, so it cannot be tried in the main process to compare")
+        with contextlib.closing(self._in_process()) as here:
+            return self._sampler.read(_result(self._check(here, self._sampler.task).outcome, "the function"))
+
+
+def _result(outcome: Outcome, what: str) -> Any:
+    if isinstance(outcome, Done):
+        return outcome.result
+    if isinstance(outcome, Raised):
+        error = outcome.error
+        raise NotTransferable(f"{what} raised {getattr(error, 'type_name', type(error).__name__)}")
+    raise NotTransferable(f"a worker {outcome.how}" if isinstance(outcome, Lost) else getattr(outcome, "reason", what))
+
+
+def _differing(first: list[Columns], second: list[Columns]) -> set[str]:
+    names = {name for pair in zip(first, second) for name in differing(*pair)}
+    return names if len(first) == len(second) else {*names, "(the number of rows)"}

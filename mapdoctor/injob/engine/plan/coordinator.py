@@ -1,0 +1,280 @@
+"""Decides which rows of a map count.
+
+One rule keeps the result equal to stock's: a piece counts only if it began in the state in which the piece before it
+ended. Work that goes ahead of its turn is a guess at that state. A wrong guess is thrown away, and so is whatever
+went wrong in it.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from mapdoctor.injob.engine.plan import failures
+from mapdoctor.injob.engine.plan.book import Book, Rules, Worker
+from mapdoctor.injob.engine.plan.dispatch import Dispatcher
+from mapdoctor.injob.engine.plan.ledger import Claim, Saved, Shape
+from mapdoctor.injob.engine.plan.messages import (
+    Activity,
+    Command,
+    Done,
+    Ended,
+    Fail,
+    Forget,
+    Join,
+    Lost,
+    Outcome,
+    Piece,
+    Position,
+    Raised,
+    Reply,
+    RowByRowRetry,
+    StateSeen,
+    Unsplittable,
+    WarmUpFailed,
+)
+from mapdoctor.injob.engine.plan.shard import Shard, ShardState, Suspects
+from mapdoctor.wire.enums import Action
+from mapdoctor.wire.state import INITIAL, Answer, State
+
+_MAX_WRONG_GUESSES = 3  # apart from those that only missed a first-use load
+_MAX_BAD_FIRST_ROWS = 8
+
+
+class Coordinator:
+    def __init__(
+        self,
+        shapes: Sequence[Shape],
+        rules: Rules,
+        rows: int,
+        sizes: np.ndarray | None = None,
+        saved: Mapping[int, Sequence[Claim]] | None = None,
+    ) -> None:
+        """`rows` and `sizes` are those of the whole dataset. `saved` has the finished pieces of each shard."""
+        self.book = Book(shapes, rules)
+        self._dispatcher = Dispatcher(self.book, rows, sizes)
+        self._wrong_guesses = 0
+        for shard in self.book.shards:
+            for claim in (saved or {}).get(shard.shape.index, ()):
+                shard.ledger.add(claim)
+                shard.dropped += claim.saved.dropped if claim.saved else ()
+            shard.trend.add(shard.ledger.front.state)
+
+    @property
+    def is_done(self) -> bool:
+        return all(shard.state is ShardState.DONE for shard in self.book.shards)
+
+    @property
+    def rows_done(self) -> int:
+        claims = (claim for shard in self.book.shards for claim in shard.ledger.claims)
+        running = (each for each in self.book.busy if each.claim and not each.is_discarded)
+        finished = sum(claim.stop - claim.start for claim in claims if claim.saved)
+        return finished + sum(max(0, each.position.oldest - each.claim.start) for each in running if each.claim)
+
+    def step(self, now: float, positions: Mapping[int, Position], free_memory: int) -> list[Command]:
+        """What to do next, after the replies that were received."""
+        book = self.book
+        for number, position in positions.items():
+            if number in book.workers:
+                book.workers[number].position = position
+        if not any(isinstance(each, Fail) for each in book.commands):
+            for shard in book.shards:
+                self._advance(shard)
+            self._dispatcher.dispatch(now, free_memory)
+        commands, book.commands = book.commands, []
+        return commands
+
+    def receive(self, number: int, reply: Reply) -> None:
+        book = self.book
+        worker = book.workers.get(number)
+        if worker is None or worker.task is None:  # it died while it was idle
+            book.workers.pop(number, None)
+        elif isinstance(reply, StateSeen):
+            shard = book.shards[worker.task.shape.index]
+            if worker.claim and not worker.is_discarded and shard.ledger.is_in_turn(worker.claim):
+                self._on_state(shard, reply.state)
+        elif isinstance(reply, Ended):
+            self._on_ended(worker, reply)
+
+    def _on_state(self, shard: Shard, state: State) -> None:
+        """The rows that are in turn have left the function in this state."""
+        book = self.book
+        shard.trend.add(state)
+        if state.problem:
+            book.explain_state(state, ())
+            book.stop_splitting()
+        front = shard.ledger.front
+        ahead = [each for each in shard.ledger.claims if each.start > front.row]
+        if state != INITIAL:  # those that began without a first-use load need not run to their end
+            book.discard(shard, [each for each in ahead if each.began == INITIAL])
+
+    def _on_ended(self, worker: Worker, ended: Ended) -> None:
+        book, task, claim, outcome = self.book, worker.task, worker.claim, ended.outcome
+        assert task
+        shard = book.shards[task.shape.index]
+        worker.task = worker.claim = None
+        if not isinstance(task, Join):
+            worker.state = ended.state
+        if isinstance(task, Piece):
+            self._dispatcher.ended(worker, task, outcome.memory if isinstance(outcome, Done) else None)
+        if not isinstance(outcome, Lost):
+            shard.failures.reset(Activity.LOADING)
+        if worker.is_discarded:
+            book.commands += [] if isinstance(task, RowByRowRetry) else [Forget(task.name)]
+            book.note(Action.DISCARDED, shard, range(0), worker)
+        elif isinstance(task, Piece) and claim:
+            self._on_piece(worker, shard, task, claim, ended)
+        elif isinstance(outcome, Done):
+            self._on_chore(shard, task)
+        else:
+            self._on_trouble(worker, shard, task, outcome)
+        if isinstance(outcome, Lost):
+            del book.workers[worker.number]
+        elif not isinstance(outcome, Done | WarmUpFailed) or isinstance(task, RowByRowRetry):
+            book.retire(worker)  # there is no telling what state it is in
+
+    def _on_piece(self, worker: Worker, shard: Shard, piece: Piece, claim: Claim, ended: Ended) -> None:
+        book, outcome, saved = self.book, ended.outcome, ended.saved or Saved()
+        was_in_turn = shard.ledger.is_in_turn(claim)
+        if saved.marks:
+            claim.saved, claim.stop = saved, saved.marks[-1].row
+            shard.has_schema |= saved.has_schema
+            book.discard(shard, shard.ledger.overlapping(claim))
+            if was_in_turn and claim.stop < shard.shape.rows:
+                self._on_state(shard, saved.marks[-1].state)
+        else:
+            shard.ledger.claims.remove(claim)
+            book.commands.append(Forget(claim.name))
+        is_warming_up = isinstance(outcome, Lost) and outcome.position.activity is Activity.WARMING_UP
+        if isinstance(outcome, WarmUpFailed) or is_warming_up:
+            shard.can_warm_up = False
+            book.note(Action.DISCARDED, shard, range(piece.start, piece.stop), worker)
+        elif isinstance(outcome, Raised | Lost) and not was_in_turn and not _failed_to_load(outcome):
+            self._retry_in_turn(worker, shard, piece, outcome)
+        elif not isinstance(outcome, Done):
+            self._on_trouble(worker, shard, piece, outcome)
+
+    def _retry_in_turn(self, worker: Worker, shard: Shard, piece: Piece, outcome: Raised | Lost) -> None:
+        """The call may have lacked state that earlier rows set up, so it blames no row until they are done."""
+        shape = shard.shape
+        if isinstance(outcome, Lost):
+            rows = _rows_at_fault(shape, outcome)
+            self.book.note(Action.REPLACED, shard, range(0), worker, failures.replacement(outcome, None))
+        else:
+            rows = shape.call_at(outcome.rows.start) if outcome.rows else range(piece.start, piece.stop)
+        self.book.note(Action.DISCARDED, shard, range(0), worker)
+        shard.only_in_turn.update(rows[:: shape.step][:1] if isinstance(outcome, Raised) else rows[:: shape.step])
+        shard.ledger.cuts.update((rows.start, rows.stop))
+
+    def _on_chore(self, shard: Shard, task: Piece | RowByRowRetry | Join) -> None:
+        if isinstance(task, Join) and not task.schema_only:
+            shard.state, shard.result = ShardState.DONE, task.name
+        elif isinstance(task, RowByRowRetry) and (suspects := shard.suspects):
+            shard.state, shard.suspects = ShardState.RUNNING, None
+            if suspects.cause:
+                self._fail(failures.bad_batch(suspects.cause, shard.shape.in_dataset(suspects.batch)))
+
+    def _on_trouble(self, worker: Worker, shard: Shard, task: Piece | RowByRowRetry | Join, outcome: Outcome) -> None:
+        book = self.book
+        if isinstance(outcome, Raised):
+            book.commands.append(Fail(outcome, shard.shape))
+        elif isinstance(outcome, Unsplittable):
+            book.explain(outcome.reason)
+            book.stop_splitting()
+            book.note(Action.DISCARDED, shard, range(0), worker)
+            book.discard(shard, shard.ledger.claims)
+            shard.state, shard.plain, shard.suspects = ShardState.RUNNING, True, None
+            shard.only_alone = {0} if shard.only_alone else set()
+        elif isinstance(outcome, Lost):
+            self._on_lost(worker, shard, task, outcome)
+
+    def _on_lost(self, worker: Worker, shard: Shard, task: Piece | RowByRowRetry | Join, lost: Lost) -> None:
+        book, shape, activity = self.book, shard.shape, lost.position.activity
+        rows = _rows_at_fault(shape, lost)
+        if isinstance(task, RowByRowRetry):
+            rows = range(lost.position.row, lost.position.row + 1)
+        call = rows if activity is Activity.CALLING else range(0)
+        book.note(Action.REPLACED, shard, call, worker, failures.replacement(lost, call and shape.in_dataset(call)))
+        if activity is not Activity.CALLING:
+            tries = shard.failures.add(activity, rows if activity is Activity.WRITING else range(1))
+            if tries > book.rules.retries:
+                self._fail(failures.out_of_retries(lost, f"shard {shape.rank}", tries))
+        elif isinstance(task, RowByRowRetry):
+            self._mark_bad_row(shard, call.start, lost)
+            shard.suspects = Suspects(range(call.stop, task.stop), call, None) if call.stop < task.stop else None
+            shard.state = ShardState.RETRYING if shard.suspects else ShardState.RUNNING
+        elif isinstance(task, Piece) and (lost.timed_out or shard.failures.add(activity, call) > book.rules.retries):
+            shard.failures.reset(activity, call)
+            self._isolate_batch(shard, task, call, lost)
+        if isinstance(task, Piece) and activity in (Activity.CALLING, Activity.WRITING):
+            shard.ledger.cuts.update((rows.start, rows.stop) if lost.out_of_memory else (rows.start,))  # saves the rest
+            if lost.out_of_memory:
+                shard.only_alone.add(0 if shard.plain else rows.start)
+
+    def _isolate_batch(self, shard: Shard, piece: Piece, call: range, lost: Lost) -> None:
+        if any(row in call and row not in piece.dropped for row in shard.dropped):
+            return  # the piece began before that row was dropped
+        if len(call) == 1:
+            self._mark_bad_row(shard, call.start, lost)
+        else:
+            shard.state, shard.suspects = ShardState.RETRYING, Suspects(call, call, lost)
+
+    def _mark_bad_row(self, shard: Shard, row: int, lost: Lost) -> None:
+        book, rows = self.book, range(row, row + 1)
+        if not book.rules.skips_bad_rows:
+            if lost.timed_out:  # a death or a hang is a finding already
+                book.note(Action.OVERDUE, shard, rows, detail=lost.how)
+            self._fail(failures.bad_row(lost, shard.shape.offset + row))
+            return
+        shard.dropped.append(row)
+        none_passed = self.rows_done <= sum(len(each.dropped) for each in book.shards)
+        if none_passed and {*range(_MAX_BAD_FIRST_ROWS)} <= {*shard.dropped}:
+            self._fail(failures.all_rows_bad(lost, _MAX_BAD_FIRST_ROWS))
+        else:
+            book.note(Action.DROPPED, shard, rows, detail=f"its worker {lost.how}")
+
+    def _fail(self, error: Exception) -> None:
+        self.book.commands.append(Fail(error))
+
+    def _advance(self, shard: Shard) -> None:
+        """Throw away wrong guesses at the front, and make sure that some worker can go on from there."""
+        book, ledger = self.book, shard.ledger
+        if shard.state is not ShardState.RUNNING:
+            return
+        front = ledger.front
+        if front.row == shard.shape.rows:
+            [first, *others] = ledger.accepted()
+            is_whole = not others and first.saved and first.saved.is_encoded
+            shard.state, shard.result = (ShardState.DONE, first.name) if is_whole else (ShardState.JOINING, None)
+            return
+        claim = next((each for each in ledger.claims if each.start == front.row), None)
+        if claim and claim.began == front.state:
+            return
+        if claim:
+            self._on_wrong_guess(shard, claim, front.state)
+        if front.state != INITIAL and not book.idle_in(front.state):
+            marks = ledger.marks()[::-1]
+            held = next((mark for mark in marks if mark.state != INITIAL and book.idle_in(mark.state)), None)
+            initial = next(mark for mark in marks if mark.state == INITIAL)
+            if held or not shard.can_warm_up or front.state.answer is Answer.CANNOT_TELL:
+                book.roll_back(shard, held if held and held.row > initial.row else initial)
+
+    def _on_wrong_guess(self, shard: Shard, claim: Claim, state: State) -> None:
+        self.book.discard(shard, [claim])
+        shard.trend.add(state)
+        self._wrong_guesses += claim.began != INITIAL
+        if self._wrong_guesses >= _MAX_WRONG_GUESSES:
+            self.book.explain_state(state, state.differences(claim.began))
+            self.book.stop_splitting()
+
+
+def _failed_to_load(outcome: Raised | Lost) -> bool:
+    return isinstance(outcome, Lost) and outcome.position.activity is Activity.LOADING
+
+
+def _rows_at_fault(shape: Shape, lost: Lost) -> range:
+    position = lost.position
+    if position.activity is not Activity.CALLING:
+        return shape.group_at(min(position.row, shape.rows - 1))
+    oldest, latest = shape.call_at(position.oldest), shape.call_at(position.row)
+    # Of an async function, the oldest call is the one that is late, but any of them may have been fatal.
+    return oldest if lost.timed_out else range(oldest.start, latest.stop)

@@ -1,0 +1,66 @@
+"""Counts the workers lost at each place, and words the errors for when retrying has not helped."""
+
+from mapdoctor.injob.engine.plan.messages import Activity, Lost
+from mapdoctor.wire.errors import BadRowError, MapdoctorError
+
+_DOING = {
+    Activity.LOADING: "while loading the function",
+    Activity.CALLING: "while running",
+    Activity.WARMING_UP: "while repeating its shard's first call",
+    Activity.WRITING: "while writing results",
+    Activity.JOINING: "while joining pieces",
+}
+
+
+class FailureCounts:
+    def __init__(self) -> None:
+        self._lost: list[tuple[Activity, range]] = []
+
+    def add(self, activity: Activity, rows: range = range(1)) -> int:
+        """How many workers have now been lost in this activity on any of these rows."""
+        self._lost.append((activity, rows))
+        return sum(activity == when and _overlap(rows, where) for when, where in self._lost)
+
+    def reset(self, activity: Activity, rows: range = range(1)) -> None:
+        self._lost = [(when, where) for when, where in self._lost if when != activity or not _overlap(rows, where)]
+
+
+def _overlap(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
+
+
+def describe(rows: range) -> str:
+    return f"row {rows.start}" if len(rows) == 1 else f"rows {rows.start} to {rows.stop - 1}"
+
+
+def replacement(lost: Lost, rows: range | None) -> str:
+    where = f"on {describe(rows)}" if rows else _DOING[lost.position.activity]
+    return f"a worker {lost.how} {where}, and was replaced"
+
+
+def bad_row(lost: Lost, row: int) -> BadRowError:
+    remedy = "fix or remove that row, or drop such rows with --on-bad-row skip"
+    return BadRowError(f"row {row} is a bad row: its worker {lost.how}", remedy, row)
+
+
+def bad_batch(lost: Lost, rows: range) -> BadRowError:
+    return BadRowError(
+        f"the worker on {describe(rows)} {lost.how}, but each of these rows passes alone, so none can be dropped",
+        "pass a smaller batch_size" + (", or raise --row-timeout" if lost.timed_out else ""),
+        rows.start,
+    )
+
+
+def all_rows_bad(lost: Lost, count: int) -> MapdoctorError:
+    return MapdoctorError(
+        f"no row has passed, and on a shard's first {count} the worker {lost.how}, so the rows are not at fault",
+        "see the report for what the function waits for or dies of" + (", or raise --row-timeout" * lost.timed_out),
+    )
+
+
+def out_of_retries(lost: Lost, what: str, tries: int) -> MapdoctorError:
+    remedy = "run it once without num_proc to see the fault in the main process"
+    if lost.out_of_memory:
+        remedy = "lower num_proc or writer_batch_size, or give the job more memory"
+    count = f" ({tries} tries)" if tries > 1 else ""
+    return MapdoctorError(f"the worker for {what} {lost.how} {_DOING[lost.position.activity]}{count}", remedy)

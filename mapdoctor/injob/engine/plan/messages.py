@@ -1,0 +1,203 @@
+"""The tasks that workers do, what comes of them, and the coordinator's commands. Workers are known by number."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mapdoctor.injob.engine.plan.ledger import Saved, Shape
+from mapdoctor.wire.enums import Action
+from mapdoctor.wire.mailbox import Replace
+from mapdoctor.wire.state import INITIAL, State
+
+
+class Activity(enum.IntEnum):
+    LOADING = 0
+    CALLING = 1
+    WRITING = 2
+    JOINING = 3
+    WARMING_UP = 4
+
+
+class Position(NamedTuple):
+    """Where a worker is in its task."""
+
+    activity: Activity = Activity.LOADING
+    row: int = 0  # the first row of the latest call
+    oldest: int = 0  # the first row of the oldest call under way, which differs only for an async function
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Run the function over rows [start, stop) of a shard, into the journal `name`."""
+
+    name: str
+    shape: Shape
+    start: int
+    stop: int
+    dropped: tuple[int, ...] = ()
+    plain: bool = False  # the whole shard, with every result passed straight to the writer
+    warm_up_to: State | None = None  # first repeat the shard's first call, which should lead to this state
+    reports_state: bool = False  # after its first call
+
+
+@dataclass(frozen=True)
+class RowByRowRetry:
+    """Call the function on each of these rows alone, to see which one is bad. The results are thrown away."""
+
+    shape: Shape
+    start: int
+    stop: int
+    dropped: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Join:
+    """Make one Arrow stream of these pieces, or only work out its schema."""
+
+    name: str
+    shape: Shape
+    pieces: tuple[str, ...]
+    schema_only: bool = False
+
+
+class Call(NamedTuple):
+    shape: Shape
+    rows: range
+    state: State | None = None  # the call is left out unless the function is in this state
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Make these calls and return their results, to compare them with others."""
+
+    calls: tuple[Call, ...]
+
+
+@dataclass(frozen=True)
+class Describe:
+    """Return the digest of each variable that the function reaches."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """Run one of a builder's jobs, or only return digests of its first examples."""
+
+    index: int
+    sample: bool = False
+
+
+Task = Piece | RowByRowRetry | Join | Sample | Describe | Build
+
+
+@dataclass(frozen=True)
+class Done:
+    result: Any = None
+    memory: int = 0  # how far the worker's peak lies above what it held before its first task
+
+
+@dataclass(frozen=True)
+class Raised:
+    error: Any  # a `SentError`, or in the main process the exception itself
+    rows: range | None = None  # of the call that raised, if it was a call
+
+
+@dataclass(frozen=True)
+class Unsplittable:
+    """The shard has to run whole, in a worker that is just like stock's."""
+
+    reason: str  # a sentence
+    variable: str = ""  # the global that the function should not have used
+
+
+@dataclass(frozen=True)
+class WarmUpFailed:
+    """The shard's first call did not lead to the state that the piece needs."""
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The worker is gone."""
+
+    how: str  # completes "the worker ..."
+    position: Position
+    timed_out: bool = False
+    out_of_memory: bool = False
+    order: Replace | None = None  # if the supervisor had it ended
+
+
+Outcome = Done | Raised | Unsplittable | WarmUpFailed | Lost
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The last reply to a task."""
+
+    outcome: Outcome
+    state: State = INITIAL  # in which the worker is now
+    saved: Saved | None = None  # added by the parent, from the journal
+
+
+@dataclass(frozen=True)
+class StateSeen:
+    """Between two calls of a running piece."""
+
+    state: State
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Of a builder's job."""
+
+    rows: int
+
+
+Reply = Ended | StateSeen | Progress
+
+
+class Run(NamedTuple):
+    """A number that was not used before means a new worker."""
+
+    worker: int
+    task: Task
+
+
+class Cut(NamedTuple):
+    """End the running piece before the call at `stop`, or else after the present call."""
+
+    worker: int
+    stop: int
+
+
+class AskState(NamedTuple):
+    worker: int
+
+
+class Retire(NamedTuple):
+    """Let an idle worker exit."""
+
+    worker: int
+
+
+class Forget(NamedTuple):
+    """Keep only the first `spans` of a piece's journal."""
+
+    name: str
+    spans: int = 0
+
+
+class Note(NamedTuple):
+    action: Action
+    rows: range = range(0)  # in the dataset
+    worker: int | None = None
+    detail: str = ""
+    remedy: str = ""
+
+
+class Fail(NamedTuple):
+    """The operation cannot finish."""
+
+    error: Exception | Raised
+    shape: Shape | None = None
+
+
+Command = Run | Cut | AskState | Retire | Forget | Note | Fail

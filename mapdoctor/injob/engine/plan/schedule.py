@@ -1,0 +1,103 @@
+"""What to run first and what to move. Pure: ranges and weights in, moves out."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mapdoctor.injob.engine.plan.ledger import Shape
+
+_BYTES_SHARE = 0.9  # of a row's weight; the rest is the same for every row
+_MAX_BLOCKS = 1 << 18
+_GIANTS_PER_WORKER = 4
+_GIANT_SHARE = 1 / 50  # of one worker's fair share of the bytes
+_GIANT_RATIO = 1.5  # to the median call
+_LEAST_SECONDS = 0.1  # a piece costs some 10 ms to start and to join
+_LEAST_SHARE = 0.01  # of the time so far: less is the jitter of even work
+_ASSUMED_GROWTH = 500  # bytes of memory per byte of input, until a giant has shown its own
+_MEMORY_SHARE = 0.8
+
+
+class Weights:
+    """The expected cost along a dataset, which sums to 1."""
+
+    def __init__(self, rows: int, sizes: np.ndarray | None = None) -> None:
+        block = -(-rows // _MAX_BLOCKS) if sizes is not None else rows
+        self._edges = np.append(np.arange(0, rows, block), rows).astype(float)
+        self._before = self._edges / rows
+        if sizes is not None and sizes.any():
+            before = np.append(0, np.cumsum(np.add.reduceat(sizes, np.arange(0, rows, block))))
+            self._before = _BYTES_SHARE * before / before[-1] + (1 - _BYTES_SHARE) * self._before
+
+    def of(self, shape: Shape, start: int, stop: int) -> float:
+        first, last = np.interp([shape.offset + start, shape.offset + stop], self._edges, self._before)
+        return float(last - first)
+
+    def row_after(self, shape: Shape, start: int, weight: float) -> float:
+        target = np.interp(shape.offset + start, self._edges, self._before) + weight
+        return float(np.interp(target, self._before, self._edges)) - shape.offset
+
+
+class Giant(NamedTuple):
+    bytes: int
+    shard: int
+    rows: range
+
+
+def giants(shapes: Sequence[Shape], sizes: np.ndarray, workers: int) -> list[Giant]:
+    """The calls so large that the map would wait for them if they came last, largest first."""
+    # An async function has many calls under way, so a giant does not hold up the others.
+    shapes = [shape for shape in shapes if shape.rows and not shape.is_async]
+    calls = [_call_sizes(shape, sizes) for shape in shapes]
+    least = sum(int(each.sum()) for each in calls) * _GIANT_SHARE / workers
+    if not any(each.max() > least for each in calls):
+        return []
+    least = max(least, _GIANT_RATIO * float(np.median(np.concatenate(calls))))
+    found = [
+        Giant(int(each[call]), shape.index, shape.call_at(call * shape.step))
+        for shape, each in zip(shapes, calls)
+        for call in np.flatnonzero(each > least).tolist()
+    ]
+    return sorted(found, key=lambda giant: -giant.bytes)[: _GIANTS_PER_WORKER * workers]
+
+
+def _call_sizes(shape: Shape, sizes: np.ndarray) -> np.ndarray:
+    own = sizes[shape.offset : shape.offset + shape.rows]
+    return own if shape.step == 1 else np.add.reduceat(own, np.arange(0, shape.rows, shape.step))
+
+
+def fits(giant: Giant, running: Sequence[Giant], available: int, growth: float | None) -> bool:
+    """Whether there is memory for one more giant. One at a time always runs."""
+    needed = (giant.bytes + sum(each.bytes for each in running)) * (_ASSUMED_GROWTH if growth is None else growth)
+    return not running or needed <= available * _MEMORY_SHARE
+
+
+class Running(NamedTuple):
+    shape: Shape
+    position: int  # the first row of the call under way
+    stop: int
+    pace: float  # seconds per weight, of late
+
+
+class Move(NamedTuple):
+    victim: int  # its place in the ranges given
+    cut: int
+
+
+def best_move(running: Iterable[Running], weights: Weights, elapsed: float, least: float = 0.0) -> Move | None:
+    """Cut the range that has the most time left, if an idle worker would save clearly more than it costs."""
+    best, most = None, max(least, _LEAST_SECONDS, _LEAST_SHARE * elapsed)
+    for place, (shape, position, stop, pace) in enumerate(running):
+        if position + shape.step < stop and (seconds := pace * weights.of(shape, position, stop)) > most:
+            best, most = Move(place, _middle(shape, position, stop, weights)), seconds
+    return best
+
+
+def _middle(shape: Shape, position: int, stop: int, weights: Weights) -> int:
+    left = weights.of(shape, position, stop)
+    middle = weights.row_after(shape, position, left / 2)
+    # A cut between write groups is cheaper: both sides can encode their own results.
+    cut = round(middle / shape.group) * shape.group
+    if position < cut < stop and 0.3 < weights.of(shape, position, cut) / left < 0.7:
+        return cut
+    return min(max(round(middle / shape.step) * shape.step, position + shape.step), shape.call_at(stop - 1).start)

@@ -1,0 +1,57 @@
+"""One shard as the coordinator sees it."""
+
+import enum
+from dataclasses import dataclass
+
+from mapdoctor.injob.engine.plan.failures import FailureCounts
+from mapdoctor.injob.engine.plan.ledger import Ledger, Shape
+from mapdoctor.injob.engine.plan.messages import Lost
+from mapdoctor.wire.state import INITIAL, Answer, State
+
+
+class ShardState(enum.Enum):
+    RUNNING = enum.auto()  # its rows are handed out
+    RETRYING = enum.auto()  # a batch has failed, and its rows are tried one by one
+    JOINING = enum.auto()
+    DONE = enum.auto()
+
+
+@dataclass
+class Suspects:
+    """The rows of a failed batch that have not been tried alone yet."""
+
+    rows: range
+    batch: range
+    cause: Lost | None  # None once a bad row explains it
+
+
+class Shard:
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.state = ShardState.RUNNING if shape.rows else ShardState.DONE
+        self.ledger = Ledger(shape)
+        self.result: str | None = None  # once DONE: the journal that holds all of its rows
+        self.plain = False  # its results cannot be put together from pieces
+        self.has_schema = False
+        self.failures = FailureCounts()
+        self.dropped: list[int] = []
+        self.suspects: Suspects | None = None
+        self.only_in_turn: set[int] = set()  # first rows of calls that failed ahead of their turn
+        self.only_alone: set[int] = set()  # first rows of calls that ran out of memory
+        self.trend = Trend()
+        self.can_warm_up = True
+
+
+class Trend:
+    """The states in which a shard's accepted rows have left the function, from which the next are guessed."""
+
+    def __init__(self) -> None:
+        self.latest = INITIAL
+        self.is_steady = True
+        self.moving: list[str] = []  # the variables that changed again after they had first changed
+
+    def add(self, state: State) -> None:
+        self.is_steady = state == self.latest
+        if not self.is_steady and self.latest != INITIAL and state.answer is Answer.CHANGED:
+            self.moving = state.differences(self.latest) or self.moving
+        self.latest = state

@@ -1,0 +1,174 @@
+"""The stored form of a piece: what it wrote for which rows. It serves to join, to retry and to resume.
+
+A piece `name` has up to three files. `name.arrows` holds Arrow stream messages, and `name.pickles` holds results that
+could not be encoded yet. `name.journal` has one line per span, `CHECKSUM JSON`, written after the bytes that it lists.
+Any change to these files needs a new `FORMAT`.
+"""
+
+import contextlib
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from mapdoctor.wire import codec
+from mapdoctor.wire.enums import Word
+from mapdoctor.wire.errors import MapdoctorError
+
+FORMAT = 2
+JOURNAL, ARROWS, PICKLES = ".journal", ".arrows", ".pickles"
+_BLOCK = 1 << 22
+
+
+@dataclass
+class Extent:
+    file: str
+    offset: int
+    length: int
+    digest: str
+
+
+class PartKind(Word):
+    HEADER = "header"  # the pickled schema and features of the shard
+    ARROW = "arrow"  # whole write groups, encoded under the header whose digest is `schema`
+    CALLS = "calls"  # the pickled results of rows up to `stop`, all in one write group
+
+
+@dataclass
+class Part:
+    """Bytes, and what they are."""
+
+    kind: PartKind
+    extent: Extent
+    stop: int = 0
+    schema: str = ""
+
+
+@dataclass
+class Span:
+    """Rows [start, stop) of a shard."""
+
+    start: int
+    stop: int
+    parts: list[Part] = field(default_factory=list)
+    method: str = ""  # of the writer; "nothing" if the function returned None, and empty if it was never called
+    dropped: list[int] = field(default_factory=list)
+    began: str = ""  # the tokens of the function's state at both ends; format 1 saved only the initial state
+    ended: str = ""
+    inputs: Extent | None = None  # lines of JSON: the files and environment variables that the function read
+
+
+class UnsplittableError(Exception):
+    """This shard's results cannot be put together from pieces. The argument says why."""
+
+
+SOMETIMES_NONE = "the function returns None for some rows only"
+MIXED_KINDS = "the function returns tables for some rows and dicts for others"
+
+
+def agreed_method(first: str, second: str) -> str:
+    if first and second and first != second:
+        raise UnsplittableError(SOMETIMES_NONE if "nothing" in (first, second) else MIXED_KINDS)
+    return first or second
+
+
+def explained(error: Exception, folder: str | None) -> Exception:
+    """A clear error in place of one that means a full disk."""
+    if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return error
+    return MapdoctorError(
+        f"there is no room left for the map's output in {folder or tempfile.gettempdir()} ({error.strerror})",
+        "free some space there, or move HF_DATASETS_CACHE or TMPDIR to a larger disk, and run again",
+    )
+
+
+class Output:
+    """A data file that grows, and is cut into extents."""
+
+    def __init__(self, folder: str, file: str, length: int = 0) -> None:
+        self._folder, self.file = folder, file
+        self._stream: Any = None
+        self._start = self.length = length
+        self._hash = xxhash.xxh3_64()
+
+    def write(self, data: Any) -> None:
+        if self._stream is None:
+            path = os.path.join(self._folder, self.file)
+            self._stream = open(path, "ab")  # noqa: SIM115
+            self._stream.truncate(self.length)
+        self._hash.update(data)
+        self.length += self._stream.write(data)
+
+    def take(self) -> Extent:
+        """What was written since the last time, which is now with the operating system."""
+        if self._stream is not None:
+            self._stream.flush()
+        extent = Extent(self.file, self._start, self.length - self._start, self._hash.hexdigest())
+        self._start = self.length
+        self._hash.reset()
+        return extent
+
+    def close(self) -> None:
+        if self._stream is not None:
+            with contextlib.suppress(OSError):  # all that counts was flushed by take()
+                self._stream.close()
+
+
+def append(folder: str, name: str, span: Span) -> None:
+    line = codec.encode(span)
+    with open(os.path.join(folder, name + JOURNAL), "ab") as file:
+        file.write(xxhash.xxh3_64_hexdigest(line).encode() + b" " + line)
+
+
+def read(folder: str, name: str, verify: bool = False) -> list[Span]:
+    """A piece's spans, up to the first that is damaged. With `verify`, their data is checked too."""
+    spans: list[Span] = []
+    with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, name + JOURNAL), "rb") as file:
+        for line in file:
+            checksum, _, text = line.partition(b" ")
+            if checksum != xxhash.xxh3_64_hexdigest(text).encode():
+                break
+            span = codec.decode(text, {"Span": Span})
+            if spans and span.start != spans[-1].stop:
+                break
+            if verify and not all(_is_intact(folder, extent) for extent in extents_of([span])):
+                break
+            spans.append(span)
+    return spans
+
+
+def shorten(folder: str, name: str, spans: int) -> None:
+    """Keep only this many first spans of a journal."""
+    with open(os.path.join(folder, name + JOURNAL), "rb+") as file:
+        file.truncate(sum(len(file.readline()) for _ in range(spans)))
+
+
+def blocks(folder: str, extent: Extent) -> Iterator[bytes]:
+    if extent.length:
+        with open(os.path.join(folder, extent.file), "rb") as file:
+            file.seek(extent.offset)
+            for start in range(0, extent.length, _BLOCK):
+                yield file.read(min(_BLOCK, extent.length - start))
+
+
+def content(folder: str, extent: Extent) -> bytes:
+    return b"".join(blocks(folder, extent))
+
+
+def _is_intact(folder: str, extent: Extent) -> bool:
+    digest = xxhash.xxh3_64()
+    for block in blocks(folder, extent):
+        digest.update(block)
+    return bool(digest.hexdigest() == extent.digest)
+
+
+def parts_of(spans: list[Span]) -> list[Part]:
+    return [part for span in spans for part in span.parts]
+
+
+def extents_of(spans: list[Span]) -> list[Extent]:
+    return [*(part.extent for part in parts_of(spans)), *(span.inputs for span in spans if span.inputs)]

@@ -1,0 +1,154 @@
+"""The folders that hold a map's pieces.
+
+Each run works in a folder of its own, whose name says which process owns it. No file lock is used, since a cluster's
+file system may have none, or only locks that other nodes do not see.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import xxhash
+
+from mapdoctor.injob.engine.plan.ledger import Claim, Mark, Saved
+from mapdoctor.injob.engine.store import journal
+from mapdoctor.injob.engine.store.journal import JOURNAL, PartKind, Span
+from mapdoctor.wire import debug, kernel
+from mapdoctor.wire.state import State
+
+CHECKPOINT, _SCRATCH = "mapdoctor-checkpoint-", "mapdoctor-scratch-"
+_RELEASED = "free"
+_ABANDONED_AFTER = 14 * 86400  # seconds
+_swept: set[str] = set()
+
+
+class PieceStore:
+    def __init__(self, folder: str, lasting: bool) -> None:
+        """A `lasting` one outlives a map that did not finish."""
+        self.folder = folder
+        self.lasting = lasting
+
+    def saved(self, name: str) -> Saved:
+        return _summary(journal.read(self.folder, name))
+
+    def recover(self, rank: int, rows: int, with_dropped: bool) -> dict[str, list[Span]]:
+        """The pieces of a shard, as far as they are good and do not overlap. The others are removed."""
+        found = {}
+        for name in (file.removesuffix(JOURNAL) for file in self._files_of(rank) if file.endswith(JOURNAL)):
+            spans = journal.read(self.folder, name, verify=True)
+            unfit = (n for n, span in enumerate(spans) if span.stop > rows or (span.dropped and not with_dropped))
+            if spans := spans[: next(unfit, len(spans))]:
+                found[name] = spans
+        kept, position = {}, 0
+        for name, spans in sorted(found.items(), key=lambda each: (each[1][0].start, -each[1][-1].stop)):
+            if spans[0].start >= position:
+                kept[name], position = spans, spans[-1].stop
+                journal.shorten(self.folder, name, len(spans))
+        self.keep_only(rank, kept)
+        return kept
+
+    def keep_only(self, rank: int, pieces: dict[str, list[Span]]) -> None:
+        needed = {name + JOURNAL for name in pieces}
+        needed.update(extent.file for spans in pieces.values() for extent in journal.extents_of(spans))
+        self._remove([file for file in self._files_of(rank) if file not in needed])
+
+    def forget(self, name: str, spans: int = 0) -> None:
+        if spans:
+            journal.shorten(self.folder, name, spans)
+        else:
+            self._remove([name + suffix for suffix in (JOURNAL, journal.ARROWS, journal.PICKLES)])
+
+    def _files_of(self, rank: int) -> list[str]:
+        return [file for file in os.listdir(self.folder) if file.startswith(f"{rank}-")]
+
+    def _remove(self, files: list[str]) -> None:
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(self.folder, file))
+
+    def show_life(self) -> None:
+        """For other nodes, which cannot see whether our process lives."""
+        with contextlib.suppress(OSError):
+            os.utime(self.folder)
+
+    def close(self, finished: bool = True) -> None:
+        with debug.ignoring("closing the folder of pieces", OSError):
+            if finished or not self.lasting or not any(file.endswith(JOURNAL) for file in os.listdir(self.folder)):
+                shutil.rmtree(self.folder, ignore_errors=True)
+            else:
+                os.rename(self.folder, f"{self.folder.rpartition('@')[0]}@{_RELEASED}.{os.urandom(4).hex()}")
+
+
+def claims_of(pieces: dict[str, list[Span]]) -> list[Claim]:
+    """The schema's announcement is not kept with a checkpoint, so it is worked out again."""
+    return [
+        Claim(name, spans[0].start, spans[-1].stop, State(spans[0].began), _summary(spans, announced=False))
+        for name, spans in pieces.items()
+    ]
+
+
+def _summary(spans: list[Span], announced: bool = True) -> Saved:
+    kinds = {part.kind for part in journal.parts_of(spans)}
+    marks = tuple(Mark(span.stop, State(span.ended)) for span in spans)
+    dropped = tuple(row for span in spans for row in span.dropped)
+    return Saved(marks, PartKind.CALLS not in kinds, announced and PartKind.HEADER in kinds, dropped)
+
+
+def scratch(parent: str | None = None) -> PieceStore:
+    """A folder for this run alone."""
+    folder = own_name(os.path.abspath(parent or tempfile.gettempdir()), _SCRATCH)
+    os.mkdir(folder, 0o700)
+    return PieceStore(folder, lasting=False)
+
+
+def own_name(parent: str, stem: str) -> str:
+    _sweep(parent)
+    owner = f"{_machine()}.{os.getpid()}.{kernel.start_time(os.getpid())}.{os.urandom(4).hex()}"
+    return os.path.join(parent, f"{stem}@{owner}")
+
+
+@functools.cache
+def _machine() -> str:
+    """The same for all processes that mean the same process by a pid."""
+    facts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
+    return xxhash.xxh3_64_hexdigest(ascii(facts).encode())[:10]
+
+
+def is_in_use(folder: str) -> bool | None:
+    """None where it belongs to another machine, or to an older mapdoctor."""
+    machine, *owner = os.path.basename(folder).partition("@")[2].split(".")
+    if machine == _RELEASED:
+        return False
+    if machine != _machine() or len(owner) < 2 or not owner[0].isdigit():
+        return None
+    return str(kernel.start_time(int(owner[0]))) == owner[1]
+
+
+def is_ours(folder: str) -> bool:
+    """Somebody else's pickles would run as our code."""
+    return os.lstat(folder).st_uid == os.geteuid()
+
+
+def age_of(folder: str) -> float:
+    return time.time() - os.lstat(folder).st_mtime
+
+
+def _sweep(parent: str) -> None:
+    """Remove what killed jobs left, and checkpoints that nobody came back for."""
+    if parent in _swept:
+        return
+    _swept.add(parent)
+    for name in os.listdir(parent):
+        folder = os.path.join(parent, name)
+        with contextlib.suppress(OSError):  # another job may be sweeping too
+            if not name.startswith((CHECKPOINT, _SCRATCH)) or not is_ours(folder) or (in_use := is_in_use(folder)):
+                continue
+            if age_of(folder) > _ABANDONED_AFTER or (name.startswith(_SCRATCH) and in_use is False):
+                shutil.rmtree(folder)

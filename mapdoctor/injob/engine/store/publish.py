@@ -1,0 +1,38 @@
+"""Turns a finished shard's journal into its dataset. Only now does a file get a cache file's name."""
+
+import os
+import shutil
+from typing import Any
+
+import pyarrow as pa
+
+from mapdoctor.injob.engine import stock
+from mapdoctor.injob.engine.store import encoding, journal
+from mapdoctor.injob.engine.store.journal import PartKind, Span
+
+
+def publish(folder: str, job: stock.Job, spans: list[Span], deviations: list[int | str]) -> Any:
+    """None if all of the shard's rows were dropped. With `deviations`, no plain run will find the file."""
+    parts, dropped = journal.parts_of(spans), {row for span in spans for row in span.dropped}
+    source = job["shard"]
+    if len(dropped) == len(source):
+        return None
+    if not parts:  # the function returned None
+        return source.select([row for row in range(len(source)) if row not in dropped]) if dropped else source
+    last = parts[-1].extent
+    header = next(part for part in parts if part.kind is PartKind.HEADER)
+    features = encoding.Header.loads(journal.content(folder, header.extent)).features
+    with open(os.path.join(folder, last.file), "rb+") as file:
+        file.truncate(file.seek(last.offset + last.length))
+        file.write(encoding.END_OF_STREAM)
+    target = stock.cache_file(job)
+    if target is None:
+        with pa.OSFile(file.name) as stream:
+            result = stock.load_result(job, features, stream.read_buffer())
+        os.unlink(file.name)
+        return result
+    if deviations:
+        name = f"cache-{stock.own_fingerprint(job['new_fingerprint'], deviations)}.arrow"
+        target = os.path.join(os.path.dirname(target), name)
+    shutil.move(file.name, target)
+    return stock.load_result(job, features, target)

@@ -1,0 +1,93 @@
+"""Results that must wait for the rest of their write group, or for the shard's schema, before they can be encoded."""
+
+import array
+import contextlib
+import io
+import pickle
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pyarrow as pa
+
+from mapdoctor.injob.engine.store.journal import UnsplittableError
+
+_LONG_LIST = 200  # from this mean length on, the writer is quicker with arrays than with lists
+
+
+@dataclass
+class Calls:
+    """Calls of one method of a writer."""
+
+    settings: dict[str, Any]  # of the writer
+    method: str
+    values: list[Any]
+    keywords: dict[str, Any] = field(default_factory=dict)
+    packed: list[str] = field(default_factory=list)  # columns whose lists of ints are held as arrays
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, pa.Array):  # a slice would take its whole buffer along
+            return pa.concat_arrays([value]).__reduce__()
+        image = sys.modules.get("PIL.Image")
+        if image and isinstance(value, image.Image):  # these decide how it is stored, and its own pickle loses them
+            kept = {name: getattr(value, name) for name in ("filename", "format") if hasattr(value, name)}
+            return _image, (pickle.dumps(value), kept)
+        return super().reducer_override(value)
+
+
+def _image(data: bytes, attributes: dict[str, Any]) -> Any:
+    image = pickle.loads(data)
+    vars(image).update(attributes)
+    return image
+
+
+def pickled(calls: Calls) -> memoryview:
+    buffer = io.BytesIO()
+    values, packed = _pack(calls.values) if calls.method == "write" else (calls.values, [])
+    try:
+        _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump((calls.settings, calls.method, values, calls.keywords, packed))
+    except Exception as error:
+        raise UnsplittableError("the function returns values that cannot be pickled") from error
+    return buffer.getbuffer()
+
+
+def unpickled(data: bytes) -> Calls:
+    try:
+        return Calls(*pickle.loads(data))
+    except Exception as error:
+        raise UnsplittableError("the function returns values that cannot be unpickled") from error
+
+
+def _pack(rows: list[Any]) -> tuple[list[Any], list[str]]:
+    """Reading token ids out of lists is most of the cost of encoding. Here every worker does its share of that."""
+    if not rows or any(type(row) is not dict for row in rows):
+        return rows, []
+    rows, packed = [dict(row) for row in rows], []
+    for column in rows[0]:
+        cells = [row.get(column) for row in rows]
+        if all(type(cell) is list and set(map(type, cell)) <= {int} for cell in cells):
+            with contextlib.suppress(OverflowError):
+                for row, numbers in zip(rows, [array.array("q", cell) for cell in cells]):
+                    row[column] = numbers
+                packed.append(column)
+    return rows, packed
+
+
+def whole_group(parts: list[Calls], schema: pa.Schema) -> Calls:
+    """The calls of one write group, in a form for which the writer gives what it would for the function's own."""
+    rows = [row for part in parts for row in part.values]
+    for column in {column for part in parts for column in part.packed}:
+        kind = schema.field(column).type if column in schema.names else pa.list_(pa.int64())
+        as_arrays = (
+            pa.types.is_list(kind)
+            and pa.types.is_integer(kind.value_type)
+            and all(column in part.packed for part in parts)
+            and sum(len(row[column]) for row in rows) > _LONG_LIST * len(rows)
+        )
+        for row in (row for part in parts if column in part.packed for row in part.values):
+            row[column] = np.frombuffer(row[column], np.int64) if as_arrays else row[column].tolist()
+    return Calls(parts[0].settings, parts[0].method, rows, parts[0].keywords)

@@ -1,0 +1,76 @@
+"""What the parent finds out about the function before the first worker starts."""
+
+import os
+import sys
+import time
+from dataclasses import dataclass
+
+from mapdoctor.injob.engine import stock
+from mapdoctor.injob.engine.plan.book import why_state_forbids
+from mapdoctor.injob.engine.store.checkpoint import Key
+from mapdoctor.injob.engine.worker.tasks import Workload
+from mapdoctor.injob.engine.worker.tracker import TrackerConfig, Tracking
+from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.usercode import identity, known
+from mapdoctor.injob.usercode.ownership import Owner
+from mapdoctor.injob.usercode.state import StateRules, cannot_tell
+from mapdoctor.injob.usercode.walk import DEFAULT_BUDGET, Walk
+from mapdoctor.wire import debug, limits
+
+_MEMORY_SHARE = 0.1  # of what is available, for the pages that the workers copy as they look at their state
+_LEAST_BUDGET = 8 << 20
+_HASHED_BYTES_PER_SECOND, _WALKED_BYTES_PER_SECOND = 4e9, 1e8  # estimates, so that the load does not change decisions
+
+
+@dataclass
+class Survey:
+    tracker: TrackerConfig
+    obstacle: tuple[str, str] | None = None  # why shards must stay whole, and what to do about it
+    key: Key | None = None  # under which a checkpoint may be used again
+
+
+def survey(operation: Operation, workload: Workload, workers: int, wants_key: bool) -> Survey:
+    options, job = operation.options, workload.jobs[0] | workload.code
+    ignore = tuple(filter(None, options.ignore_state.split(",")))
+    budget = max(_LEAST_BUDGET, min(DEFAULT_BUDGET, int(limits.memory().available * _MEMORY_SHARE / workers)))
+    if options.assume_stateless and not wants_key:
+        return Survey(TrackerConfig(Tracking.ASSUME_UNCHANGED))
+    started = time.monotonic()
+    walk = Walk(workload.roots, portable=wants_key, ignore=ignore)
+    debug.log(f"the function reaches {len(walk.variables)} variables, walked in {time.monotonic() - started:.3f} s")
+    known.own_modules()  # once here, and not once in each worker
+    key = _key(operation, job, walk) if wants_key and (options.assume_stateless or not walk.problem) else None
+    if options.assume_stateless:
+        return Survey(TrackerConfig(Tracking.ASSUME_UNCHANGED), None, key)
+    if problem := walk.problem:
+        why, remedy = why_state_forbids(cannot_tell(problem), ())
+        return Survey(TrackerConfig(Tracking.NEVER_TELL), (why + "; no checkpoint is kept" * wants_key, remedy))
+    if stock.takes_rank(job):
+        why = "the function takes its rank, and a process may keep what it chose by it, such as a device"
+        remedy = "pass --assume-stateless if no result depends on which process runs a row"
+        return Survey(TrackerConfig(Tracking.COMPARE, StateRules(ignore, budget), one_shard=True), (why, remedy), key)
+    hashed = sum(length for _, length in walk.hasher.buffers) / _HASHED_BYTES_PER_SECOND
+    seconds = hashed + (DEFAULT_BUDGET - walk.hasher.budget) / _WALKED_BYTES_PER_SECOND
+    return Survey(TrackerConfig(Tracking.COMPARE, StateRules(ignore, budget, walk.hasher.buffers), seconds), None, key)
+
+
+def _key(operation: Operation, job: stock.Job, walk: Walk) -> Key:
+    """In the order in which a change explains those after it."""
+    command = [] if operation.probe.settings.notebook else [os.path.basename(each) for each in sys.argv[:1]]
+    parts = {"the command line": identity.digest([*command, *sys.argv[1:]] if command else [])}
+    parts |= identity.of_walk(walk) | identity.of_sources()
+    parts["the input"] = identity.digest(operation.dataset._fingerprint)
+    parts["an argument of the call"] = identity.digest(stock.arguments_of(job))
+    options = operation.options
+    parts["what state is ignored"] = identity.digest((options.assume_stateless, options.ignore_state))
+    site = operation.callers[-1] if operation.callers else None
+    call = (operation.dataset._fingerprint, operation.kind, operation.function, site and os.path.basename(site.file))
+    return Key(stock.job_name(job), ascii(call), parts, _last_edit(job, walk))
+
+
+def _last_edit(job: stock.Job, walk: Walk) -> float:
+    """Of the user's files that the function reaches. The script's own code is in the cache file's name."""
+    covered = "__main__" if stock.is_named_by_its_fingerprint(job) else None
+    modules = [each for name, each in walk.modules.items() if name != covered and walk.owner(each) is Owner.USER]
+    files = [each["__file__"] for each in modules if os.path.isfile(each.get("__file__") or "")]
+    return max(map(os.path.getmtime, files), default=0.0)

@@ -1,0 +1,1 @@
+"""Runs one task in the process that has the user's function."""

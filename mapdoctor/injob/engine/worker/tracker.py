@@ -1,0 +1,78 @@
+"""Follows, in one process, the function's state and what it reads from outside."""
+
+import enum
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mapdoctor.injob.usercode import tripwires
+from mapdoctor.injob.usercode.inputs import InputWatch
+from mapdoctor.injob.usercode.state import StateRules, StateWatch
+from mapdoctor.wire.state import INITIAL, Answer, State
+
+_WORK_PER_LOOK = 40  # times what a look takes
+_CHEAP_SECONDS = 0.1  # a look that always pays
+
+
+class Tracking(enum.Enum):
+    COMPARE = enum.auto()
+    ASSUME_UNCHANGED = enum.auto()  # on the user's word
+    NEVER_TELL = enum.auto()  # the parent knows already that no piece can follow another
+
+
+@dataclass(frozen=True)
+class TrackerConfig:
+    tracking: Tracking = Tracking.COMPARE
+    rules: StateRules = field(default_factory=StateRules)
+    look_seconds: float = 0.0  # the parent's estimate
+    one_shard: bool = False  # a worker's state at the end of its shard is not to be trusted
+
+
+class Tracker:
+    """Made before the first call. `state` is the one at the last look."""
+
+    def __init__(self, roots: Mapping[str, Any], config: TrackerConfig, in_worker: bool) -> None:
+        self.state = INITIAL
+        self._config, self._in_worker = config, in_worker
+        self._watch = StateWatch(roots, config.rules, in_worker) if config.tracking is Tracking.COMPARE else None
+        self._inputs = InputWatch()
+        self._started = time.monotonic()
+        self._looked: float | None = None
+
+    @property
+    def look_seconds(self) -> float:
+        return max(self._config.look_seconds, self._watch.seconds) if self._watch else 0.0
+
+    def can_afford_a_look(self) -> bool:
+        if self._looked is None and self._config.look_seconds < _CHEAP_SECONDS:
+            return True
+        return time.monotonic() - (self._looked or self._started) >= _WORK_PER_LOOK * self.look_seconds
+
+    def look(self) -> State:
+        if tripwires.tripped:
+            raise tripwires.Tripped
+        if self._config.tracking is Tracking.ASSUME_UNCHANGED:
+            return INITIAL
+        if self._watch is None or self.state.answer is Answer.CANNOT_TELL:
+            self.state = State.unknown(self.state.problem, next(iter(self.state.changes), ""))
+        elif file := self._inputs.changed_file():
+            self.state = State.unknown(f"it reads the file {file}, which changes during the map")
+        else:
+            self.state = self._watch.look()
+        self._looked = time.monotonic()
+        return self.state
+
+    def look_unless_costly(self) -> State:
+        """At a shard's end, where the state only decides whether this worker can be used again."""
+        is_costly = self._config.look_seconds >= _CHEAP_SECONDS or self._config.one_shard
+        if is_costly and self._in_worker:
+            self.state = State.unknown()
+        return self.look()
+
+    def inputs_for_a_new_piece(self) -> Callable[[], bytes]:
+        self._inputs.repeat_earliest()
+        return self._inputs.take
+
+    def close(self) -> None:
+        self._inputs.close()

@@ -1,0 +1,117 @@
+"""Hashes plain data at the speed of C, within a budget. Equal values give equal digests in every process."""
+
+import itertools
+import marshal
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+
+from mapdoctor.injob.usercode.contents import ATOMS, Items, Memory
+
+# Looking at a Python object writes to its reference count, so a forked worker gets its own copy of that page.
+# Costs are therefore in bytes of memory touched. The cost of an object also stands for the time that it takes.
+ITEM_COST = 48
+OBJECT_COST = 256
+_CHUNK = 4096
+_LONG = 1 << 22  # characters or items: more than this is not copied at once
+_FLAT = ATOMS | {tuple, list}
+_PLAIN_FORMAT = 2  # of `marshal`: later ones record which objects are shared
+
+Buffers = dict[tuple[int, int], bytes]  # digests by address and length
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Hasher:
+    def __init__(self, budget: int, buffers: Buffers) -> None:
+        self.budget = budget
+        self.buffer_budget: float = float("inf")
+        self.buffers = buffers
+        self._hash = xxhash.xxh3_128()
+
+    def take(self) -> str:
+        """The digest of all that was added since the last one."""
+        digest = self._hash.hexdigest()
+        self._hash.reset()
+        return digest
+
+    def spend(self, cost: int) -> None:
+        self._afford(cost)
+        self.budget -= cost
+
+    def _afford(self, cost: int) -> None:
+        if cost > self.budget:
+            raise TooLarge
+
+    def add_atom(self, value: Any) -> None:
+        self.spend(ITEM_COST)
+        if operator.length_hint(value) <= _LONG:
+            self._hash.update(marshal.dumps(value, _PLAIN_FORMAT))
+        else:
+            self._spend_on_buffer(len(value))
+            for start in range(0, len(value), _LONG):
+                self._hash.update(marshal.dumps(value[start : start + _LONG], _PLAIN_FORMAT))
+
+    def add_memory(self, memory: Memory) -> None:
+        place = (memory.address, memoryview(memory.buffer).nbytes)
+        if not memory.address or place not in self.buffers:
+            self._spend_on_buffer(place[1])
+            self.buffers[place] = xxhash.xxh3_128_digest(memory.buffer)
+        self._hash.update(self.buffers[place])
+
+    def _spend_on_buffer(self, length: int) -> None:
+        if length > self.buffer_budget:
+            raise TooLarge
+        self.buffer_budget -= length
+
+    def add_items(self, items: Items) -> Iterator[Any]:
+        """Adds the items that are plain data, and yields the others for the caller to add."""
+        self._afford(items.length * ITEM_COST)
+        self.add_atom(items.length)
+        values, total, others = iter(items.values), 0, []
+        while chunk := list(itertools.islice(values, _CHUNK)):
+            if items.ordered and self._pay_if_flat(chunk):
+                self._hash.update(marshal.dumps(chunk, _PLAIN_FORMAT))
+            elif items.ordered:
+                yield from chunk
+            else:
+                is_flat = self._pay_if_flat(chunk)
+                plain = chunk if is_flat else [each for each in chunk if self._pay_if_flat([each])]
+                others += [] if is_flat else [each for each in chunk if not _flat_cost([each])]
+                total += sum(map(xxhash.xxh3_64_intdigest, map(str.encode, map(ascii, plain))))
+        if not items.ordered:
+            self.add_atom(total)  # a sum does not depend on the order
+            yield from sorted(others, key=_stable_name)
+
+    def _pay_if_flat(self, chunk: list[Any]) -> bool:
+        cost = _flat_cost(chunk)
+        self.spend(cost)
+        return bool(cost)
+
+
+def _flat_cost(chunk: list[Any]) -> int:
+    """The cost of these values if they are atoms, or short sequences of atoms. Otherwise 0."""
+    kinds, cost = set(map(type, chunk)), len(chunk) * ITEM_COST
+    if not kinds <= _FLAT or (length := sum(map(operator.length_hint, chunk))) > _LONG:
+        return 0
+    if kinds <= ATOMS:
+        return cost + length
+    inner = list(itertools.chain.from_iterable(each for each in chunk if type(each) not in ATOMS))
+    if not set(map(type, inner)) <= ATOMS or (inner_length := sum(map(operator.length_hint, inner))) > _LONG:
+        return 0
+    return cost + length + len(inner) * ITEM_COST + inner_length
+
+
+def _stable_name(value: Any) -> str:
+    """For ordering a set. Items that have no such name stay in the set's own order, so they may compare unequal."""
+    if isinstance(value, tuple | frozenset):
+        return str(sorted(map(_stable_name, value)))
+    if type(value) in ATOMS:
+        return ascii(value)
+    attributes = getattr(value, "__dict__", {})
+    plain = [(name, each) for name, each in attributes.items() if type(each) in ATOMS]
+    return ascii((getattr(value, "__qualname__", ""), plain))

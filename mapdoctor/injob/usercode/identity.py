@@ -1,0 +1,67 @@
+"""Digests of what the function is made of, to compare with another process or another run."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+from mapdoctor.injob.usercode import known, settings
+from mapdoctor.injob.usercode.ownership import Owner, globals_of
+from mapdoctor.injob.usercode.walk import Walk
+
+Identity = dict[str, str]  # digests, by what to call each thing in a sentence
+_DIGITS = 16
+
+
+def digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(value).encode())
+
+
+def of_walk(walk: Walk) -> Identity:
+    """The code and the values that a portable walk reached, and the settings and libraries that they run with."""
+    found = {_label(name): each.digest[:_DIGITS] for name, each in walk.variables.items()}
+    for name, each in Walk(settings.read(only_for_results=True), portable=True).variables.items():
+        found[f"the setting `{name}`"] = each.digest[:_DIGITS]
+    packages = {known.package_of(each) for each in walk.modules.values() if walk.owner(each) is Owner.INSTALLED}
+    for package in sorted({"datasets", "pyarrow", *packages} & sys.modules.keys()):
+        found[f"the version of {package}"] = digest(str(globals_of(sys.modules[package]).get("__version__")))
+    return found | {"the version of Python": digest(sys.version_info[:2])}
+
+
+def _label(name: str) -> str:
+    return name if " " in name else f"`{name}`"
+
+
+def of_copy(roots: Mapping[str, Any]) -> Identity:
+    return of_walk(Walk(roots, portable=True))
+
+
+def of_sources() -> Identity:
+    """The user's source files, whose top level may set what no walk can see, such as a native library's mode."""
+    found = {}
+    for name, module in known.own_modules().items():
+        file = globals_of(module).get("__file__")
+        with contextlib.suppress(OSError, TypeError), open(file, "rb") as source:  # type: ignore[arg-type]
+            label = f"the script {os.path.basename(str(file))}" if name == "__main__" else f"the module `{name}`"
+            found[label] = xxhash.xxh3_64_hexdigest(source.read())
+    return found
+
+
+def of_fields(example: Any) -> Identity:
+    fields = {str(key): each for key, each in example.items()} if isinstance(example, Mapping) else {"": example}
+    return {name: each.digest for name, each in Walk(fields, portable=True).variables.items() if name in fields}
+
+
+def differences(before: Identity, now: Identity) -> list[str]:
+    """What both have comes first. A setting that only one has is of a library that the other has not imported."""
+    changed = [name for name in now if name in before and now[name] != before[name]]
+    only_one = [name for name in (*now, *before) if (name in now) != (name in before)]
+    names = changed + [name for name in only_one if not name.startswith("the setting ")]
+    return list(dict.fromkeys(_without_number(name) for name in names))
+
+
+def _without_number(name: str) -> str:
+    return name.partition("#")[0] + "`" if "#" in name and name.endswith("`") else name.partition("#")[0]

@@ -1,0 +1,156 @@
+"""The files and environment variables that the function reads as it runs, which no walk can see."""
+
+import json
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import xxhash
+
+from mapdoctor.injob.usercode import known
+from mapdoctor.injob.usercode.ownership import Owner, globals_of, owner_of_file
+
+FILE, VARIABLE = "file", "variable"
+_MISSING = "missing"
+_SMALL_FILE = 1 << 20  # such a file counts by its content, so that writing it again unchanged does no harm
+_MAX_EARLIEST = 1000  # inputs that count for every later piece too: settings and models are read first
+_MAX_REMEMBERED = 100_000
+_NOT_DATA = ("/proc/", "/sys/", "/dev/")
+_OF_THE_MACHINE = ("/etc/", "/usr/", "/run/", "/lib/")
+
+_active: "InputWatch | None" = None
+_is_hooked = False
+_inside = threading.local()
+
+
+class _WatchedEnviron(os._Environ):
+    def __getitem__(self, name: str) -> str:
+        if _active and _is_users(_caller(sys._getframe(1))):
+            _active.add(VARIABLE, name)
+        return super().__getitem__(name)
+
+
+class InputWatch:
+    def __init__(self) -> None:
+        global _active, _is_hooked
+        self._seen: set[tuple[str, str]] = set()
+        self._earliest: list[tuple[str, str, str]] = []
+        self._pending: list[tuple[str, str, str]] = []
+        self._own_files: dict[str, str] = {}  # that the user's code opened itself, each as it was then
+        self._modules = set(sys.modules)
+        self._outer, _active = _active, self
+        if type(os.environ) is os._Environ:
+            os.environ.__class__ = _WatchedEnviron
+        if not _is_hooked:  # an audit hook cannot be removed
+            _is_hooked = True
+            sys.addaudithook(_audit)
+
+    def close(self) -> None:
+        global _active
+        _active = self._outer
+        if _active is None and type(os.environ) is _WatchedEnviron:
+            os.environ.__class__ = os._Environ  # type: ignore[assignment]
+
+    def add(self, kind: str, name: str, is_own: bool = False) -> None:
+        if (kind, name) in self._seen:
+            return
+        if len(self._seen) > _MAX_REMEMBERED:
+            self._seen = {(kind, name) for kind, name, _ in self._earliest}
+        self._seen.add((kind, name))
+        is_early = len(self._earliest) < _MAX_EARLIEST
+        entry = (kind, name, _signature(kind, name, by_content=is_early))
+        self._pending.append(entry)
+        if is_early:
+            self._earliest.append(entry)
+            self._own_files |= {name: _stamp(name)} if is_own else {}
+
+    def repeat_earliest(self) -> None:
+        self._pending = list(dict.fromkeys([*self._earliest, *self._pending]))
+
+    def take(self) -> bytes:
+        """What was read since the last time, as lines of JSON. A temporary file that is gone again is left out."""
+        for name, module in known.own_modules().items():
+            if name not in self._modules and (file := globals_of(module).get("__file__")):
+                self.add(FILE, file)
+        entries, self._pending = self._pending, []
+        lasting = (each for each in entries if each[0] == VARIABLE or each[2] == _MISSING or os.path.exists(each[1]))
+        return "".join(json.dumps(each) + "\n" for each in lasting).encode()
+
+    def changed_file(self) -> str | None:
+        """A file that changes while the function reads it may be where the function keeps its state."""
+        return next((path for path, stamp in self._own_files.items() if _stamp(path) not in (stamp, _MISSING)), None)
+
+
+def first_change(lines: Iterable[bytes]) -> str | None:
+    """Which of the inputs that `take` has listed is no longer the same."""
+    for line in dict.fromkeys(lines):
+        kind, name, signature = json.loads(line)
+        if _signature(kind, name, by_content=signature.startswith("=")) != signature:
+            return f"the file {name}" if kind == FILE else f"the environment variable {name}"
+    return None
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in ("open", "sqlite3.connect") or _active is None or getattr(_inside, "hook", False):
+        return
+    path = arguments[0]
+    is_read = event != "open" or not arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
+    if not is_read or not isinstance(path, str | bytes | os.PathLike) or path == ":memory:":
+        return
+    _inside.hook = True
+    try:
+        caller = _caller(sys._getframe(1))
+        path = os.path.abspath(os.fsdecode(path).removeprefix("file:").partition("?mode=")[0])
+        is_ours = caller is None or owner_of_file(caller.f_code.co_filename) is Owner.MAPDOCTOR
+        if not is_ours and not path.startswith(_NOT_DATA):
+            is_own = _is_users(caller)
+            if is_own or (owner_of_file(path) is Owner.USER and not path.startswith(_OF_THE_MACHINE)):
+                _active.add(FILE, path, is_own)
+    except (OSError, ValueError):  # the function's own call will say what is wrong with the path
+        return
+    finally:
+        _inside.hook = False
+
+
+def _caller(frame: FrameType | None) -> FrameType | None:
+    """The nearest frame outside the standard library. None for an import, whose files `take` lists by itself."""
+    while frame and owner_of_file(frame.f_code.co_filename) is Owner.PYTHON:
+        if "importlib._bootstrap" in frame.f_code.co_filename:
+            return None
+        frame = frame.f_back
+    return frame
+
+
+def _is_users(frame: FrameType | None) -> bool:
+    """Whether it is code that the walk follows, and is not being imported."""
+    if frame is None:
+        return False
+    owner = known.owner(frame.f_globals)
+    is_followed = owner is Owner.INSTALLED and known.package_of(frame.f_globals) not in known.TRUSTED_PACKAGES
+    return owner is Owner.USER or (is_followed and frame.f_code.co_name != "<module>")
+
+
+def _stamp(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return _MISSING
+    return f"{status.st_size} {status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else "other"
+
+
+def _signature(kind: str, name: str, by_content: bool) -> str:
+    if kind == VARIABLE:
+        value = os._Environ.__getitem__(os.environ, name) if os.fsencode(name) in os.environb else None
+        return _MISSING if value is None else xxhash.xxh3_128_hexdigest(os.fsencode(value))
+    stamp = _stamp(name)
+    if by_content and stamp[0].isdigit() and int(stamp.split()[0]) <= _SMALL_FILE:
+        try:
+            with open(name, "rb") as file:
+                return "=" + xxhash.xxh3_128_hexdigest(file.read())
+        except OSError:
+            return stamp
+    return stamp

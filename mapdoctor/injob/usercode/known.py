@@ -1,0 +1,78 @@
+"""What is known to be safe to look at less closely. Everything that is not named here is examined in full.
+
+Each entry has a test in `test_known.py`, which calls the real library and checks that nothing counts as state.
+"""
+
+import functools
+import importlib.metadata
+import json
+import os
+import urllib.parse
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from mapdoctor.injob.usercode.ownership import Owner, globals_of, owner_of, user_modules
+
+# The code of these packages is not followed, because their own globals hold no data from earlier calls.
+# Their objects are examined, and so are the globals that the user's code names.
+TRUSTED_PACKAGES = frozenset(
+    {"datasets", "dill", "filelock", "fsspec", "huggingface_hub", "multiprocess", "psutil", "rich", "tqdm"}
+    | {"numpy", "pandas", "PIL", "polars", "pyarrow", "scipy", "sklearn", "tokenizers", "torch", "transformers"}
+    | {"aiohttp", "httpx", "httpx2", "jinja2", "pydantic", "regex", "requests", "urllib3"}
+)
+
+# These packages pickle all of an object's data, and leave out only its caches.
+COMPLETE_PICKLES = frozenset({"pandas", "pathlib", "polars", "scipy"})
+
+# Modules of the standard library whose globals are only caches, or describe the running process.
+HARMLESS_MODULES = frozenset(
+    {"asyncio", "concurrent", "fnmatch", "importlib", "inspect", "linecache", "logging", "multiprocessing", "os"}
+    | {"platform", "posixpath", "random", "re", "subprocess", "sys", "tempfile", "threading", "typing", "urllib"}
+    | {"uuid", "warnings"}
+)
+
+# Objects that change as they are used, in ways that reach no result. Attributes that the user's code names count.
+HARMLESS_CLASSES = frozenset(
+    {"logging.Logger", "logging.Handler", "rich.console.Console", "tqdm.std.tqdm"}
+    | {"asyncio.events.AbstractEventLoop", "asyncio.locks.Lock", "asyncio.locks.Semaphore"}
+    | {"concurrent.futures.thread.ThreadPoolExecutor", "multiprocessing.pool.ThreadPool", "threading.Thread"}
+    | {"filelock._api.BaseFileLock", "multiprocess.managers.AcquirerProxy", "multiprocess.synchronize.SemLock"}
+    | {"multiprocessing.managers.AcquirerProxy", "multiprocessing.synchronize.SemLock", "ssl.SSLContext"}
+    | {"aiohttp.client.ClientSession", "httpx.Client", "httpx.AsyncClient", "httpx2.Client", "httpx2.AsyncClient"}
+    | {"requests.sessions.Session", "urllib.request.OpenerDirector", "urllib3.poolmanager.PoolManager"}
+    | {"sentencepiece.SentencePieceProcessor", "tiktoken.core.Encoding"}
+)
+
+
+def lineage(kind: type) -> frozenset[str]:
+    """The full names of a class and its bases, to know a library's object without importing the library."""
+    return frozenset(f"{each.__module__}.{each.__qualname__}" for each in kind.__mro__)
+
+
+def package_of(namespace: Mapping[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
+def owner(namespace: Mapping[str, Any]) -> Owner:
+    """As `owner_of`, except that an editable install of a trusted package is still that package."""
+    found, package = owner_of(namespace), package_of(namespace)
+    if found is Owner.USER and package in TRUSTED_PACKAGES:
+        checkout = _checkout_of(package)
+        if checkout and os.path.realpath(str(namespace.get("__file__"))).startswith(checkout):
+            return Owner.INSTALLED
+    return found
+
+
+@functools.cache
+def _checkout_of(package: str) -> str | None:
+    for distribution in importlib.metadata.distributions(name=package):
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        if origin.get("dir_info", {}).get("editable"):
+            return os.path.join(os.path.realpath(urllib.parse.unquote(origin["url"].removeprefix("file://"))), "")
+    return None
+
+
+def own_modules() -> dict[str, ModuleType]:
+    """The user's modules that are loaded, by name."""
+    return {name: each for name, each in sorted(user_modules().items()) if owner(globals_of(each)) is Owner.USER}

@@ -1,0 +1,77 @@
+"""Whether calling the function has changed anything that a later call could see."""
+
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mapdoctor.injob.usercode import settings, tripwires
+from mapdoctor.injob.usercode.hashing import Buffers
+from mapdoctor.injob.usercode.ownership import Owner
+from mapdoctor.injob.usercode.walk import DEFAULT_BUDGET, Variable, Walk
+from mapdoctor.wire.state import State
+
+
+@dataclass(frozen=True)
+class StateRules:
+    """How closely to look. The parent works it out once, for all of its workers."""
+
+    ignore: tuple[str, ...] = ()
+    budget: int = DEFAULT_BUDGET
+    buffers: Buffers | None = None  # digests of large arrays that the parent took just before it forked
+
+
+def cannot_tell(variable: Variable) -> State:
+    return State.unknown(variable.sentence, variable.name.partition("#")[0])
+
+
+class StateWatch:
+    """Made before the first call. `in_worker` says that this process is a copy which may be changed at will."""
+
+    def __init__(self, roots: Mapping[str, Any], rules: StateRules, in_worker: bool) -> None:
+        self.seconds = 0.0  # that the last look took
+        self._roots, self._rules = roots, rules
+        self._modules = set(sys.modules)
+        self._settings = set(settings.read(only_for_results=True))
+        if in_worker:
+            settings.mark_random_as_unseeded()
+        walk = self._walk(rules.buffers)
+        self._before = {name: each.digest for name, each in walk.variables.items()}
+        self._problem = walk.problem
+        self._set_aside: set[str] = set()
+        for each in _unreadable(walk):
+            if not in_worker:
+                self._problem = self._problem or each
+            elif each.module is not None and not self._problem:
+                tripwires.install(each.module, each.key, each.name)
+                self._set_aside.add(each.name)
+
+    def _walk(self, buffers: Buffers | None = None) -> Walk:
+        started, rules = time.monotonic(), self._rules
+        modes = {name: value for name, value in settings.read(only_for_results=True).items() if name in self._settings}
+        roots = {**self._roots, **settings.shared_state(), **modes}
+        walk = Walk(roots, ignore=rules.ignore, budget=rules.budget, buffers=buffers)
+        walk.add_other_globals(sys.modules.keys() - self._modules)
+        self.seconds = time.monotonic() - started
+        return walk
+
+    def look(self) -> State:
+        if self._problem:
+            return cannot_tell(self._problem)
+        walk = self._walk()
+        unreadable = (each for each in _unreadable(walk) if each.name not in self._set_aside)
+        # Of a library that was imported meanwhile, only what the code names counts.
+        unreadable = (x for x in unreadable if x.name in self._before or walk.owner(x.module or {}) is Owner.USER)
+        if problem := walk.problem or next(unreadable, None):
+            return cannot_tell(problem)
+        now = {name: each.digest for name, each in walk.variables.items() if not walk.is_ignored(name)}
+        before = {name: digest for name, digest in self._before.items() if not walk.is_ignored(name)}
+        changes = {name: now.get(name, "gone") for name in (*now, *before) if now.get(name) != before.get(name)}
+        return State.of({name: digest for name, digest in changes.items() if name not in self._set_aside})
+
+
+def _unreadable(walk: Walk) -> list[Variable]:
+    """The globals of examined modules that have no digest, and that the code does not name."""
+    others = (each for each in walk.variables.values() if each.problem and not each.is_named)
+    return [each for each in others if each.module is not None and walk.is_followed(each.module)]
