@@ -32,6 +32,11 @@ class Run:
         self._events += self.mailbox.new_events()
         return [each for each in self._events if isinstance(each, events.Rebalanced) and each.action == action]
 
+    def kept(self, action):
+        """Those whose rows were not thrown away."""
+        discarded = {each.start: each.t for each in self.did("discarded") if each.stop}
+        return [each for each in self.did(action) if discarded.get(each.start, -1) < each.t]
+
 
 @contextlib.contextmanager
 def probed():

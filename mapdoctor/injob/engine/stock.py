@@ -277,5 +277,7 @@ def first_examples(generate: Any, job: Job, count: int) -> list[Any]:
 def builders_objects(generate: Any, jobs: list[Job]) -> dict[str, Any]:
     owner = generate.__self__
     function = getattr(owner.config, "generator", None) or type(owner)
-    own = {name: each for name, each in vars(owner).items() if type(owner).__module__.partition(".")[0] != "datasets"}
+    if function is type(owner) and function.__module__.startswith("datasets."):
+        return {FUNCTION: function}  # a packaged builder, which has none of the user's code
+    own = {} if type(owner).__module__.startswith("datasets.") else vars(owner)
     return {FUNCTION: function, "the builder": own, "gen_kwargs": [job["gen_kwargs"] for job in jobs]}

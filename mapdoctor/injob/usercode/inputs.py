@@ -27,11 +27,14 @@ _is_hooked = False
 _inside = threading.local()
 
 
-class _WatchedEnviron(os._Environ):
-    def __getitem__(self, name: str) -> str:
-        if _active and _is_users(_caller(sys._getframe(1))):
-            _active.add(VARIABLE, name)
-        return super().__getitem__(name)
+_get_variable = os._Environ.__getitem__
+
+
+def _watched_get_variable(environ: Any, name: Any) -> Any:
+    """On the class, because `datasets` replaces `os.environ` with a copy after each map."""
+    if _active and isinstance(name, str | bytes) and _is_users(_caller(sys._getframe(1))):
+        _active.add(VARIABLE, os.fsdecode(name))
+    return _get_variable(environ, name)
 
 
 class InputWatch:
@@ -43,8 +46,7 @@ class InputWatch:
         self._own_files: dict[str, str] = {}  # that the user's code opened itself, each as it was then
         self._modules = set(sys.modules)
         self._outer, _active = _active, self
-        if type(os.environ) is os._Environ:
-            os.environ.__class__ = _WatchedEnviron
+        os._Environ.__getitem__ = _watched_get_variable  # type: ignore[method-assign,assignment]
         if not _is_hooked:  # an audit hook cannot be removed
             _is_hooked = True
             sys.addaudithook(_audit)
@@ -52,8 +54,8 @@ class InputWatch:
     def close(self) -> None:
         global _active
         _active = self._outer
-        if _active is None and type(os.environ) is _WatchedEnviron:
-            os.environ.__class__ = os._Environ  # type: ignore[assignment]
+        if _active is None:
+            os._Environ.__getitem__ = _get_variable  # type: ignore[method-assign]
 
     def add(self, kind: str, name: str, is_own: bool = False) -> None:
         if (kind, name) in self._seen:
@@ -144,7 +146,7 @@ def _stamp(path: str) -> str:
 
 def _signature(kind: str, name: str, by_content: bool) -> str:
     if kind == VARIABLE:
-        value = os._Environ.__getitem__(os.environ, name) if os.fsencode(name) in os.environb else None
+        value = os.environ.get(name)
         return _MISSING if value is None else xxhash.xxh3_128_hexdigest(os.fsencode(value))
     stamp = _stamp(name)
     if by_content and stamp[0].isdigit() and int(stamp.split()[0]) <= _SMALL_FILE:

@@ -138,7 +138,9 @@ def test_a_passing_fault_ends_in_stocks_result(method, fault, place, tmp_path):
     dataset, arm = on_disk(numbers(), tmp_path / "data"), lambda: (tmp_path / "armed").write_text("2")
     transform = faulty_map(fault, place, tmp_path)
     run = assert_equals_stock(transform, dataset, tmp_path / "data", CUTS, arm, start_method=method)
-    assert len(run.did("replaced")) == 2 and not isinstance(run.expected, type)
+    left_the_server = (method, place) == ("forkserver", "loading")  # its check was the first to die
+    assert len(run.did("passed-over")) == left_the_server
+    assert len(run.did("replaced")) == 2 - left_the_server and not isinstance(run.expected, type)
 
 
 @pytest.mark.parametrize(("method", "fault", "place"), CASES)
@@ -183,7 +185,7 @@ def test_a_job_that_chose_spawn_is_not_forked(tmp_path):
 def test_an_exception_arrives_at_once_with_its_type_traceback_and_row(method, call, options, where):
     def function(row):
         rows = row["n"] if options else [row["n"]]
-        if 0 in rows:
+        if 7 in rows:
             hang()
         return refuse() if 27 in rows else row
 
@@ -284,7 +286,7 @@ def test_a_hung_worker_is_replaced_with_its_children_and_the_others_lose_nothing
         if row["n"] == 39 and first_time(tmp_path, "hang"):
             child = subprocess.Popen(["sleep", "600"])
             (tmp_path / "child").write_text(str(child.pid))
-            order_replacement(fork_at_fault=False)
+            order_replacement()
             hang()
         return {"out": 1}
 

@@ -41,7 +41,7 @@ def test_a_row_timeout_is_an_error_finding(jobs):
     ]
 
 
-def test_a_thread_that_no_worker_can_have_is_an_error_and_blames_no_row(jobs):
+def test_a_thread_that_no_worker_can_have_is_cured_and_blames_no_row(jobs):
     source = """
         import datasets, queue, threading
         ASKED, ANSWERS = queue.Queue(), queue.Queue()
@@ -53,11 +53,27 @@ def test_a_thread_that_no_worker_can_have_is_an_error_and_blames_no_row(jobs):
             return {"n": ANSWERS.get()}
         threading.Thread(target=serve, daemon=True).start()
         ask({"n": 0})
-        datasets.Dataset.from_dict({"n": range(9)}).map(ask, num_proc=2)
+        print(list(datasets.Dataset.from_dict({"n": range(4)}).map(ask, num_proc=2)["n"]))
     """
     job = jobs.run("--rebalance", jobs.script(source)).wait()
-    assert job.status == 1 and "HangError" in job.stderr and "bad row" not in job.stderr
+    assert (job.status, job.stdout) == (0, "[0, 1, 2, 3]\n") and "in the main process" in job.stderr
     assert [(each["kind"], each["rows"]) for each in job.findings] == [("fork-lost-threads", [])]
+
+
+def test_what_the_engine_throws_away_is_no_finding(jobs):
+    source = """
+        import datasets, time
+        section = {}
+        def title(row, index):
+            time.sleep(0.002)
+            section.update({"title": "results"} if index == 50 else {})
+            return None if index == 399 else {"text": section["title"] if 50 < index < 200 else ""}
+        texts = ["x" * 100_000 if n in (150, 350) else "x" for n in range(400)]
+        print(len(datasets.Dataset.from_dict({"text": texts}).map(title, with_indices=True, num_proc=2)))
+    """
+    plain, job = jobs.python(jobs.script(source)).wait(), jobs.run("--rebalance", "job.py").wait()
+    assert (job.status, job.stdout, job.findings) == (plain.status, plain.stdout, []), job.stderr
+    assert "engine: discarded" in (job.out / "debug.log").read_text()
 
 
 def test_skipping_stops_when_no_row_passes(jobs):

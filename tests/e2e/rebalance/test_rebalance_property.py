@@ -1,13 +1,15 @@
-"""Random functions, options, split points and kills, against stock."""
+"""Random functions, homes, kinds of state, options, split points, kills and changes, against stock."""
 
 import os
 import random
 import signal
 
+import multiprocess
 import pytest
 from datasets import Dataset
-from rebalance_kit import assert_equals_stock, first_time, on_disk, probed
+from rebalance_kit import assert_equals_stock, cut_at, first_time, on_disk, probed, rebalanced
 
+SEEDS = [pytest.param(n, marks=[pytest.mark.core] * (n < 4)) for n in range(int(os.environ.get("SEEDS", 15)))]
 VALUES = [
     [None, 1, 300, 2**40],
     [1, 2.5, None],
@@ -70,9 +72,7 @@ def random_transform(draw, rows, folder):
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.core] * (n < 4)) for n in range(int(os.environ.get("SEEDS", 15)))]
-)
+@pytest.mark.parametrize("seed", SEEDS)
 def test_any_map_equals_stock(seed, method, tmp_path):
     draw = random.Random(f"{seed} {method}")
     rows, folder = draw.randint(5, 60), draw.choice([tmp_path / "data", None])
@@ -82,3 +82,70 @@ def test_any_map_equals_stock(seed, method, tmp_path):
     cuts = draw.sample(range(rows), draw.randint(1, 5))
     transform = random_transform(draw, rows, tmp_path)
     assert_equals_stock(transform, dataset, folder, cuts, (tmp_path / "armed").touch, start_method=method, retries=4)
+
+
+# Each defines `f(n)`, and keeps what it needs in its own way.
+STATE = [
+    "def f(n): return n",
+    "seen = set()\ndef f(n): return n % 7 in seen or bool(seen.add(n % 7))",
+    "class C: n = 0\ndef f(n):\n C.n += n % 3 == 0\n return C.n",
+    "def f(n, last=[None]):\n last[0] = n if n % 11 == 5 else last[0]\n return last[0]",
+    "model = None\ndef f(n):\n global model\n model = model or {'by': 2}\n return n * model['by']",
+    "first = None\ndef f(n):\n global first\n first = n if first is None else first\n return first",
+    "import functools\n@functools.cache\ndef box(): return []\ndef f(n):\n box().append(n)\n return len(box())",
+    "ids = iter(range(999))\ndef f(n): return next(ids)",
+    "ids = (i for i in range(999))\ndef f(n): return next(globals()['i' + 'ds'[:9]])",
+    "import numpy\nrng = numpy.random.default_rng(0)\ndef f(n): return int(rng.integers(99))",
+    "import sqlite3\ndb = sqlite3.connect(':memory:')\ndb.execute('create table t(a)')\n"
+    "def f(n): return db.execute('insert into t values (1)').lastrowid",
+]
+MAPPED = """
+import os
+SETTINGS = {{"deep": {{"suffix": "a"}}}}
+def mapped(row):
+    if row["n"] == {fails} and not os.path.exists({folder!r} + "/go"):
+        raise ConnectionError
+    suffix = ""
+    if row["n"] == {rare}:
+        with open({folder!r} + "/suffix") as file:
+            suffix = SETTINGS["deep"]["suffix"] + file.read() + os.environ["SUFFIX"] + text()
+    return {{"out": str(f(row["n"])) + suffix}}
+def text(): return "a"
+"""
+
+
+def in_a_new_worker(function, shard):
+    with multiprocess.Pool(1) as pool:
+        return pool.apply(lambda: [function(row)["out"] for row in shard])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_state_in_any_home_equals_stock_after_any_change(seed, tmp_path, load, monkeypatch):
+    draw = random.Random(seed)
+    rows, source = 2 * draw.randint(10, 25), STATE[seed % len(STATE)]
+    home = draw.choice(["the same module", "another module", "an installed package", "all installed"])
+    if home in ("another module", "an installed package"):
+        source = f"from {load(source, installed=home != 'another module').__name__} import f"
+    mapped = MAPPED.format(fails=rows - 2, rare=draw.randrange(rows), folder=str(tmp_path))
+    module = load(source + mapped, installed=home == "all installed")
+    dataset = on_disk(Dataset.from_dict({"n": range(rows)}), tmp_path / "data")
+    (tmp_path / "suffix").write_text("a")
+    monkeypatch.setenv("SUFFIX", "a")
+
+    def transform():
+        with cut_at(*draw.sample(range(rows), 3)), rebalanced():
+            return dataset.map(module.mapped, num_proc=2, writer_batch_size=3)
+
+    with pytest.raises(ConnectionError):
+        transform()
+    (tmp_path / "go").touch()
+    changes = [
+        lambda: None,
+        lambda: module.SETTINGS["deep"].update(suffix="b"),
+        lambda: (tmp_path / "suffix").write_text("b"),
+        lambda: monkeypatch.setenv("SUFFIX", "b"),
+        lambda: exec("def text(): return 'b'", vars(module)),
+    ]
+    draw.choice(changes)()
+    expected = [each for half in range(2) for each in in_a_new_worker(module.mapped, dataset.shard(2, half, True))]
+    assert list(transform()["out"]) == expected

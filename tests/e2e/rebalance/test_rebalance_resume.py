@@ -1,25 +1,22 @@
 """Checkpoints: used after an interruption, as far as they are good, and never for other code."""
 
+import functools
 import json
 import os
 import random
-import re
 import shutil
 import signal
-from decimal import Decimal
+import sys
+import uuid
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
-import pyarrow as pa
+import datasets
 import pytest
 from datasets import Dataset
-from mapdoctor.injob.engine.encoding import END_OF_STREAM
 from rebalance_kit import cut_at, first_time, on_disk, outcome, rebalanced, script, stored, summary, wait_until
 
 from mapdoctor import MapdoctorError
-from mapdoctor.injob.engine import journal, resume, spool
-from mapdoctor.wire.options import Options
+from mapdoctor.injob.engine.store import journal, pieces
 
 JOB = """
     import os, time
@@ -60,7 +57,8 @@ def test_the_same_command_goes_on_unless_the_code_has_changed(interruption, edit
         out, err = job.communicate(timeout=60)
     assert out == f"{[n + (20 if edited else 1) for n in range(100)]}\n", err
     again = sorted(map(int, (tmp_path / "calls").read_text().split()))
-    assert again == [n for n in range(100) if edited or n % 50 >= 30]
+    unsaved = [n for n in range(100) if edited or n % 50 >= 30]
+    assert set(unsaved) <= set(again) and len(again) <= len(unsaved) + 4  # some saved rows are checked
     assert all(name.startswith("cache-") for name in set(os.listdir(tmp_path / "data")) - before)
 
 
@@ -70,7 +68,7 @@ SETTINGS = {"by": 1}
 class Interrupted:
     """A map that has failed once, with pieces of every kind in its checkpoint."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, compute=lambda n: n / 2 * SETTINGS["by"]):
         self.dataset, self.data = numbers(folder), folder / "data"
         flag = str(folder / "go")
 
@@ -78,17 +76,21 @@ class Interrupted:
             if row["n"] == 97 and not os.path.exists(flag):
                 wait_until(lambda: len(list(Path(flag).parent.glob("data/mapdoctor*/*.journal"))) >= 5)
                 raise ConnectionError
-            return {"out": row["n"] / 2 * SETTINGS["by"]}
+            return {"out": compute(row["n"])}
 
-        self.transform = lambda data, **more: data.map(function, num_proc=2, writer_batch_size=5, **more)
+        options = {"num_proc": 2, "writer_batch_size": 5, "new_fingerprint": "fixed"}
+        self.transform = lambda data, **more: data.map(function, **options, **more)
         with cut_at(2, 61), rebalanced():
             assert outcome(self.transform, self.dataset) is ConnectionError
         Path(flag).touch()
         [self.folder] = self.data.glob("mapdoctor-checkpoint-*")
 
-    def again(self, **options):
-        with rebalanced() as run:
-            return self.transform(self.dataset, **options), sum(each.stop - each.start for each in run.did("resumed"))
+    def again(self, resume="auto", **options):
+        """The result, and the rows that were resumed."""
+        with rebalanced(resume=resume) as run:
+            result = self.transform(self.dataset, **options)
+        self.refusal = " ".join(each.detail for each in run.did("not-resumed"))
+        return result, sum(each.stop - each.start for each in run.did("resumed"))
 
 
 @pytest.mark.core
@@ -105,34 +107,66 @@ def test_a_damaged_checkpoint_is_used_as_far_as_it_is_good(tmp_path):
             damaged = draw.choice([data[:at], data[:at] + b"\xa5" + data[at + 1 :], data + draw.randbytes(9), None])
             path.unlink() if damaged is None else path.write_bytes(damaged)
         result, rows = job.again()
-        assert (summary(result), stored(job.data), job.folder.exists()) == (expected, files, False)
+        assert (summary(result), stored(job.data), list(job.data.glob("mapdoctor*"))) == (expected, files, [])
         resumed.append(rows)
     assert resumed[0] == max(resumed) and any(0 < rows < resumed[0] for rows in resumed)
 
 
-def test_a_changed_setting_or_a_refused_cache_starts_again(tmp_path, monkeypatch):
-    assert Interrupted(tmp_path / "a").again(load_from_cache_file=False)[1] == 0
-    job = Interrupted(tmp_path / "b")
-    monkeypatch.setitem(SETTINGS, "by", 2)
+@pytest.mark.parametrize("option", [{"load_from_cache_file": False}, {"resume": "off"}, "disable_caching"])
+def test_a_resume_can_be_prevented(option, tmp_path, monkeypatch):
+    job = Interrupted(tmp_path)
+    if option == "disable_caching":
+        monkeypatch.setattr(datasets.fingerprint, "_CACHING_ENABLED", False)
+        option = {"cache_file_name": str(job.data / "cache-fixed.arrow")}
+    assert job.again(**option)[1] == 0
+
+
+def on_a_rare_row(read):
+    return lambda n: read() if n == 33 else "1"
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("change", ["nothing", "SETTINGS", "the file", "YEAR", "the command line", "comes out"])
+def test_what_has_changed_is_named(change, tmp_path, monkeypatch):
+    (file := tmp_path / "year").write_text("1")
+    (link := tmp_path / "link").symlink_to("1")
+    monkeypatch.setenv("YEAR", "1")
+    rare = on_a_rare_row(lambda: max(str(SETTINGS["by"]), file.read_text(), os.environ["YEAR"]))
+    job = Interrupted(tmp_path, lambda n: rare(n) + os.readlink(link))
+    file.write_text("2" if change == "the file" else "1")
+    monkeypatch.setitem(SETTINGS, "by", 2 if change == "SETTINGS" else 1)
+    monkeypatch.setenv("YEAR", "2" if change == "YEAR" else "1")
+    monkeypatch.setenv("SLURM_JOB_ID", "another")
+    monkeypatch.setattr(sys, "argv", [*sys.argv, *["--more"] * (change == "the command line")])
+    link.unlink()
+    link.symlink_to("2" if change == "comes out" else "1")
     result, rows = job.again()
-    assert (list(result["out"]), rows) == (list(range(100)), 0)
+    assert list(result["out"]) == [rare(n) + os.readlink(link) for n in range(100)]
+    assert (rows > 0, job.refusal) == (True, "") if change == "nothing" else (rows == 0 and change in job.refusal)
 
 
-@pytest.mark.parametrize("make", [re.compile, Path, Decimal, lambda text: np.array([int(text)]), "environment"])
-def test_the_key_covers_small_settings(make, monkeypatch):
-    dataset, setting = Dataset.from_dict({"n": [1]}), None
-    job = {
-        "shard": dataset,
-        "function": lambda row: (setting, os.getenv("YEAR")),
-        "fn_kwargs": {},
-        "cache_file_name": "",
-    }
-    keys = []
-    for year in ("2001", "2001", "2002"):
-        monkeypatch.setenv("YEAR", year if make == "environment" else "")
-        setting = None if make == "environment" else make(year)
-        keys.append(resume.key(SimpleNamespace(dataset=dataset, options=Options()), job))
-    assert keys[0] == keys[1] != keys[2]
+MODEL = None
+
+
+def with_a_model(n):
+    global MODEL
+    MODEL = MODEL or {"by": 3}
+    return n * MODEL["by"]
+
+
+@pytest.mark.parametrize("compute", [lambda n: random.random(), lambda n: uuid.uuid4().hex, with_a_model])
+def test_random_output_and_a_first_use_load_resume(compute, tmp_path):
+    job = Interrupted(tmp_path, compute)
+    result, rows = job.again()
+    assert rows > 40 and len(set(result["out"])) == 100, job.refusal
+
+
+def test_another_hosts_checkpoint_is_copied_and_left_alone(tmp_path):
+    job = Interrupted(tmp_path)
+    theirs = job.folder.rename(f"{str(job.folder).partition('@')[0]}@otherhost.1.1.0")
+    before = {path.name: path.read_bytes() for path in theirs.iterdir()}
+    assert job.again()[1] > 40
+    assert {path.name: path.read_bytes() for path in theirs.iterdir()} == before
 
 
 def test_a_newer_checkpoint_is_refused_and_kept(tmp_path):
@@ -144,20 +178,28 @@ def test_a_newer_checkpoint_is_refused_and_kept(tmp_path):
 
 
 @pytest.mark.core
-def test_format_1_is_still_read(tmp_path):
-    sample = Path(__file__).parents[2] / "formats/checkpoint-1"
-    made = spool.checkpoint(str(tmp_path), "job", "key")
-    made.close()
-    shutil.copytree(sample, made.folder)
-    found = spool.checkpoint(str(tmp_path), "job", json.loads((sample / "manifest.json").read_text())["key"])
-    try:
-        pieces = list(found.recover(0, 12, with_dropped=False).values())
-        arrow = [part for part in journal.parts_of(pieces[0]) if part.kind == "arrow"]
-        stream = b"".join(journal.content(found.folder, part.extent) for part in arrow) + END_OF_STREAM
-    finally:
-        found.close()
-    assert [(spans[0].start, spans[-1].stop) for spans in pieces] == [(0, 6), (6, 7), (7, 8), (8, 9), (10, 12)]
-    assert pa.ipc.open_stream(stream).read_all().to_pydict() == {"n": [0, 1, 2, 3], "out": [0, 2, 4, 6]}
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("by", [2, 3])
+def test_a_released_format_resumes_if_its_rows_still_hold(version, by, tmp_path):
+    """The samples hold `out = 2 * n` for rows 0 to 8, 10 and 11 of a shard of twelve."""
+    dataset = on_disk(Dataset.from_dict({"n": range(24)}), tmp_path)
+    sample = Path(__file__).parents[2] / f"formats/checkpoint-{version}"
+    function = functools.partial(lambda row, by: {"out": row["n"] * by}, by=by)
+    options = {"num_proc": 2, "writer_batch_size": 4, "new_fingerprint": "sample"}
+    with rebalanced(), pytest.MonkeyPatch.context() as patch:  # leaves a folder with this map's name and key
+        patch.setattr(pieces.PieceStore, "close", lambda *_: None)
+        dataset.map(function, **options)
+    dataset.cleanup_cache_files()
+    [made] = tmp_path.glob("mapdoctor-checkpoint-*")
+    name, manifest = made.name.partition("@")[0], (made / "manifest.json").read_text()
+    shutil.rmtree(made)
+    folder = tmp_path / (name.rpartition("-")[0] if version == 1 else f"{name}@free.0")
+    shutil.copytree(sample, folder, copy_function=shutil.copy)
+    if version > 1:  # a key holds the versions of Python and the libraries
+        (folder / "manifest.json").write_text(manifest)
+    with rebalanced() as run:
+        assert list(dataset.map(function, **options)["out"]) == [n * by for n in range(24)]
+    assert sum(each.stop - each.start for each in run.did("resumed")) == (11 if by == 2 else 0), run.did("not-resumed")
 
 
 def test_two_jobs_on_one_cache_both_get_stocks_result(tmp_path):
@@ -192,12 +234,15 @@ def test_two_jobs_on_one_cache_both_get_stocks_result(tmp_path):
 
 
 def test_only_abandoned_folders_are_swept(tmp_path):
-    held, left = spool.scratch(str(tmp_path)), tmp_path / "mapdoctor-scratch-left"
-    left.mkdir()
-    (left / "lock").touch()
-    for folder in (held.folder, left):
-        os.utime(folder, (0, 0))
-    spool._swept.clear()
-    spool.scratch(str(tmp_path)).close()
-    assert list(tmp_path.iterdir()) == [Path(held.folder)]
+    held = pieces.scratch(str(tmp_path))
+    if not (pid := os.fork()):
+        pieces.scratch(str(tmp_path))
+        os._exit(0)
+    os.waitpid(pid, 0)
+    (theirs := tmp_path / "mapdoctor-scratch-@otherhost.1.1.0").mkdir()
+    (old := tmp_path / "mapdoctor-checkpoint-0@free.0").mkdir()
+    os.utime(old, (0, 0))
+    pieces._swept.clear()
+    pieces.scratch(str(tmp_path)).close()
+    assert set(tmp_path.iterdir()) == {Path(held.folder), theirs}
     held.close()

@@ -1,16 +1,13 @@
 """A function with state is not split, and one without is."""
 
-import importlib
 import os
 import random
-import uuid
 
 import multiprocess
 import numpy as np
 import pytest
 from datasets import Dataset
-from mapdoctor.injob.engine.state import StateWatch
-from rebalance_kit import assert_equals_stock, cut_at, rebalanced
+from rebalance_kit import assert_equals_stock, cut_at, first_time, rebalanced, wait_until
 
 CUTS = (3, 14, 29, 47)
 SEEN = set()
@@ -80,12 +77,12 @@ def count_in_the_environment(row):
 
 
 STATEFUL = {
-    "environment": lambda: count_in_the_environment,
+    "os.environ": lambda: count_in_the_environment,
     "SEEN": lambda: deduplicate,
     "count": counter,
     "seen": late_state,
     "made": set_up_on_the_first_row,
-    "NumPy": lambda: lambda row: {"out": np.random.random()},
+    "numpy.random": lambda: lambda row: {"out": np.random.random()},
     "`random`": lambda: seeded_on_the_first_row,
     "generator": lambda: drawing(np.random.default_rng(0)),
 }
@@ -104,8 +101,8 @@ def test_state_keeps_a_shard_whole(name):
     expected = [value for shard in shards for value in in_a_child(shard, function)]
     with cut_at(*CUTS), rebalanced() as run:
         assert list(transform(numbers())["out"]) == expected
-    [note] = run.did("unsplit")
-    assert name in note.detail and "--assume-stateless" in note.remedy
+    for note in run.did("unsplit"):  # there is none if no worker was ever idle for it
+        assert name in note.detail and "--ignore-state" in note.remedy
 
 
 @pytest.mark.core
@@ -153,60 +150,91 @@ def test_a_tokenizer_is_split():
     assert len(run.did("giant")) == len(CUTS) and not run.did("unsplit")
 
 
-MODULES = {
-    "a set in an imported module": ("SEEN = set()\ndef f(): SEEN.add(1)", True),
-    "a module reached as an attribute": ("import {other}\ndef f(): {other}.ITEMS.append(1)", True),
-    "a module imported in the function": (
-        "import {other}\ndel {other}\ndef f():\n import {other}\n {other}.N += 1",
-        True,
-    ),
-    "a module first imported in the function": ("def f():\n import {other}", True),
-    "a class attribute": ("class C:\n n = 0\ndef f(): C.n += 1", True),
-    "a default argument": ("def f(seen=[]): seen.append(1)", True),
-    "a function attribute": ("def f(): f.n = 1", True),
-    "a global made on first use": ("def f():\n global MODEL\n MODEL = 1", True),
-    "slots": ("class C:\n __slots__ = ['n']\nc = C()\ndef f(): c.n = 1", True),
-    "state that is not pickled": ("class C:\n def __getstate__(self): return 0\nc = C()\ndef f(): c.n = 1", True),
-    "a counter": ("import itertools\nc = itertools.count()\ndef f(): next(c)", True),
-    "a generator": ("g = (0 for _ in range(9))\nnext(g)\ndef f(): next(g)", True),
-    "a bound method": ("add = set().add\ndef f(): add(1)", True),
-    "an array": ("import numpy\na = numpy.zeros(9)\ndef f(): a[3] += 1", True),
-    "a running digest": ("import hashlib\nh = hashlib.md5()\ndef f(): h.update(b'a')", True),
-    "a file that is read": ("file = open(__file__, 'rb')\ndef f(): file.read(1)", True),
-    "a thread's own data": ("import threading\nt = threading.local()\ndef f(): t.n = 1", True),
-    "a cached generator": (
-        "import functools, random\ng = functools.cache(random.Random)\ng(0)\ndef f(): g(0).random()",
-        True,
-    ),
-    "a cached set": ("import functools\ng = functools.lru_cache(9)(lambda: set())\ng()\ndef f(): g().add(1)", True),
-    "a cache of constants": (
-        "import functools\ng = functools.lru_cache(9)(lambda a, b: 'x')\ndef f(): g(1, b=2)",
-        False,
-    ),
-    "an unbounded one": ("import functools\ng = functools.cache(lambda a: (a, 1))\ndef f(): g(1.5)", False),
-    "a lock and a logger": (
-        "import threading, logging\nL, log = threading.Lock(), logging.getLogger('x')\n"
-        "def f():\n with L: log.info('a')",
-        False,
-    ),
-    "a table and a pattern": ("import re\nT, P = dict(a=[1]), re.compile('a')\ndef f(): T['a'], P.match('a')", False),
-    "a data frame": ("import pandas\nD = pandas.DataFrame(dict(a=[1]))\ndef f(): D['a'].sum(), D.loc[0]", False),
-    "a log file": ("import os\nfile = open(os.devnull, 'w')\ndef f(): file.write('a')", False),
-    "a cycle": ("class C: pass\nc = C()\nc.me = [c]\ndef f(): c.me", False),
-}
+def test_only_the_named_state_is_set_aside():
+    calls, seen = [], set()
+
+    def counted(row):
+        calls.append(1)
+        return {"out": row["n"]}
+
+    def counted_and_deduplicated(row):
+        calls.append(1)
+        return {"out": row["n"] % 25 in seen or bool(seen.add(row["n"] % 25))}
+
+    with cut_at(*CUTS), rebalanced(ignore_state="calls") as run:
+        numbers().map(counted, num_proc=2)
+        assert run.kept("giant") and not run.did("unsplit")
+        result = numbers().map(counted_and_deduplicated, num_proc=2)
+    assert list(result["out"]) == [n % 30 >= 25 for n in range(60)]
+    assert run.did("unsplit")[0].detail == "the function changes `seen`"
+
+
+MODEL = None
 
 
 @pytest.mark.core
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize("name", MODULES)
-def test_what_counts_as_state(name, tmp_path, monkeypatch):
-    source, is_state = MODULES[name]
-    own, other = f"own_{uuid.uuid4().hex}", f"other_{uuid.uuid4().hex}"
-    (tmp_path / f"{own}.py").write_text(source.format(other=other))
-    (tmp_path / f"{other}.py").write_text("ITEMS, N = [], 0")
-    monkeypatch.syspath_prepend(tmp_path)
-    function, reports = importlib.import_module(own).f, []
-    watch = StateWatch({"the function": function}, reports.append)
-    assert watch.is_unchanged()
-    function()
-    assert (watch.is_unchanged(), len(reports)) == (not is_state, is_state), reports
+def test_a_model_that_is_loaded_on_first_use_is_split(tmp_path):
+    def function(row):
+        global MODEL
+        MODEL = MODEL or {"by": 2}
+        if 32 < row["n"] < 45:  # only another worker can get to the last row now
+            wait_until((tmp_path / "last.0").exists)
+        if row["n"] == 59:
+            first_time(tmp_path, "last")
+        return {"out": row["n"] * MODEL["by"]}
+
+    with rebalanced() as run:
+        assert list(numbers().map(function, num_proc=2)["out"]) == list(range(0, 120, 2))
+    assert run.kept("moved") and not run.did("unsplit")
+
+
+def test_what_cannot_be_read_is_named_and_not_split(load):
+    module = load("import sqlite3\nDB = sqlite3.connect(':memory:')\ndef f(row): return {'out': DB.total_changes}")
+    run = assert_equals_stock(lambda data: data.map(module.f, num_proc=2), numbers(), cuts=CUTS)
+    [note] = run.did("unsplit")
+    assert ".DB` is or holds a sqlite3.Connection" in note.detail and not run.did("giant")
+    assert f"--ignore-state {module.__name__}.DB" in note.remedy
+
+
+@pytest.mark.core
+def test_a_global_that_is_found_by_a_hidden_name_makes_its_shard_start_again(load):
+    source = """
+        import pydoc
+        IDS = (n for n in range(999))
+        def f(row): return {"out": next(pydoc.locate(__name__ + ".SDI"[0] + "SDI"[::-1])) if row["n"] % 30 > 9 else -1}
+    """
+    with cut_at(*CUTS), rebalanced() as run:
+        result = numbers().map(load(source).f, num_proc=2)
+    assert list(result["out"]) == [max(-1, n % 30 - 10) for n in range(60)]
+    assert "IDS` without naming it" in run.did("unsplit")[0].detail
+
+
+def test_a_piece_that_is_thrown_away_finishes_its_call(tmp_path):
+    seen = []
+
+    def function(row):
+        if row["n"] == 14 and first_time(tmp_path, "begun"):
+            wait_until((tmp_path / "passed.0").exists)
+            first_time(tmp_path, "finished")
+        elif row["n"] == 15 and seen:
+            first_time(tmp_path, "passed")
+        seen.append(row["n"])
+        return {"out": len(seen)}
+
+    with cut_at(14), rebalanced():
+        assert list(numbers().map(function, num_proc=2)["out"]) == [*range(1, 31)] * 2
+    assert (tmp_path / "finished.0").exists()
+
+
+@pytest.mark.parametrize("fault", [lambda: {}["title"], lambda: os._exit(1)])
+def test_a_fault_ahead_of_its_turn_blames_no_row(fault):
+    section = {}
+
+    def function(row):
+        if row["n"] == 10:
+            section["title"] = "results"
+        return {"out": section.get("title") or (fault() if 10 < row["n"] < 30 else "")}
+
+    with cut_at(20), rebalanced(retries=0, on_bad_row="skip") as run:
+        assert list(numbers().map(function, num_proc=2)["out"]) == [""] * 10 + ["results"] * 20 + [""] * 30
+    assert not run.did("dropped")

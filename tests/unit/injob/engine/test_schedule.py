@@ -4,8 +4,9 @@ import random
 
 import numpy as np
 import pytest
-from mapdoctor.injob.engine.ledger import Claim, Ledger, Shape
-from mapdoctor.injob.engine.schedule import Giant, Running, Weights, best_move, fits, giants
+
+from mapdoctor.injob.engine.plan.ledger import Claim, Ledger, Shape
+from mapdoctor.injob.engine.plan.schedule import Giant, Running, Weights, best_move, fits, giants
 
 pytestmark = pytest.mark.core
 

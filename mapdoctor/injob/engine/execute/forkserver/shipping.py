@@ -7,6 +7,7 @@ top level never runs twice. Whether all of it arrived is for the caller to check
 import concurrent.futures
 import contextlib
 import functools
+import importlib
 import io
 import marshal
 import multiprocessing.pool
@@ -49,11 +50,11 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is types.FunctionType and (module := self._names.get(id(value.__globals__))):
-            attributes = {name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}
-            return _function, (value.__code__, module, value.__closure__), attributes, None, None, _set_attributes
         if kind is types.FunctionType and value.__globals__ is vars(functools) and hasattr(value, "registry"):
             return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register
+        if kind is types.FunctionType and (module := self._home_of(value)):
+            attributes = {name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}
+            return _function, (value.__code__, module, value.__closure__), attributes, None, None, _set_attributes
         if kind is types.CellType and value != types.CellType():  # filled later, since a function may hold itself
             return _cell, (), {"cell_contents": value.cell_contents}, None, None, _set_attributes
         if kind is types.CodeType:  # cloudpickle would drop the file's name, which tracebacks and reports need
@@ -66,6 +67,14 @@ class _Pickler(cloudpickle.Pickler):
             self.classes.append(value)
         reduced = self._tables.reduce(value) if kind is pa.Table else self._reduce_machinery(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+    def _home_of(self, function: types.FunctionType) -> str | None:
+        """The module whose globals it has, if it is the user's own or a library's wrapper around one of them."""
+        namespace = function.__globals__
+        library = sys.modules.get(namespace.get("__name__", ""))
+        if function.__module__ in self.modules and library and globals_of(library) is namespace:
+            return namespace["__name__"]
+        return self._names.get(id(namespace))
 
     def _is_under_its_name(self, kind: type) -> bool:
         module = self.modules.get(kind.__module__)
@@ -172,7 +181,7 @@ def _module(name: str) -> types.ModuleType:
 
 
 def _function(code: types.CodeType, module: str, closure: Any) -> types.FunctionType:
-    return types.FunctionType(code, vars(sys.modules[module]), closure=closure)
+    return types.FunctionType(code, vars(sys.modules.get(module) or importlib.import_module(module)), closure=closure)
 
 
 def _cell() -> types.CellType:
