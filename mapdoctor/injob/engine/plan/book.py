@@ -17,7 +17,7 @@ from mapdoctor.injob.engine.plan.messages import (
     RowByRowRetry,
     Run,
 )
-from mapdoctor.injob.engine.plan.shard import Shard
+from mapdoctor.injob.engine.plan.shard import Shard, ShardState
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.state import INITIAL, Answer, State
 
@@ -84,22 +84,23 @@ class Book:
             worker = Worker(next(self._numbers))
             self.workers[worker.number] = worker
         row = 0 if isinstance(task, Join) else task.start
-        worker.task, worker.claim, worker.is_discarded, worker.position = (
-            task,
-            claim,
-            False,
-            Position(row=row, oldest=row),
-        )
+        worker.task, worker.claim, worker.is_discarded = task, claim, False
+        worker.position = Position(row=row, oldest=row)
         self.starts += 1
         self.commands.append(Run(worker.number, task))
         return worker
 
-    def start_piece(self, shard: Shard, rows: range, state: State) -> Worker:
+    def start_rows(self, shard: Shard, rows: range, state: State) -> Worker:
+        """Start a piece in this state, or the row by row retry if the rows begin with a failed batch."""
         worker = self.idle_in(state) if not shard.plain else None
-        claim = Claim(self.new_name(shard), rows.start, rows.stop, state)
-        shard.ledger.add(claim)
         warm_up_to = state if worker is None and state != INITIAL else None
         dropped = tuple(sorted(shard.dropped))
+        if shard.suspects and (shard.plain or rows.start == shard.suspects.batch.start):
+            shard.state = ShardState.RETRYING
+            retry = RowByRowRetry(shard.shape, rows.start, shard.suspects.batch.stop, dropped, warm_up_to)
+            return self.start(retry, worker)
+        claim = Claim(self.new_name(shard), rows.start, rows.stop, state)
+        shard.ledger.add(claim)
         piece = Piece(claim.name, shard.shape, rows.start, rows.stop, dropped, shard.plain, warm_up_to, self.splits)
         return self.start(piece, worker, claim)
 

@@ -92,6 +92,8 @@ class Coordinator:
             shard = book.shards[worker.task.shape.index]
             if worker.claim and not worker.is_discarded and shard.ledger.is_in_turn(worker.claim):
                 self._on_state(shard, reply.state)
+            elif worker.claim and not worker.is_discarded:
+                _on_state_ahead(shard, worker.claim, reply.state)
         elif isinstance(reply, Ended):
             self._on_ended(worker, reply)
 
@@ -114,8 +116,9 @@ class Coordinator:
         worker.task = worker.claim = None
         if not isinstance(task, Join):
             worker.state = ended.state
-        if isinstance(task, Piece):
-            self._dispatcher.ended(worker, task, outcome.memory if isinstance(outcome, Done) else None)
+        self._dispatcher.ended(worker, task, outcome.memory if isinstance(outcome, Done) else None)
+        if isinstance(task, RowByRowRetry) and not worker.is_discarded:
+            shard.state = ShardState.RUNNING
         if not isinstance(outcome, Lost):
             shard.failures.reset(Activity.LOADING)
         if worker.is_discarded:
@@ -141,14 +144,12 @@ class Coordinator:
             book.discard(shard, shard.ledger.overlapping(claim))
             if was_in_turn and claim.stop < shard.shape.rows:
                 self._on_state(shard, saved.marks[-1].state)
+            elif not was_in_turn:
+                _on_state_ahead(shard, claim, saved.marks[-1].state)
         else:
             shard.ledger.claims.remove(claim)
             book.commands.append(Forget(claim.name))
-        is_warming_up = isinstance(outcome, Lost) and outcome.position.activity is Activity.WARMING_UP
-        if isinstance(outcome, WarmUpFailed) or is_warming_up:
-            shard.can_warm_up = False
-            book.note(Action.DISCARDED, shard, range(piece.start, piece.stop), worker)
-        elif isinstance(outcome, Raised | Lost) and not was_in_turn and not _failed_to_load(outcome):
+        if isinstance(outcome, Raised | Lost) and not was_in_turn and not _failed_to_start(outcome):
             self._retry_in_turn(worker, shard, piece, outcome)
         elif not isinstance(outcome, Done):
             self._on_trouble(worker, shard, piece, outcome)
@@ -169,7 +170,7 @@ class Coordinator:
         if isinstance(task, Join) and not task.schema_only:
             shard.state, shard.result = ShardState.DONE, task.name
         elif isinstance(task, RowByRowRetry) and (suspects := shard.suspects):
-            shard.state, shard.suspects = ShardState.RUNNING, None
+            shard.suspects = None
             if suspects.cause:
                 self._fail(failures.bad_batch(suspects.cause, shard.shape.in_dataset(suspects.batch)))
 
@@ -182,8 +183,17 @@ class Coordinator:
             book.stop_splitting()
             book.note(Action.DISCARDED, shard, range(0), worker)
             book.discard(shard, shard.ledger.claims)
+            for other in book.working_on(shard):
+                other.is_discarded = True
             shard.state, shard.plain, shard.suspects = ShardState.RUNNING, True, None
             shard.only_alone = {0} if shard.only_alone else set()
+        elif isinstance(outcome, WarmUpFailed):
+            shard.can_warm_up = False
+            book.note(Action.DISCARDED, shard, range(0), worker)
+        elif isinstance(outcome, Lost) and outcome.position.activity is Activity.WARMING_UP:
+            if outcome.timed_out or shard.failures.add(Activity.WARMING_UP) > book.rules.retries:
+                shard.can_warm_up = False
+            book.note(Action.DISCARDED, shard, range(0), worker)
         elif isinstance(outcome, Lost):
             self._on_lost(worker, shard, task, outcome)
 
@@ -194,21 +204,26 @@ class Coordinator:
             rows = range(lost.position.row, lost.position.row + 1)
         call = rows if activity is Activity.CALLING else range(0)
         book.note(Action.REPLACED, shard, call, worker, failures.replacement(lost, call and shape.in_dataset(call)))
+        first_row = 0 if shard.plain else rows.start  # of the piece that will try again
         if activity is not Activity.CALLING:
             tries = shard.failures.add(activity, rows if activity is Activity.WRITING else range(1))
             if tries > book.rules.retries:
                 self._fail(failures.out_of_retries(lost, f"shard {shape.rank}", tries))
         elif isinstance(task, RowByRowRetry):
             self._mark_bad_row(shard, call.start, lost)
-            shard.suspects = Suspects(range(call.stop, task.stop), call, None) if call.stop < task.stop else None
-            shard.state = ShardState.RETRYING if shard.suspects else ShardState.RUNNING
-        elif isinstance(task, Piece) and (lost.timed_out or shard.failures.add(activity, call) > book.rules.retries):
-            shard.failures.reset(activity, call)
-            self._isolate_batch(shard, task, call, lost)
+            shard.suspects = Suspects(shard.suspects.batch, None) if shard.suspects and call.stop < task.stop else None
+        elif isinstance(task, Piece):
+            is_out_of_tries = lost.timed_out or shard.failures.add(activity, call) > book.rules.retries
+            must_try_alone = lost.out_of_memory and first_row not in shard.only_alone
+            if is_out_of_tries and not must_try_alone:
+                shard.failures.reset(activity, call)
+                self._isolate_batch(shard, task, call, lost)
         if isinstance(task, Piece) and activity in (Activity.CALLING, Activity.WRITING):
-            shard.ledger.cuts.update((rows.start, rows.stop) if lost.out_of_memory else (rows.start,))  # saves the rest
+            shard.ledger.fences.add(rows.start)  # so that the rows before it are saved, whatever happens to it
             if lost.out_of_memory:
-                shard.only_alone.add(0 if shard.plain else rows.start)
+                shard.ledger.fences.add(rows.stop)
+                shard.only_alone.add(first_row)
+                shard.only_in_turn.add(first_row)
 
     def _isolate_batch(self, shard: Shard, piece: Piece, call: range, lost: Lost) -> None:
         if any(row in call and row not in piece.dropped for row in shard.dropped):
@@ -216,7 +231,8 @@ class Coordinator:
         if len(call) == 1:
             self._mark_bad_row(shard, call.start, lost)
         else:
-            shard.state, shard.suspects = ShardState.RETRYING, Suspects(call, call, lost)
+            shard.suspects = Suspects(call, lost)
+            shard.only_in_turn.add(call.start)
 
     def _mark_bad_row(self, shard: Shard, row: int, lost: Lost) -> None:
         book, rows = self.book, range(row, row + 1)
@@ -267,8 +283,14 @@ class Coordinator:
             self.book.stop_splitting()
 
 
-def _failed_to_load(outcome: Raised | Lost) -> bool:
-    return isinstance(outcome, Lost) and outcome.position.activity is Activity.LOADING
+def _on_state_ahead(shard: Shard, claim: Claim, state: State) -> None:
+    """If the rows of a guess leave the initial state, it is of no use to guess that state for the rows after them."""
+    if claim.began == INITIAL and state != INITIAL and (shard.changes_by is None or claim.stop < shard.changes_by):
+        shard.changes_by = claim.stop
+
+
+def _failed_to_start(outcome: Raised | Lost) -> bool:
+    return isinstance(outcome, Lost) and outcome.position.activity in (Activity.LOADING, Activity.WARMING_UP)
 
 
 def _rows_at_fault(shape: Shape, lost: Lost) -> range:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mapdoctor.injob.engine.plan import schedule
-from mapdoctor.injob.engine.plan.book import Book, Worker
-from mapdoctor.injob.engine.plan.messages import Activity, AskState, Cut, Join, Piece, RowByRowRetry
+from mapdoctor.injob.engine.plan.book import Book, ShardTask, Worker
+from mapdoctor.injob.engine.plan.messages import Activity, AskState, Cut, Join, Piece
 from mapdoctor.injob.engine.plan.schedule import Giant, Running, Weights
 from mapdoctor.injob.engine.plan.shard import Shard, ShardState
 from mapdoctor.wire.enums import Action
@@ -17,6 +17,7 @@ _FIRST_PACE_SECONDS = 0.03
 _GROWTH_MARGIN = 1.5
 _MAX_LOOK_SECONDS_FOR_GIANTS = 0.1  # each giant costs two looks at the state
 _LOOKS_PER_MOVE = 20  # a move has to save the time of this many
+_FIRST_CALL_SECONDS = 0.5  # for which workers are kept free for giants that wait for their shard's first call
 _PATIENCE_SECONDS = 10.0  # for which rows that are in turn wait behind others, which may wait for their state
 
 
@@ -37,9 +38,16 @@ class Dispatcher:
         self._running_giants: dict[Piece, Giant] = {}
         self._growth: float | None = None
         self._alone: Worker | None = None
+        self._probed: list[Shard] = []  # whose first call runs before their giants
         if book.splits and sizes is not None and book.rules.look_seconds < _MAX_LOOK_SECONDS_FOR_GIANTS:
             shapes = [shard.shape for shard in book.shards]
             self._giants = [each for each in schedule.giants(shapes, sizes, book.rules.workers) if self._cut_out(each)]
+        for shard in book.shards:
+            starts = [giant.rows.start for giant in self._giants if giant.shard == shard.shape.index]
+            if starts and 0 not in starts:
+                # The first call shows in which state giants must begin. They cost too much to run on a blind guess.
+                shard.ledger.cuts.add(shard.shape.step)
+                self._probed.append(shard)
 
     def _cut_out(self, giant: Giant) -> bool:
         shard = self._book.shards[giant.shard]
@@ -50,10 +58,11 @@ class Dispatcher:
             shard.ledger.cuts.add(shard.shape.group)  # so that the schema is known as soon as it can be
         return True
 
-    def ended(self, worker: Worker, piece: Piece, memory: int | None) -> None:
-        self._paces.pop(piece, None)
-        if (giant := self._running_giants.pop(piece, None)) and memory is not None:
-            self._growth = max(self._growth or 0, _GROWTH_MARGIN * memory / giant.bytes)
+    def ended(self, worker: Worker, task: ShardTask, memory: int | None) -> None:
+        if isinstance(task, Piece):
+            self._paces.pop(task, None)
+            if (giant := self._running_giants.pop(task, None)) and memory is not None:
+                self._growth = max(self._growth or 0, _GROWTH_MARGIN * memory / giant.bytes)
         if worker is self._alone:
             self._alone = None
 
@@ -61,18 +70,45 @@ class Dispatcher:
         book = self._book
         self._started = now if self._started is None else self._started
         self._measure_paces(now)
-        if self._alone or self._run_alone():
-            return
-        for shard, rows in self._in_turn():  # first, so that no worker that holds a shard's state gets other work
-            if (state := shard.ledger.front.state) != INITIAL and book.idle_in(state):
-                book.start_piece(shard, rows, state)
-        while len(book.busy) < book.rules.workers:
-            if not (self._start_chore() or self._start_unclaimed(free_memory) or self._steal(now)):
-                break
+        if not self._alone and not self._run_alone(now):
+            self._fill_workers(now, free_memory)
+            self._check_doubtful_guesses()
         if book.starts != self._last_start[0]:
             self._last_start = (book.starts, now)
-        elif now - self._last_start[1] > _PATIENCE_SECONDS and not any(map(self._is_useful, book.busy)):
-            self._start_chore() or any(book.start_piece(*each, each[0].ledger.front.state) for each in self._in_turn())
+
+    def _fill_workers(self, now: float, free_memory: int) -> None:
+        book = self._book
+        for shard, rows in self._in_turn():  # first, so that no worker that holds a shard's state gets other work
+            state = shard.ledger.front.state
+            if (state != INITIAL and book.idle_in(state)) or (self._awaits_first_call(shard) and self._has_room()):
+                book.start_rows(shard, rows, state)
+        if now - (self._started or 0) < _FIRST_CALL_SECONDS and any(map(self._awaits_first_call, self._probed)):
+            return
+        while self._has_room():
+            if not (self._start_chore() or self._start_unclaimed(free_memory) or self._steal(now)):
+                break
+        # One worker more than the limit, since those that are busy may wait for ever for state that they lack.
+        if self._is_held_up(now) and not self._start_chore():
+            for shard, rows in self._in_turn()[:1]:
+                book.start_rows(shard, rows, shard.ledger.front.state)
+
+    def _has_room(self) -> bool:
+        return len(self._book.busy) < self._book.rules.workers
+
+    def _awaits_first_call(self, shard: Shard) -> bool:
+        return shard in self._probed and self._book.splits and shard.ledger.front.row == 0
+
+    def _is_held_up(self, now: float) -> bool:
+        """Whether nothing has started for a long time, and nothing that runs is sure to count."""
+        return now - self._last_start[1] > _PATIENCE_SECONDS and not any(map(self._is_useful, self._book.busy))
+
+    def _check_doubtful_guesses(self) -> None:
+        """Once the rows in turn leave the initial state too, the pieces that began in it can be stopped."""
+        for worker in self._cuttable():
+            assert worker.task
+            shard = self._book.shards[worker.task.shape.index]
+            if shard.changes_by is not None and shard.trend.latest == INITIAL and self._is_useful(worker):
+                self._book.commands.append(AskState(worker.number))
 
     def _is_useful(self, worker: Worker) -> bool:
         """Whether its task is sure to count."""
@@ -91,7 +127,7 @@ class Dispatcher:
         holes = ((shard, hole) for shard in self._book.shards for hole in self._holes(shard)[:1])
         return [(shard, hole) for shard, hole in holes if hole.start == shard.ledger.front.row]
 
-    def _run_alone(self) -> bool:
+    def _run_alone(self, now: float) -> bool:
         """A call that ran out of memory gets all of it. The others stop after their present calls."""
         book = self._book
         waiting = [(shard, rows) for shard, rows in self._in_turn() if rows.start in shard.only_alone]
@@ -100,23 +136,19 @@ class Dispatcher:
         for worker in self._cuttable():
             assert worker.task
             self._cut(worker, self._row_of(worker) + worker.task.shape.step)
-        if not any(not each.is_discarded for each in book.busy):
+        if all(each.is_discarded for each in book.busy) or self._is_held_up(now):
             shard, rows = waiting[0]
-            self._alone = book.start_piece(shard, rows, shard.ledger.front.state)
+            self._alone = book.start_rows(shard, rows, shard.ledger.front.state)
             for worker in book.spare():
                 book.retire(worker)
         return True
 
     def _start_chore(self) -> bool:
-        """Join a shard, find its schema, or try the rows of its failed batch."""
+        """Join a shard, or find its schema."""
         book = self._book
         for shard in book.shards:
             if shard.state is ShardState.DONE or any(each.claim is None for each in book.working_on(shard)):
                 continue
-            if shard.state is ShardState.RETRYING and shard.suspects:
-                rows = shard.suspects.rows
-                book.start(RowByRowRetry(shard.shape, rows.start, rows.stop, tuple(sorted(shard.dropped))), None)
-                return True
             is_whole = shard.state is ShardState.JOINING
             if is_whole or (not shard.has_schema and shard.ledger.front.row >= shard.shape.group):
                 shard.has_schema = True
@@ -131,7 +163,9 @@ class Dispatcher:
         book, front, trend = self._book, shard.ledger.front, shard.trend
         if rows.start == front.row:
             return None if rows.start in shard.only_alone else front.state
-        if not book.splits or any(row in rows for row in shard.only_in_turn):
+        if not book.splits or self._awaits_first_call(shard) or any(row in rows for row in shard.only_in_turn):
+            return None
+        if trend.latest == INITIAL and shard.changes_by is not None and rows.start >= shard.changes_by:
             return None
         has_worker = trend.latest == INITIAL or book.idle_in(trend.latest)
         if trend.latest.answer is not Answer.CANNOT_TELL and (has_worker or (trend.is_steady and shard.can_warm_up)):
@@ -149,16 +183,16 @@ class Dispatcher:
         running = list(self._running_giants.values())
         if giants and schedule.fits(giants[0], running, free_memory, self._growth):
             shard, rows = book.shards[giants[0].shard], giants[0].rows
-            worker = book.start_piece(shard, rows, ready[giants[0].shard, rows] or INITIAL)
-            assert isinstance(worker.task, Piece)
-            self._running_giants[worker.task] = giants[0]
+            worker = book.start_rows(shard, rows, ready[giants[0].shard, rows] or INITIAL)
+            if isinstance(worker.task, Piece):
+                self._running_giants[worker.task] = giants[0]
             book.note(Action.GIANT, shard, rows)
             return True
         held_back = {(each.shard, each.rows) for each in giants}
         if not (others := [hole for hole in ready if hole not in held_back]):
             return False
         index, rows = min(others, key=self._urgency)
-        book.start_piece(book.shards[index], rows, ready[index, rows] or INITIAL)
+        book.start_rows(book.shards[index], rows, ready[index, rows] or INITIAL)
         return True
 
     def _urgency(self, hole: tuple[int, range]) -> tuple[float, float]:
@@ -207,7 +241,7 @@ class Dispatcher:
                 continue
             self._cut(victim, move.cut)
             book.note(Action.MOVED, shard, rows, victim)
-            book.start_piece(shard, rows, state)
+            book.start_rows(shard, rows, state)
             return True
         return False
 

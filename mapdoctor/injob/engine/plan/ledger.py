@@ -65,7 +65,8 @@ class Claim:
 class Ledger:
     shape: Shape
     claims: list[Claim] = field(default_factory=list)
-    cuts: set[int] = field(default_factory=set)  # no new piece spans one of these
+    cuts: set[int] = field(default_factory=set)  # no new piece spans one of these, while work is moved
+    fences: set[int] = field(default_factory=set)  # the same for good, around calls that lost their worker
 
     def add(self, claim: Claim) -> None:
         self.claims.append(claim)
@@ -79,7 +80,7 @@ class Ledger:
         position = 0
         for claim in (*self.claims, Claim("", self.shape.rows, self.shape.rows)):
             if position < claim.start:
-                inner = sorted(cut for cut in self.cuts if position < cut < claim.start)
+                inner = sorted(cut for cut in self.cuts | self.fences if position < cut < claim.start)
                 yield from (range(*pair) for pair in pairwise([position, *inner, claim.start]))
             position = claim.stop
 

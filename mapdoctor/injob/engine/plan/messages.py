@@ -48,6 +48,7 @@ class RowByRowRetry:
     start: int
     stop: int
     dropped: tuple[int, ...] = ()
+    warm_up_to: State | None = None  # as for a piece
 
 
 @dataclass(frozen=True)

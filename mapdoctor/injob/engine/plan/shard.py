@@ -11,16 +11,15 @@ from mapdoctor.wire.state import INITIAL, Answer, State
 
 class ShardState(enum.Enum):
     RUNNING = enum.auto()  # its rows are handed out
-    RETRYING = enum.auto()  # a batch has failed, and its rows are tried one by one
+    RETRYING = enum.auto()  # a worker is trying the rows of a failed batch one by one
     JOINING = enum.auto()
     DONE = enum.auto()
 
 
 @dataclass
 class Suspects:
-    """The rows of a failed batch that have not been tried alone yet."""
+    """A failed batch. Its rows are tried one by one when its turn comes, so in the state that they need."""
 
-    rows: range
     batch: range
     cause: Lost | None  # None once a bad row explains it
 
@@ -40,6 +39,7 @@ class Shard:
         self.only_alone: set[int] = set()  # first rows of calls that ran out of memory
         self.trend = Trend()
         self.can_warm_up = True
+        self.changes_by: int | None = None  # a piece ahead of its turn had left the initial state by this row
 
 
 class Trend:

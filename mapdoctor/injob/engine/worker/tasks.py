@@ -111,6 +111,8 @@ class TaskRunner:
         elif isinstance(task, Sample):
             return Done(self._sample(task, workload))
         elif isinstance(task, RowByRowRetry):
+            if task.warm_up_to and not self._warm_up(task, workload, self._track(workload)):
+                return WarmUpFailed()
             self._retry(task, workload)
         else:
             tracker = self._track(workload, task.plain)
@@ -135,10 +137,10 @@ class TaskRunner:
         self._runner = RowRunner(job, shape, self._slots, loop, ticks=bool(operation.options.row_timeout))
         return self._runner
 
-    def _warm_up(self, piece: Piece, workload: Workload, tracker: Tracker) -> bool:
+    def _warm_up(self, piece: Piece | RowByRowRetry, workload: Workload, tracker: Tracker) -> bool:
         shape = piece.shape
         calls = (shape.call_at(row) for row in range(0, shape.rows, shape.step))
-        rows = next((call for call in calls if not any(row in call for row in piece.dropped)), None)
+        rows = next((rows for call in calls for rows in stretches(call, piece.dropped)), None)
         self._slots[ACTIVITY] = Activity.WARMING_UP
         if rows:
             with contextlib.suppress(Exception):  # the state tells whether it served

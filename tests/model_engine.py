@@ -1,0 +1,342 @@
+"""A model of the engine's workers and store on a simulated clock, to drive the real coordinator without processes.
+
+`simulate(job)` runs one map. It raises AssertionError for a command that a real executor or store could not follow.
+"""
+
+import heapq
+import itertools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from mapdoctor.injob.engine.plan import messages as m
+from mapdoctor.injob.engine.plan.book import Rules
+from mapdoctor.injob.engine.plan.coordinator import Coordinator
+from mapdoctor.injob.engine.plan.ledger import Claim, Mark, Saved
+from mapdoctor.injob.engine.plan.messages import Activity, Position
+from mapdoctor.wire.enums import Action
+from mapdoctor.wire.state import INITIAL, State
+
+UNREADABLE = "handle"  # a variable of this name makes the state unknown
+_OVERHEAD_SECONDS = 0.005
+_MAX_STEPS = 20_000
+
+
+class Fault(Exception):
+    """What a model function raises. Its argument is raise, die, timeout, memory, spin or unsplittable."""
+
+
+@dataclass
+class Job:
+    shapes: list
+    rules: Rules
+    costs: list  # seconds for each row of the dataset
+    function: Callable = lambda variables, shape, row: row  # `row` counts from the start of the shard
+    sizes: object = None
+    faults: dict = field(default_factory=dict)  # by row of the dataset
+    deaths: int = 0  # at most this many workers die at random
+    lag: float = 0.0  # a cut or a state report arrives up to this many seconds late
+    reports: float = 1.0  # the share of requests for the state that are answered
+    commits: float = 1.0  # the share of write groups after which a piece commits
+    free_memory: int = 1 << 40
+    in_process: bool = False
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+    began: str
+    ended: str
+    results: list
+    dropped: tuple
+    is_encoded: bool
+
+
+@dataclass
+class Result:
+    store: dict  # the spans of each journal
+    seconds: float = 0.0
+    shards: list | None = None  # the results of each, if the map finished
+    failure: m.Fail | None = None
+    commands: list = field(default_factory=list)
+
+    def notes(self, action: Action):
+        return [each for each in self.commands if isinstance(each, m.Note) and each.action is action]
+
+
+@dataclass
+class _Worker:
+    variables: dict
+    state: State = INITIAL
+    task: object = None
+    steps: object = None
+    position: Position = Position()  # noqa: RUF009
+    stop: int = 0
+    is_thrown_away: bool = False
+    is_stuck: bool = False
+    state_wanted: bool = False
+
+
+class ModelExecutor:
+    """Follows `Executor`. Each task is a generator that yields the seconds which its next step takes."""
+
+    def __init__(self, job, store, rng):
+        self.now, self.in_process = 0.0, job.in_process
+        self.workers, self.store = {}, store
+        self._job, self._rng, self._deaths = job, rng, 0 if job.in_process else job.deaths
+        self._events, self._order, self._replies = [], itertools.count(), []
+        self._gone, self._schemas, self._shared = set(), set(), {}
+
+    def run(self, number, task):
+        assert number not in self._gone, "a task for a worker that is gone"
+        worker = self.workers.setdefault(number, _Worker(self._shared if self.in_process else {}))
+        assert worker.task is None, "a task for a busy worker"
+        assert getattr(task, "name", None) not in self.store, "a journal's name is used twice"
+        row = getattr(task, "start", 0)
+        worker.task, worker.steps, worker.position = task, self._perform(number, worker), Position(row=row, oldest=row)
+        worker.stop, worker.is_thrown_away = getattr(task, "stop", 0), False
+        worker.state_wanted = getattr(task, "reports_state", False)
+        stuck = sum(each.is_stuck for each in self.workers.values())
+        extra = 0 if self.in_process else 1  # for rows that are in turn, when all workers have other work
+        assert len(self.workers) - stuck <= self._job.rules.workers + extra, "too many workers"
+        self._after(0, lambda: self._advance(number, worker))
+
+    def cut(self, number, stop):
+        worker = self.workers.get(number)
+        if worker is None or worker.task is None:  # its last reply came together with the one that led to this cut
+            return
+        task, worker.is_thrown_away = worker.task, stop == 0
+        assert isinstance(task, m.Piece), "a cut of something that is no piece"
+        assert stop % task.shape.step == 0, "a cut inside a call"
+
+        def arrive():
+            if worker.task is task:
+                worker.stop = min(worker.stop, stop)
+
+        self._after(self._rng.random() * self._job.lag, arrive)
+
+    def ask_state(self, number):
+        self.workers[number].state_wanted = True
+
+    def retire(self, number):
+        assert self.workers.pop(number).task is None, "a running task was killed"
+        self._gone.add(number)
+
+    def forget(self, name, spans):
+        assert all(getattr(each.task, "name", None) != name for each in self.workers.values()), "it is being written"
+        if spans:
+            del self.store[name][spans:]
+        else:
+            self.store.pop(name, None)
+
+    def positions(self):
+        return {number: each.position for number, each in self.workers.items() if each.task}
+
+    def poll(self, seconds):
+        deadline = self.now + seconds
+        while self._events and self._events[0][0] <= deadline:
+            self.now, _, happen = heapq.heappop(self._events)
+            happen()
+            if self._replies:
+                deadline = min(deadline, self.now + _OVERHEAD_SECONDS / 5)
+        self.now = deadline
+        replies, self._replies = self._replies, []
+        return replies
+
+    def _after(self, seconds, happen):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), happen))
+
+    def _advance(self, number, worker):
+        try:
+            seconds = next(worker.steps)
+        except StopIteration as end:
+            self._end(number, worker, end.value)
+        except Fault as fault:
+            self._on_fault(number, worker, fault)
+        else:
+            is_retried_row = isinstance(worker.task, m.RowByRowRetry)  # one death there is taken as proof
+            if self._deaths and not is_retried_row and self._rng.random() < 0.03:
+                self._deaths -= 1
+                self._after(seconds / 2, lambda: self._end(number, worker, m.Lost("died", worker.position)))
+            else:
+                self._after(seconds, lambda: self._advance(number, worker))
+
+    def _on_fault(self, number, worker, fault):
+        [kind] = fault.args
+        if kind == "spin":
+            worker.is_stuck = True
+        elif kind == "raise":
+            self._end(number, worker, m.Raised(fault, worker.task.shape.call_at(worker.position.row)))
+        elif kind == "unsplittable":
+            self._end(number, worker, m.Unsplittable("it returns None for some rows only"))
+        else:
+            self._end(number, worker, m.Lost(kind, worker.position, kind == "timeout", kind == "memory"))
+
+    def _end(self, number, worker, outcome):
+        task, worker.task, saved = worker.task, None, None
+        if isinstance(outcome, m.Lost):
+            del self.workers[number]
+            self._gone.add(number)
+            worker.state = INITIAL
+        if isinstance(task, m.Piece):
+            saved = _summary(self.store.get(task.name, []), worker.state, task.start == 0, task.shape)
+        self._replies.append((number, m.Ended(outcome, worker.state, saved)))
+
+    def _look(self, worker):
+        if self.in_process:
+            return INITIAL
+        if UNREADABLE in worker.variables:
+            worker.state = State.unknown(f"`{UNREADABLE}` cannot be read", UNREADABLE)
+        else:
+            worker.state = State.of({name: repr(value) for name, value in worker.variables.items()})
+        return worker.state
+
+    def _perform(self, number, worker):
+        task = worker.task
+        yield _OVERHEAD_SECONDS
+        if isinstance(task, m.Join):
+            return (yield from self._join(worker, task))
+        if task.warm_up_to:
+            first = next(row for row in itertools.count() if row not in task.dropped)
+            call = range(first, task.shape.call_at(first).stop)
+            rows = list(itertools.takewhile(lambda row: row not in task.dropped, call))
+            worker.position = worker.position._replace(activity=Activity.WARMING_UP)
+            try:
+                yield from self._call(worker, rows)
+            except Fault as fault:
+                if fault.args[0] not in ("raise", "unsplittable"):
+                    raise
+            if self._look(worker) != task.warm_up_to:
+                return m.WarmUpFailed()
+        if isinstance(task, m.Piece):
+            yield from self._piece(number, worker, task)
+        else:
+            yield from self._retry(worker, task)
+        return m.Done()
+
+    def _call(self, worker, rows):
+        job, task, results = self._job, worker.task, []
+        yield sum(job.costs[task.shape.offset + row] for row in rows)
+        for row in rows:
+            fault = job.faults.get(task.shape.offset + row)
+            if fault == "memory":
+                others = (each for each in self.workers.values() if each is not worker and each.task)
+                fault = fault if any(not each.is_thrown_away and not each.is_stuck for each in others) else None
+            if fault == "unsplittable" and getattr(task, "plain", True):
+                fault = None
+            if fault:
+                raise Fault(fault)
+            results.append(job.function(worker.variables, task.shape, row))
+        return results
+
+    def _retry(self, worker, task):
+        for row in (row for row in range(task.start, task.stop) if row not in task.dropped):
+            worker.position = Position(Activity.CALLING, row, row)
+            try:
+                yield from self._call(worker, [row])
+            except Fault as fault:
+                if fault.args[0] != "raise":
+                    raise
+
+    def _piece(self, number, worker, piece):
+        shape, job, row = piece.shape, self._job, piece.start
+        start, began, results, is_encoded = row, worker.state, [], True
+        while True:
+            call = shape.call_at(row)
+            worker.position = Position(Activity.CALLING, row, row)
+            results += yield from self._call(worker, [each for each in call if each not in piece.dropped])
+            row, ends_group = call.stop, call.stop == shape.group_at(row).stop
+            is_last = row >= worker.stop
+            if ends_group or is_last:
+                worker.position = worker.position._replace(activity=Activity.WRITING)
+                yield _OVERHEAD_SECONDS / 10
+                if ends_group and piece.start == 0:
+                    self._schemas.add(shape.index)
+                is_encoded &= ends_group and start % shape.group == 0 and shape.index in self._schemas
+                is_due = is_last or (self._rng.random() < job.commits and UNREADABLE not in worker.variables)
+                if row == shape.rows or (is_due and not piece.plain):
+                    state, dropped = self._look(worker), tuple(each for each in piece.dropped if start <= each < row)
+                    span = Span(start, row, began.token, state.token, results, dropped, is_encoded)
+                    self.store.setdefault(piece.name, []).append(span)
+                    start, began, results, is_encoded = row, state, [], True
+            if is_last:
+                return
+            if worker.state_wanted and self._rng.random() < job.reports:
+                worker.state_wanted = False
+                self._report(number, worker, self._look(worker))
+
+    def _report(self, number, worker, state):
+        task = worker.task
+
+        def arrive():
+            if worker.task is task:
+                self._replies.append((number, m.StateSeen(state)))
+
+        self._after(self._rng.random() * self._job.lag, arrive)
+
+    def _join(self, worker, join):
+        worker.position = Position(Activity.JOINING)
+        yield _OVERHEAD_SECONDS
+        if any(name not in self.store for name in join.pieces):
+            return m.Raised(FileNotFoundError("a piece of the join is gone"))
+        self._schemas.add(join.shape.index)
+        if not join.schema_only:
+            spans = [span for name in join.pieces for span in self.store[name]]
+            for before, after in itertools.pairwise(spans):
+                assert (before.stop, before.ended) == (after.start, after.began), "joined pieces do not follow on"
+            results = [each for span in spans for each in span.results]
+            dropped = tuple(row for span in spans for row in span.dropped)
+            self.store[join.name] = [Span(0, spans[-1].stop, "", spans[-1].ended, results, dropped, True)]
+        return m.Done()
+
+
+def _summary(spans, last=INITIAL, is_first=False, shape=None):
+    """A journal has only the token of a state. The worker's reply has the names of the last one too."""
+    marks = tuple(Mark(span.stop, last if span.ended == last.token else State(span.ended)) for span in spans)
+    has_schema = bool(is_first and spans and spans[-1].stop >= shape.group_at(0).stop)
+    dropped = tuple(row for span in spans for row in span.dropped)
+    return Saved(marks, all(span.is_encoded for span in spans), has_schema, dropped)
+
+
+def _recover(shape, store):
+    own = [(name, spans) for name, spans in store.items() if name.startswith(f"{shape.rank}-")]
+    claims, position = [], 0
+    for name, spans in sorted(own, key=lambda each: (each[1][0].start, -each[1][-1].stop)):
+        if spans[0].start >= position:
+            position = spans[-1].stop
+            claims.append(Claim(name, spans[0].start, position, State(spans[0].began), _summary(spans)))
+        else:
+            del store[name]
+    return claims
+
+
+def simulate(job, seed=0, store=None, crash_at=float("inf")):
+    """Runs the loop of `engine.mapping`. With the `store` of an earlier run, it resumes."""
+    rules = replace(job.rules, name="b" if store else "a")
+    if job.in_process:
+        rules = replace(rules, workers=1, splits=False, warms_up=False)
+    result = Result(store or {})
+    executor = ModelExecutor(replace(job, rules=rules), result.store, random.Random(seed))
+    saved = {shape.index: _recover(shape, result.store) for shape in job.shapes}
+    coordinator = Coordinator(job.shapes, rules, len(job.costs), job.sizes, saved)
+    actions = {m.Run: executor.run, m.Cut: executor.cut, m.AskState: executor.ask_state}
+    actions |= {m.Retire: executor.retire, m.Forget: executor.forget}
+    for _ in range(_MAX_STEPS):
+        result.seconds = executor.now
+        for command in coordinator.step(executor.now, executor.positions(), job.free_memory):
+            result.commands.append(command)
+            if isinstance(command, m.Fail):
+                result.failure = command
+                return result
+            if not isinstance(command, m.Note):
+                actions[type(command)](*command)
+        if coordinator.is_done:
+            journals = [result.store[each.result] if each.shape.rows else [] for each in coordinator.book.shards]
+            result.shards = [[each for span in spans for each in span.results] for spans in journals]
+        if coordinator.is_done or executor.now >= crash_at:
+            return result
+        are_stuck = all(each.is_stuck for each in executor.workers.values() if each.task)
+        for number, reply in executor.poll(4.0 if are_stuck else 0.1):
+            coordinator.receive(number, reply)
+    raise AssertionError("the map never ends")

@@ -1,0 +1,221 @@
+"""The coordinator under seeded random schedules and faults, against one fresh worker for each shard."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from model_engine import UNREADABLE, Fault, Job, simulate
+
+from mapdoctor.injob.engine.plan.book import Rules
+from mapdoctor.injob.engine.plan.ledger import Shape
+from mapdoctor.injob.engine.plan.messages import Raised
+from mapdoctor.wire.enums import Action
+
+SEEDS = 120  # for each kind of function
+
+
+def stateless(variables, shape, row):
+    return shape.offset + row
+
+
+def loads_at(first):
+    def function(variables, shape, row):
+        if row >= first:
+            variables["model"] = "loaded"
+        return shape.offset + row
+
+    return function
+
+
+def warms_up(variables, shape, row):
+    variables["cache"] = min(variables.get("cache", 0) + 1, 5)
+    return shape.offset + row, variables["cache"]
+
+
+def counts(variables, shape, row):
+    variables["count"] = variables.get("count", 0) + 1
+    return shape.offset + row, variables["count"]
+
+
+def dedups(variables, shape, row):
+    text, seen = (shape.offset + row) ** 2 % 23, variables.get("seen", ())
+    variables["seen"] = tuple(sorted({*seen, text}))
+    return shape.offset + row, text in seen
+
+
+def needs_header(first, fault):
+    def function(variables, shape, row):
+        if row == first:
+            variables["header"] = shape.index
+        if row > first and "header" not in variables:
+            raise Fault(fault)
+        return shape.offset + row, variables.get("header")
+
+    return function
+
+
+def unreadable_from(first):
+    def function(variables, shape, row):
+        if row >= first:
+            variables[UNREADABLE] = variables.get(UNREADABLE, 0) + 1
+        return shape.offset + row, variables.get(UNREADABLE)
+
+    return function
+
+
+# Each takes the row of a shard at which its state first changes.
+FUNCTIONS = {
+    "stateless": lambda row: stateless,
+    "load": lambda row: loads_at(0),
+    "late load": loads_at,
+    "warm-up": lambda row: warms_up,
+    "counter": lambda row: counts,
+    "dedup": lambda row: dedups,
+    "header or raise": lambda row: needs_header(row, "raise"),
+    "header or die": lambda row: needs_header(row, "die"),
+    "header or spin": lambda row: needs_header(row, "spin"),
+    "unreadable": lambda row: unreadable_from(0),
+    "late unreadable": unreadable_from,
+}
+HARMLESS = ("stateless", "load", "late load")
+
+
+def shapes_of(lengths, step=1, group=10):
+    return [Shape(index, index, sum(lengths[:index]), rows, step, group) for index, rows in enumerate(lengths)]
+
+
+def draw(kind, seed):
+    rng = random.Random(f"{kind} {seed}")
+    step, turning_row = rng.choice([1, 1, 2, 5]), rng.randrange(12)
+    lengths = [rng.randint(1, 30), *(rng.randint(0, 30) for _ in range(rng.randrange(4)))]
+    shapes, rows = shapes_of(lengths, step, step * rng.choice([1, 3, 100])), sum(lengths)
+    hot = rng.randrange(rows)
+    costs = [rng.uniform(0.03, 0.1) if hot <= row < hot + 15 else 0.002 for row in range(rows)]
+    sizes = np.full(rows, 100)
+    for row in rng.choices(range(rows), k=rng.choice([0, 0, 1, 4])):
+        sizes[row], costs[row] = 100_000, rng.choice([0.002, 0.4])
+    rules = Rules(rng.randint(1, 5), rng.randrange(3), rng.random() < 0.6, splits=rng.random() < 0.95)
+    in_process = kind in HARMLESS and rng.random() < 0.15
+    kinds = ["raise", "unsplittable", *([] if in_process else ["die", "die", "timeout", "memory"])]
+    spared = {shape.offset + turning_row for shape in shapes}  # without it, stock's order would spin too
+    faults = {row: rng.choice(kinds) for row in rng.choices(range(rows), k=rng.randrange(4)) if row not in spared}
+    if "memory" in faults.values():  # such a death uses up a retry, and any two in one batch would look like a bad one
+        faults = dict.fromkeys(list(faults)[:1], "memory")
+    return Job(
+        shapes,
+        rules,
+        costs,
+        FUNCTIONS[kind](turning_row),
+        sizes if rng.random() < 0.8 else None,
+        faults,
+        deaths=0 if "memory" in faults.values() else rng.randint(0, rules.retries),
+        lag=rng.choice([0, 0, 0.02, 0.3]),
+        reports=rng.choice([1, 1, 0.3, 0]),
+        commits=rng.choice([1, 0.5, 0]),
+        free_memory=rng.choice([0, 1 << 40]),
+        in_process=in_process,
+    )
+
+
+def in_stock_order(job):
+    """The results of each shard, the rows that are dropped, and the row at which each failing shard stops."""
+    shards, dropped, fatal = [], set(), {}
+    for shape in job.shapes:
+        variables, results = {}, []
+        for row in range(shape.rows):
+            fault = job.faults.get(shape.offset + row)
+            if fault in ("die", "timeout") and job.rules.skips_bad_rows:
+                dropped.add(shape.offset + row)
+            elif fault in ("raise", "die", "timeout"):
+                fatal[shape.offset + row] = fault
+                break
+            else:
+                results.append(job.function(variables, shape, row))
+        shards.append(results)
+    return shards, dropped, fatal
+
+
+def check(job, result, may_be_unfinished=False):
+    shards, dropped, fatal = in_stock_order(job)
+    noted = [note.rows.start for note in result.notes(Action.DROPPED)]
+    assert len(noted) == len(set(noted))
+    assert set(noted) <= dropped
+    if result.failure and isinstance(error := result.failure.error, Raised):
+        assert error.rows, error
+        assert "raise" in [fatal.get(row) for row in result.failure.shape.in_dataset(error.rows)]
+    elif result.failure:
+        assert fatal.get(getattr(error, "row", None)) in ("die", "timeout"), error
+    elif result.shards is not None or not may_be_unfinished:
+        assert not fatal
+        assert result.shards == shards
+
+
+def run_and_check(kind, seed):
+    job = draw(kind, seed)
+    result = simulate(job, seed)
+    check(job, result)
+    notes = [note for note in result.notes(Action.UNSPLIT) if "None" not in note.detail]
+    assert len(notes) <= (kind not in ("stateless", "load"))
+    if seed % 2:
+        crashed = simulate(job, seed, crash_at=result.seconds * random.Random(seed).random())
+        check(job, crashed, may_be_unfinished=True)
+        if kind in HARMLESS and not job.faults:  # as when a fault of fork is cured
+            job = replace(job, in_process=seed % 4 == 1)
+        check(job, simulate(job, seed + 1, crashed.store))
+
+
+@pytest.mark.parametrize("kind", FUNCTIONS)
+def test_every_schedule_gives_stocks_result(kind):
+    for seed in range(SEEDS):
+        try:
+            run_and_check(kind, seed)
+        except Exception as error:
+            raise AssertionError(f"run_and_check({kind!r}, {seed}) failed") from error
+
+
+def test_a_warm_up_repeats_what_is_left_of_a_first_batch_with_a_dropped_row():
+    run_and_check("header or spin", 197)
+
+
+def skewed(function, giants=(), hot=range(100), **changes):
+    """Four shards of 100 rows, in which nearly all the time goes to the hot rows and the giants."""
+    costs = [2.0 if row in giants else 0.2 if row in hot else 0.002 for row in range(400)]
+    sizes = np.array([100_000 if row in giants else 100 for row in range(400)])
+    return Job(shapes_of([100] * 4), Rules(4), costs, function, sizes, **changes)
+
+
+SKEWS = {
+    "hot shard": {},
+    "hot end": {"hot": range(340, 400)},
+    "giants": {"giants": range(60, 92, 4), "hot": ()},
+}
+
+
+@pytest.mark.parametrize("skew", SKEWS)
+@pytest.mark.parametrize("kind", HARMLESS)
+def test_skew_is_evened_out_without_a_note(kind, skew):
+    job = skewed(FUNCTIONS[kind](7), **SKEWS[skew])
+    result = simulate(job)
+    check(job, result)
+    # What began before a late load is wasted: one round of giants, or the time of the rows up to the load.
+    wasted = 2.0 if kind == "late load" else 0
+    assert result.seconds < 1.2 * sum(job.costs) / 4 + wasted
+    assert not result.notes(Action.UNSPLIT)
+
+
+@pytest.mark.parametrize("free_memory", [0, 1 << 40])
+@pytest.mark.parametrize("skew", SKEWS)
+@pytest.mark.parametrize(("kind", "name"), [("counter", "count"), ("unreadable", UNREADABLE)])
+def test_one_note_names_the_state_that_stopped_a_split(kind, name, skew, free_memory):
+    job = skewed(FUNCTIONS[kind](0), free_memory=free_memory, **SKEWS[skew])
+    result = simulate(job)
+    check(job, result)
+    [note] = result.notes(Action.UNSPLIT)
+    assert f"`{name}`" in note.detail
+    assert f"--ignore-state {name} " in note.remedy
+
+
+def test_even_work_is_not_moved():
+    result = simulate(skewed(stateless, hot=range(400)))
+    assert not result.notes(Action.MOVED)
