@@ -3,6 +3,7 @@ import resource
 import signal
 
 import pytest
+from forked import in_child  # noqa: F401  (a fixture)
 from hypothesis import settings
 from jobs import Jobs
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.usercode import code
-from mapdoctor.injob.usercode.walk import FUNCTION, Walk, inner_function
+from mapdoctor.injob.usercode.callables import inner_function
+from mapdoctor.injob.usercode.walk import FUNCTION, Walk
 from mapdoctor.wire.frames import Frame
 
 _MAX_VALUES = 60

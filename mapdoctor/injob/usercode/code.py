@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
@@ -41,7 +42,8 @@ def names_in(code: CodeType, exact: bool) -> Names:
 
 @functools.lru_cache(maxsize=_CACHED)
 def digest_of(code: CodeType) -> str:
-    arguments = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_varnames)
+    stars = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    arguments = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_varnames, stars)
     handlers = getattr(code, "co_exceptiontable", b"")
     facts = (code.co_code, code.co_names, code.co_freevars, arguments, handlers, _constant(code.co_consts))
     return xxhash.xxh3_64_hexdigest(ascii(facts).encode())

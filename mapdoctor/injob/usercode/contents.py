@@ -51,6 +51,7 @@ class Memory(NamedTuple):
 
     buffer: Any
     address: int = 0  # where it is known, so that the same bytes are hashed once
+    is_scattered: bool = False  # a NumPy array with gaps, which is copied a little at a time
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -194,7 +195,8 @@ def _native_function(value: Any, portable: bool) -> Any:
         return hash("mapdoctor")  # differs between runs unless PYTHONHASHSEED is set, and then so may the results
     owner = getattr(value, "__self__", None)
     is_capsule = type(owner).__name__ == "PyCapsule" or type(owner).__module__ == "pybind11_builtins"
-    return value.__qualname__, None if is_capsule or isinstance(owner, types.ModuleType) else owner
+    is_module = issubclass(type(owner), types.ModuleType)
+    return value.__qualname__, getattr(value, "__module__", None), None if is_capsule or is_module else owner
 
 
 def _cached_function(value: Any, portable: bool) -> Any:
@@ -210,9 +212,23 @@ def _cached_function(value: Any, portable: bool) -> Any:
 
 
 def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple | frozenset) or type(value).__name__ == "_HashedSeq":
+    kind = type(value)
+    if (issubclass(kind, tuple | frozenset) and not attributes_of(value)) or kind.__name__ == "_HashedSeq":
         return all(map(_is_constant, value))
-    return type(value) in ATOMS or type(value) in (object, re.Pattern) or isinstance(value, type | enum.Enum)
+    if issubclass(kind, type):
+        return "<locals>" not in value.__qualname__  # only the cache may hold a class that was made in a function
+    return kind in ATOMS or kind in (object, re.Pattern) or issubclass(kind, enum.Enum)
+
+
+def _context_variable(value: Any, portable: bool) -> Any:
+    try:
+        return value.name, value.get()  # which may be its default
+    except LookupError:
+        return value.name
+
+
+def _view(value: Any, portable: bool) -> Any:
+    return value.obj, value.format, value.shape, Memory(value if value.c_contiguous else value.tobytes())
 
 
 def _file(value: Any, portable: bool) -> Any:
@@ -244,12 +260,13 @@ def _array(value: Any, portable: bool) -> Any:
         if file := getattr(value, "filename", None):  # reading all of it could take hours
             place = value.ctypes.data - sys.modules["numpy"].frombuffer(base, "u1").ctypes.data
             return layout, value.strides, value.offset, place, _identity(file)
-    if value.dtype.hasobject:
-        return layout, Items(value.size, value.flat)
     plain = value.view(sys.modules["numpy"].ndarray)
     attributes = _sorted_attributes(value)
-    if not (plain.flags.c_contiguous or plain.flags.f_contiguous) or not plain.nbytes:
-        return layout, attributes, Memory(plain.tobytes())
+    if value.dtype.hasobject or not plain.nbytes:
+        return layout, attributes, Items(plain.size, plain.flat)
+    if not (plain.flags.c_contiguous or plain.flags.f_contiguous):
+        unrepeated = plain[tuple(slice(None if stride else 1) for stride in plain.strides)]
+        return layout, attributes, unrepeated.shape, Memory(unrepeated, is_scattered=True)
     flat = plain.ravel("K").view("u1")
     return layout, attributes, plain.flags.c_contiguous, Memory(flat, flat.ctypes.data)
 
@@ -291,6 +308,15 @@ def _backend_parts(backend: Any, portable: bool) -> Any:
         raise Opaque("a tokenizer with a step that is written in Python") from None
 
 
+def _tiktoken(value: Any, portable: bool) -> Any:
+    return value.name, value._pat_str, value._special_tokens, portable and value._mergeable_ranks
+
+
+def _sentencepiece(value: Any, portable: bool) -> Any:
+    options = sorted((name, each) for name, each in attributes_of(value).items() if type(each) in ATOMS)
+    return options, value.serialized_model_proto()
+
+
 def _pipeline(value: Any, portable: bool) -> Any:
     return sorted((name, each) for name, each in attributes_of(value).items() if name != "call_count")
 
@@ -312,11 +338,11 @@ _BY_TYPE: dict[type, Reader] = {
     re.Pattern: lambda value, portable: (value.pattern, value.flags),
     struct.Struct: lambda value, portable: value.format,
     itertools.count: lambda value, portable: repr(value),
-    memoryview: lambda value, portable: value.obj,
+    memoryview: _view,
     weakref.ref: lambda value, portable: value(),
     threading.Condition: lambda value, portable: value._lock,  # not its waiters, which belong to this process
     threading.local: lambda value, portable: dict(value.__dict__),
-    contextvars.ContextVar: lambda value, portable: (value.name, value.get(None)),
+    contextvars.ContextVar: _context_variable,
     type(functools.cmp_to_key(max)): lambda value, portable: tuple(gc.get_referents(value)),
     mmap.mmap: _elsewhere,
 }
@@ -333,6 +359,8 @@ _BY_NAME: dict[str, Reader] = {
     "datasets.arrow_dataset.Dataset": _dataset,
     "transformers.pipelines.base.Pipeline": _pipeline,
     "numba.core.dispatcher.Dispatcher": lambda value, portable: value.py_func,
+    "tiktoken.core.Encoding": _tiktoken,
+    "sentencepiece.SentencePieceProcessor": _sentencepiece,
     "_regex.Pattern": lambda value, portable: (value.pattern, value.flags),
     "transformers.tokenization_utils_base.PreTrainedTokenizerBase": _tokenizer,
     "tokenizers.Tokenizer": lambda value, portable: (value.truncation, value.padding, _backend_parts(value, portable)),

@@ -1,14 +1,17 @@
 """Hashes plain data at the speed of C, within a budget. Equal values give equal digests in every process."""
 
+import enum
 import itertools
 import marshal
 import operator
+import re
+import types
 from collections.abc import Iterator
 from typing import Any
 
 import xxhash
 
-from mapdoctor.injob.usercode.contents import ATOMS, Items, Memory
+from mapdoctor.injob.usercode.contents import ATOMS, Items, Memory, attributes_of
 
 # Looking at a Python object writes to its reference count, so a forked worker gets its own copy of that page.
 # Costs are therefore in bytes of memory touched. The cost of an object also stands for the time that it takes.
@@ -24,6 +27,15 @@ Buffers = dict[tuple[int, int], bytes]  # digests by address and length
 
 class TooLarge(Exception):
     pass
+
+
+class Mark(bytes, enum.Enum):
+    """Shows the shape of the data. No value that `marshal` writes starts with one of these bytes."""
+
+    OBJECT = b"\1"
+    TUPLE = b"\2"
+    END = b"\3"
+    SEEN = b"\4"
 
 
 class Hasher:
@@ -47,6 +59,9 @@ class Hasher:
         if cost > self.budget:
             raise TooLarge
 
+    def add_mark(self, mark: Mark) -> None:
+        self._hash.update(mark)
+
     def add_atom(self, value: Any) -> None:
         self.spend(ITEM_COST)
         if operator.length_hint(value) <= _LONG:
@@ -57,11 +72,20 @@ class Hasher:
                 self._hash.update(marshal.dumps(value[start : start + _LONG], _PLAIN_FORMAT))
 
     def add_memory(self, memory: Memory) -> None:
+        if memory.is_scattered:
+            self._add_scattered(memory.buffer)
+            return
         place = (memory.address, memoryview(memory.buffer).nbytes)
         if not memory.address or place not in self.buffers:
             self._spend_on_buffer(place[1])
             self.buffers[place] = xxhash.xxh3_128_digest(memory.buffer)
         self._hash.update(self.buffers[place])
+
+    def _add_scattered(self, array: Any) -> None:
+        self._spend_on_buffer(array.nbytes)
+        step = max(1, _LONG // array.itemsize)
+        for start in range(0, array.size, step):
+            self._hash.update(array.flat[start : start + step].tobytes())
 
     def _spend_on_buffer(self, length: int) -> None:
         if length > self.buffer_budget:
@@ -106,12 +130,18 @@ def _flat_cost(chunk: list[Any]) -> int:
     return cost + length + len(inner) * ITEM_COST + inner_length
 
 
-def _stable_name(value: Any) -> str:
+def _stable_name(value: Any, depth: int = 3) -> str:
     """For ordering a set. Items that have no such name stay in the set's own order, so they may compare unequal."""
-    if isinstance(value, tuple | frozenset):
-        return str(sorted(map(_stable_name, value)))
-    if type(value) in ATOMS:
+    kind = type(value)
+    if kind in ATOMS:
         return ascii(value)
-    attributes = getattr(value, "__dict__", {})
-    plain = [(name, each) for name, each in attributes.items() if type(each) in ATOMS]
-    return ascii((getattr(value, "__qualname__", ""), plain))
+    if issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType):
+        return f"{value.__module__}.{value.__qualname__}"
+    if not depth:
+        return kind.__qualname__
+    if kind is re.Pattern:
+        return ascii((value.pattern, value.flags))
+    if issubclass(kind, frozenset):
+        return str(sorted(_stable_name(each, depth - 1) for each in frozenset.__iter__(value)))
+    parts = tuple.__iter__(value) if issubclass(kind, tuple) else attributes_of(value).values()
+    return str([kind.__qualname__, *(_stable_name(each, depth - 1) for each in parts)])

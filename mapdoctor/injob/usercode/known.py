@@ -1,6 +1,6 @@
 """What is known to be safe to look at less closely. Everything that is not named here is examined in full.
 
-Each entry has a test in `test_known.py`, which calls the real library and checks that nothing counts as state.
+Each entry has a case in `tests/known_cases.py`, which calls the real library and checks that its state stays steady.
 """
 
 import functools
@@ -20,6 +20,7 @@ TRUSTED_PACKAGES = frozenset(
     {"datasets", "dill", "filelock", "fsspec", "huggingface_hub", "multiprocess", "psutil", "rich", "tqdm"}
     | {"numpy", "pandas", "PIL", "polars", "pyarrow", "scipy", "sklearn", "tokenizers", "torch", "transformers"}
     | {"aiohttp", "httpx", "httpx2", "jinja2", "pydantic", "regex", "requests", "urllib3"}
+    | {"numba", "sentencepiece", "tiktoken"}
 )
 
 # These packages pickle all of an object's data, and leave out only its caches.
@@ -41,7 +42,7 @@ HARMLESS_CLASSES = frozenset(
     | {"multiprocessing.managers.AcquirerProxy", "multiprocessing.synchronize.SemLock", "ssl.SSLContext"}
     | {"aiohttp.client.ClientSession", "httpx.Client", "httpx.AsyncClient", "httpx2.Client", "httpx2.AsyncClient"}
     | {"requests.sessions.Session", "urllib.request.OpenerDirector", "urllib3.poolmanager.PoolManager"}
-    | {"sentencepiece.SentencePieceProcessor", "tiktoken.core.Encoding"}
+    | {"random.SystemRandom"}
 )
 
 

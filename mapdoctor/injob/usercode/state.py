@@ -9,7 +9,8 @@ from typing import Any
 from mapdoctor.injob.usercode import settings, tripwires
 from mapdoctor.injob.usercode.hashing import Buffers
 from mapdoctor.injob.usercode.ownership import Owner
-from mapdoctor.injob.usercode.walk import DEFAULT_BUDGET, Variable, Walk
+from mapdoctor.injob.usercode.reach import Variable
+from mapdoctor.injob.usercode.walk import DEFAULT_BUDGET, Walk
 from mapdoctor.wire.state import State
 
 

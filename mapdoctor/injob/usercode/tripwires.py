@@ -6,9 +6,10 @@ this worker computed can be trusted, and its rows run again in a worker that has
 
 from typing import Any, NoReturn
 
-_OPERATORS = "add and eq floordiv ge gt le lshift lt matmul mod mul ne or pow rshift sub truediv xor"
+_OPERATORS = "add and divmod eq floordiv ge gt le lshift lt matmul mod mul ne or pow rshift sub truediv xor"
 _METHODS = "abs aenter aiter await bool bytes call contains delattr delitem enter float format fspath getattribute "
-_METHODS += "getitem hash index instancecheck int invert iter len neg next repr reversed setattr setitem str"
+_METHODS += "getitem hash index instancecheck int invert iter len neg next repr reversed setattr setitem str "
+_METHODS += "anext buffer ceil complex dir floor pos round subclasscheck trunc"
 
 tripped: list[str] = []  # kept here too, since the function may swallow the exception
 _names: dict[int, str] = {}

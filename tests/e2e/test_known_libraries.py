@@ -1,0 +1,53 @@
+"""As `test_known.py`, for the libraries that are slow to import."""
+
+import importlib.util
+import multiprocessing
+
+import pytest
+from known_cases import HEAVY, TOKENIZER, assert_steady, check, source_of
+
+SFT = """
+import datasets, trl
+T.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+def prepare(rows):
+    config = transformers.GPT2Config(vocab_size=4, n_layer=1, n_head=1, n_embd=2)
+    arguments = trl.SFTConfig(__file__ + ".out", use_cpu=True, bf16=False, report_to=[])
+    data = datasets.Dataset.from_list(rows)
+    trl.SFTTrainer(transformers.GPT2LMHeadModel(config), arguments, train_dataset=data, processing_class=T)
+"""
+
+
+def needs(package):
+    """Only the child imports it, so that this process starts none of its threads."""
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
+
+
+@pytest.mark.parametrize("name", HEAVY)
+def test_a_real_use_is_steady(name, in_child):
+    needs(name)
+    in_child(source_of(HEAVY[name]), check)
+
+
+def test_the_functions_that_trl_maps_are_steady(in_child):
+    needs("trl")
+
+    def action(module):
+        real_map, checked = module.datasets.Dataset.map, []
+
+        def checking_map(data, function, **options):
+            if not options.get("batched"):
+                arguments = {"args": (function, list(data)), "kwargs": options.get("fn_kwargs") or {}}
+                worker = multiprocessing.get_context("fork").Process(target=assert_steady, daemon=True, **arguments)
+                worker.start()
+                worker.join(60)
+                assert worker.exitcode == 0, function
+                checked.append(function.__name__)
+            return real_map(data, function, **options)
+
+        module.datasets.Dataset.map = checking_map
+        module.prepare([{"text": f"w{n}"} for n in range(3)])
+        module.prepare([{"messages": [{"role": "user", "content": f"w{n}"}]} for n in range(3)])
+        return checked
+
+    assert in_child(TOKENIZER + SFT, action).count("tokenize_fn") == 2
