@@ -117,7 +117,7 @@ LIGHT = {
     ),
     "multiprocessing.pool.ThreadPool": ("import multiprocessing.pool as p; X = p.ThreadPool(2)", "X.map(len, t)"),
     "threading.Thread": ("import threading; X = threading.Timer(600, len); X.start()", "X.is_alive()"),
-    "filelock._api.BaseFileLock": held("filelock", "FileLock(__file__ + '.lock')"),
+    "filelock.BaseFileLock": held("filelock", "FileLock(__file__ + '.lock')"),
     **lock_cases("multiprocess"),
     **lock_cases("multiprocessing"),
     "ssl.SSLContext": (

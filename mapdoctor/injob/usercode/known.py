@@ -38,7 +38,7 @@ HARMLESS_CLASSES = frozenset(
     {"logging.Logger", "logging.Handler", "rich.console.Console", "tqdm.std.tqdm"}
     | {"asyncio.events.AbstractEventLoop", "asyncio.locks.Lock", "asyncio.locks.Semaphore"}
     | {"concurrent.futures.thread.ThreadPoolExecutor", "multiprocessing.pool.ThreadPool", "threading.Thread"}
-    | {"filelock._api.BaseFileLock", "multiprocess.managers.AcquirerProxy", "multiprocess.synchronize.SemLock"}
+    | {"filelock.BaseFileLock", "multiprocess.managers.AcquirerProxy", "multiprocess.synchronize.SemLock"}
     | {"multiprocessing.managers.AcquirerProxy", "multiprocessing.synchronize.SemLock", "ssl.SSLContext"}
     | {"aiohttp.client.ClientSession", "httpx.Client", "httpx.AsyncClient", "httpx2.Client", "httpx2.AsyncClient"}
     | {"requests.sessions.Session", "urllib.request.OpenerDirector", "urllib3.poolmanager.PoolManager"}
@@ -48,7 +48,10 @@ HARMLESS_CLASSES = frozenset(
 
 def lineage(kind: type) -> frozenset[str]:
     """The full names of a class and its bases, to know a library's object without importing the library."""
-    return frozenset(f"{each.__module__}.{each.__qualname__}" for each in kind.__mro__)
+    names = [(str(each.__module__), each.__qualname__) for each in kind.__mro__]
+    # A name is also given under its package alone, since libraries move their classes between private modules.
+    names += [(module.partition(".")[0], name) for module, name in names if "._" in module]
+    return frozenset(f"{module}.{name}" for module, name in names)
 
 
 def package_of(namespace: Mapping[str, Any]) -> str:
