@@ -42,6 +42,8 @@ def of_function(reach: Reach, function: types.FunctionType) -> list[Any]:
     if reach.owner(namespace) is Owner.MAPDOCTOR:
         return found
     for name, cell in zip(body.co_freevars, function.__closure__ or ()):
+        if name == "__classdict__":  # from Python 3.14, how annotations see the class, which is examined by itself
+            continue
         with contextlib.suppress(ValueError):  # not bound yet
             value = cell.cell_contents
             is_code = issubclass(type(value), types.FunctionType | type)
