@@ -46,7 +46,7 @@ class InputWatch:
         self._own_files: dict[str, str] = {}  # that the user's code opened itself, each as it was then
         self._modules = set(sys.modules)
         self._outer, _active = _active, self
-        os._Environ.__getitem__ = _watched_get_variable  # type: ignore[method-assign,assignment]
+        os._Environ.__getitem__ = _watched_get_variable  # type: ignore[method-assign]
         if not _is_hooked:  # an audit hook cannot be removed
             _is_hooked = True
             sys.addaudithook(_audit)
