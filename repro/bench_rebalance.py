@@ -1,6 +1,6 @@
 """Time `--rebalance` beside stock `datasets`, in one run.
 
-    python repro/bench_rebalance.py [skew] [tokenizer] [overhead] [memory]
+    python repro/bench_rebalance.py [skew] [tokenizer] [overhead] [memory] [table]
 
 Each time is a ratio to a stock run on the same machine, and the best of `--repeat` runs. Run it on an idle machine.
 """
@@ -141,5 +141,44 @@ def peak_of_job(path, rebalance):
     return peak
 
 
+TABLE_JOB = """
+import sys, time, datasets, numpy, lookup
+datasets.disable_progress_bars()
+started = time.monotonic()
+datasets.load_from_disk(sys.argv[1]).map(lookup.function, num_proc=8).cleanup_cache_files()
+print(time.monotonic() - started)
+"""
+TABLES = {
+    "an array": "numpy.arange(1 << 27)",
+    "a dict of 9M numbers": "{n: float(n) for n in range(9_000_000)}",
+    "a dict of 1M long texts": "{n: str(n).ljust(1000) for n in range(1_000_000)}",
+}
+
+
+def table(folder, repeat):
+    print("A 1 GB lookup table and 8 workers on 10 s of sleeping rows: time, and memory of all processes, over stock's")
+    on_disk(Dataset.from_dict({"n": range(8000)}), f"{folder}/data")
+    for name, table in TABLES.items():
+        function = "def function(row): return {'out': TABLE[row['n']], 'slept': time.sleep(0.01)}"
+        (folder / "lookup.py").write_text(f"import numpy, time\nTABLE = {table}\n{function}")
+        runs = [[seconds_and_memory(folder, rebalance) for rebalance in (False, True)] for _ in range(repeat)]
+        (stock_seconds, stock_memory), (seconds, memory) = (min(each) for each in zip(*runs))
+        kept_whole = "not-rebalanced" in (folder / "out/report.json").read_text()
+        outcome = "declined to compare" if kept_whole else "compared"
+        print(f"  {name:24} {seconds / stock_seconds:.2f}x   {memory / stock_memory:.2f}x   {outcome}")
+
+
+def seconds_and_memory(folder, rebalance):
+    """A page that processes share counts once."""
+    entry_point = [sys.executable, "-m", "mapdoctor", "run", "--rebalance", "--out", "out", "--"] if rebalance else []
+    command = [*entry_point, sys.executable, "-B", "-c", TABLE_JOB, "data"]
+    job, peak = psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL), 0
+    while job.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            peak = max(peak, sum(each.memory_full_info().pss for each in (job, *job.children(recursive=True))))
+        time.sleep(1)
+    return float(job.stdout.read()), peak
+
+
 if __name__ == "__main__":
-    main(__doc__, by_name(skew, tokenizer, overhead, memory), repeat=3)
+    main(__doc__, by_name(skew, tokenizer, overhead, memory, table), repeat=3)
