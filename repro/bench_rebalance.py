@@ -145,8 +145,10 @@ TABLE_JOB = """
 import sys, time, datasets, numpy, lookup
 datasets.disable_progress_bars()
 started = time.monotonic()
-datasets.load_from_disk(sys.argv[1]).map(lookup.function, num_proc=8).cleanup_cache_files()
+dataset = datasets.load_from_disk(sys.argv[1])
+dataset.map(lookup.function, num_proc=8)
 print(time.monotonic() - started)
+dataset.cleanup_cache_files()
 """
 TABLES = {
     "an array": "numpy.arange(1 << 27)",

@@ -8,6 +8,8 @@ import traceback
 import datasets  # noqa: F401  (every job has imported it)
 import pytest
 
+from mapdoctor.injob.usercode import known
+
 OTHER = "ITEMS, N = [], 0\nK = 1\ndef get(): return K"
 
 
@@ -18,6 +20,8 @@ def in_child(tmp_path):
     def child(action, pipe):
         try:
             sys.path.insert(0, str(tmp_path))
+            for name in set(known.own_modules()) - {"__main__"}:  # the other tests' modules would count as the user's
+                del sys.modules[name]
             pipe.send((action(importlib.import_module("own")), None))
         except BaseException:
             pipe.send((None, traceback.format_exc()))

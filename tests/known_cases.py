@@ -106,7 +106,6 @@ LIGHT = {
         "X.handle(logging.LogRecord(t, 1, t, 1, t, (), None))",
     ),
     "rich.console.Console": ("import rich.console; X = rich.console.Console()", "X.log(t)"),
-    "tqdm.std.tqdm": ("import tqdm; X = tqdm.tqdm()", "X.update()"),
     "random.SystemRandom": ("import secrets; X = secrets.SystemRandom()", "X.choice(t)"),
     "asyncio.events.AbstractEventLoop": (ASYNC, "run(asyncio.sleep(0))"),
     "asyncio.locks.Lock": (ASYNC + "X = asyncio.Lock()", "run(X.acquire()), X.release()"),

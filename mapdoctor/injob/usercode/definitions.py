@@ -8,8 +8,8 @@ from typing import Any
 
 from mapdoctor.injob.usercode import code, contents, known
 from mapdoctor.injob.usercode.callables import parameters_of
-from mapdoctor.injob.usercode.contents import ATOMS
 from mapdoctor.injob.usercode.ownership import Owner
+from mapdoctor.injob.usercode.parts import ATOMS
 from mapdoctor.injob.usercode.reach import BOOKKEEPING, FUNCTION, NAMED_LEVELS, Reach, loaded
 
 _HEAP_TYPE = 1 << 9  # a flag of the classes that can be changed

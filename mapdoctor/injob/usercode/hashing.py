@@ -11,7 +11,8 @@ from typing import Any
 
 import xxhash
 
-from mapdoctor.injob.usercode.contents import ATOMS, Items, Memory, attributes_of
+from mapdoctor.injob.usercode.contents import attributes_of
+from mapdoctor.injob.usercode.parts import ATOMS, Items, Memory
 
 # Looking at a Python object writes to its reference count, so a forked worker gets its own copy of that page.
 # Costs are therefore in bytes of memory touched. The cost of an object also stands for the time that it takes.

@@ -35,7 +35,7 @@ HARMLESS_MODULES = frozenset(
 
 # Objects that change as they are used, in ways that reach no result. Attributes that the user's code names count.
 HARMLESS_CLASSES = frozenset(
-    {"logging.Logger", "logging.Handler", "rich.console.Console", "tqdm.std.tqdm"}
+    {"logging.Logger", "logging.Handler", "rich.console.Console"}
     | {"asyncio.events.AbstractEventLoop", "asyncio.locks.Lock", "asyncio.locks.Semaphore"}
     | {"concurrent.futures.thread.ThreadPoolExecutor", "multiprocessing.pool.ThreadPool", "threading.Thread"}
     | {"filelock.BaseFileLock", "multiprocess.managers.AcquirerProxy", "multiprocess.synchronize.SemLock"}

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mapdoctor.injob.usercode import code, known
-from mapdoctor.injob.usercode.contents import ATOMS
 from mapdoctor.injob.usercode.ownership import Owner, globals_of
+from mapdoctor.injob.usercode.parts import ATOMS
 
 FUNCTION = "the function"
 NAMED_LEVELS = 3  # attributes down to this depth are variables of their own, so that a note can name them
@@ -24,7 +24,7 @@ BOOKKEEPING = frozenset(
 _OWN_GLOBALS = frozenset({"globals", "eval", "exec"})
 _ANY_ATTRIBUTE = frozenset({"getattr", "setattr", "vars", "__dict__", "attrgetter", "getmembers"})
 _ANY_MODULE = frozenset({"modules", "import_module", "__import__", "__globals__", "f_globals"})
-_INTROSPECTION = frozenset({"cache_info", "__doc__"})
+_INTROSPECTION = frozenset({"cache_info", "__doc__", "filter", "showwarning", "copy_context"})
 
 
 @dataclass
@@ -145,6 +145,8 @@ class Reach:
         value = vars(builtins).get(key, ...)
         if type(value) is types.FunctionType:
             return self.owner(value.__globals__) is Owner.USER
+        if type(value) is types.MethodType:
+            return True
         if callable(value):
             return self.is_followed_class(value if issubclass(type(value), type) else type(value))
         return value is not ... and value is not NotImplemented
@@ -165,6 +167,7 @@ class Reach:
             self._by_name.setdefault(id(namespace), (name, _added_to_sys() if is_live else namespace, True))
         if name not in self.modules and namespace is loaded(name):
             self.modules[name] = namespace
+            self.add_if_named(name, _shown_through(name, namespace))
             is_harmless = known.package_of(namespace) in known.HARMLESS_MODULES
             if owner is Owner.PYTHON and not is_harmless and not self.outline:
                 for key, value in sorted(namespace.items()):
@@ -176,6 +179,19 @@ class Reach:
 def loaded(name: object) -> dict[str, Any] | None:
     module = sys.modules.get(name) if isinstance(name, str) else None
     return globals_of(module) if module is not None and issubclass(type(module), types.ModuleType) else None
+
+
+def _shown_through(name: str, namespace: dict[str, Any]) -> dict[str, Any]:
+    """What a harmless module remembers, by the name through which code could read it back."""
+    if name == "logging":
+        loggers = [namespace["root"], *list(namespace["root"].manager.loggerDict.values())]
+        return {"filter": [each for logger in loggers for each in vars(logger).get("filters", ())]}
+    if name == "warnings":
+        registries = (globals_of(each).get("__warningregistry__", {}) for each in known.own_modules().values())
+        return {"showwarning": {str(key) for registry in registries for key in list(registry) if key != "version"}}
+    if name == "contextvars":
+        return {"copy_context": sorted(namespace["copy_context"]().items(), key=lambda each: each[0].name)}
+    return {}
 
 
 def _added_to_sys() -> dict[str, Any]:

@@ -11,11 +11,11 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from mapdoctor.injob.usercode import contents, definitions, known
+from mapdoctor.injob.usercode import contents, definitions, known, libraries
 from mapdoctor.injob.usercode.callables import home_of
-from mapdoctor.injob.usercode.contents import ATOMS, Items, Memory, Opaque
 from mapdoctor.injob.usercode.hashing import OBJECT_COST, Buffers, Hasher, Mark, TooLarge
 from mapdoctor.injob.usercode.ownership import Owner, globals_of
+from mapdoctor.injob.usercode.parts import ATOMS, Items, Memory, Opaque, Reader, Shares
 from mapdoctor.injob.usercode.reach import FUNCTION, NAMED_LEVELS, Reach, Variable, loaded
 from mapdoctor.wire import debug
 
@@ -43,7 +43,8 @@ class Walk:
         self.hasher = Hasher(budget, dict(buffers or {}))
         self._portable, self._outline, self._ignore = portable, outline, tuple(ignore)
         self._seen: dict[int, tuple[str, Any]] = {}  # by id: where it was first met, and the object, to keep the id
-        self._readers: dict[type, contents.Reader | None] = {}
+        self._blocks: dict[int, str] = {}
+        self._readers: dict[type, Reader] = {}
         for name, value in roots.items():
             self._reach.add(Variable(name, value))
         while self._reach.queue:
@@ -108,6 +109,8 @@ class Walk:
                         self._reach.texts.add(value)
                 elif kind is Memory:
                     hasher.add_memory(value)
+                elif kind is Shares:
+                    hasher.add_atom(self._sharer_of(value.block))
                 elif kind is not tuple and kind is not Items and id(value) in self._seen:
                     hasher.add_mark(Mark.SEEN)
                     hasher.add_atom(self._seen[id(value)][0])
@@ -121,6 +124,14 @@ class Walk:
             else:
                 hasher.add_mark(Mark.END)
                 waiting.pop()
+
+    def _sharer_of(self, block: int) -> str:
+        """The variable that was first seen to use this memory. A copy for another process no longer shares it."""
+        if not self._portable or not block:
+            return ""
+        first = self._blocks.get(block, "")
+        self._blocks.setdefault(block, self._reach.current.name)
+        return first
 
     def _inside(self, value: Any, is_top: bool) -> Iterator[Any]:
         kind = type(value)
@@ -154,7 +165,7 @@ class Walk:
         kind = type(value)
         if kind not in self._readers:
             is_harmless = not known.HARMLESS_CLASSES.isdisjoint(known.lineage(kind))
-            self._readers[kind] = None if is_harmless else contents.reader_for(kind)
+            self._readers[kind] = libraries.harmless_object if is_harmless else contents.reader_for(kind)
         if kind in contents.LOCKS:
             self.locks.append(value)
         if kind is contents.CACHED_FUNCTION:
@@ -165,7 +176,7 @@ class Walk:
         # Such a reader knows nothing of the attributes that the user has added.
         if not contents.reads_attributes(reader):
             self._reach.add_if_named(self._reach.current.name, contents.attributes_of(value))
-        return reader and reader(value, self._portable)
+        return reader(value, self._portable)
 
 
 def _global_generators() -> tuple[Any, ...]:

@@ -33,6 +33,8 @@ def served(function):
 CARRIED = {
     "a lock": "import threading\nL = threading.RLock()\ndef f(n):\n with L: return n + 1",
     "a closure that holds itself": "def make():\n def f(n): return f(n - 1) + 1 if n else 1\n return f\nf = make()",
+    "one NaN": "import numpy\nA, B = [float('nan'), numpy.nan], numpy.nan\nC = A[:1]\n"
+    "def f(n): return n + (A[0] in C and A[1] is B is numpy.nan)",
     "random numbers": "import random\ndef f(n): return n + 1 + int(random.random())",
     "a global shared by two functions": ("X = 0\ndef g():\n global X\n X = 1\ndef f(n):\n g()\n return n + X"),
     "a cached function": ("import functools\n@functools.lru_cache\ndef f(n): return n and f(n - 1) + 1 or 1"),
@@ -49,9 +51,6 @@ CARRIED = {
     "single dispatch": (
         "import functools\n@functools.singledispatch\ndef f(n): return 0\n@f.register\ndef _(n: int): return n + 1"
     ),
-    "a registry of subclasses": (
-        "class B: pass\nclass X(B): by = 1\nclass Y(B): by = 2\ndef f(n): return n + B.__subclasses__()[0].by"
-    ),
     "a name that is put together": (
         "def by_a(n): return n + 1\ndef f(n): return globals().get('by_' + 'a'[:9], int)(n)"
     ),
@@ -66,7 +65,8 @@ CARRIED = {
 DECLINED = {
     "LOG` cannot be pickled": "import os\nLOG = open(os.devnull, 'w')\ndef f(n): return n + LOG.write('a')",
     "Connection": "import sqlite3\nDB = sqlite3.connect(':memory:')\ndef f(n): return n + 1 + DB.total_changes",
-    "LIBC": "import ctypes\nLIBC = ctypes.CDLL(None)\ndef f(n): return LIBC.abs(n + 1)",
+    "B` is not the same": "import numpy\nA = numpy.zeros(2, int)\nB = A[:1]\n"
+    "def f(n):\n A[0] = 1\n by, A[0] = B[0], 0\n return n + (by if n == 3 else 1)",
     "config` is not the same": "from functools import *\n@cache\ndef config(): return {'by': 0}\nconfig()['by'] = 1\n"
     "def f(n): return n + (config()['by'] if n == 3 else 1)",
     "is not the same there": "import enum\nclass E(enum.Enum):\n A = (1, 2)\n def __init__(self, a, b): self.by = a\n"

@@ -213,16 +213,18 @@ def test_a_piece_that_is_thrown_away_finishes_its_call(tmp_path):
     seen = []
 
     def function(row):
-        if row["n"] == 14 and first_time(tmp_path, "begun"):
+        if row["n"] == 14 and not seen and first_time(tmp_path, "begun"):
             wait_until((tmp_path / "passed.0").exists)
             first_time(tmp_path, "finished")
-        elif row["n"] == 15 and seen:
+        elif row["n"] == 10:
+            wait_until((tmp_path / "begun.0").exists)
+            seen.append(row["n"])
+        elif row["n"] == 16 and seen:
             first_time(tmp_path, "passed")
-        seen.append(row["n"])
         return {"out": len(seen)}
 
     with cut_at(14), rebalanced():
-        assert list(numbers().map(function, num_proc=2)["out"]) == [*range(1, 31)] * 2
+        assert list(numbers().map(function, num_proc=2)["out"]) == [0] * 10 + [1] * 20 + [0] * 30
     assert (tmp_path / "finished.0").exists()
 
 

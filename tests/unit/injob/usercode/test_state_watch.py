@@ -36,6 +36,15 @@ CHANGED = {
     "a cached class": "import functools\n@functools.cache\ndef g():\n class C: n = 0\n return C\n"
     "g()\ndef f(): g().n += 1",
     "a cache's size": "import functools\ng = functools.cache(abs)\ndef h(): g.cache_info()\ndef f(): g(1), h()",
+    "a pool thread's own data": "import threading, concurrent.futures as c\n"
+    "t, P = threading.local(), c.ThreadPoolExecutor(1)\ndef f(): P.submit(setattr, t, 'n', 1).result()",
+    "a cookie": "import requests\nS = requests.Session()\ndef f(): vars(S)['cook' 'ies'].set('a', 'b')",
+    "a progress bar": "import tqdm\nB = tqdm.tqdm()\ndef f(): B.update()",
+    "a log filter that is asked": "import logging\nclass F(list):\n def filter(self, x): self.append(1)\n"
+    "logging.getLogger('y').addFilter(F())\ndef f(): logging.getLogger('y').filter(None)",
+    "warnings that are read back": "import warnings\nwarnings.simplefilter('default')\n"
+    "def f(): warnings.showwarning, warnings.warn('a')",
+    "a context that is searched": "import contextvars as c\ndef f(): c.copy_context(), c.ContextVar('n').set(1)",
     "the environment": "import os\ndef f(): os.environ['COUNTED'] = '1'",
     "a seed": "import random\ndef f(): random.seed(1)",
     "NumPy's generator": "import numpy.random\ndef f(): numpy.random.random()",

@@ -33,6 +33,7 @@ from mapdoctor.injob.usercode.walk import Walk
 
 _MODULE_ATTRIBUTES = ("__file__", "__package__", "__doc__")
 _FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
+_NANS = ("math", "numpy")
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 
 
@@ -47,6 +48,12 @@ class _Pickler(cloudpickle.Pickler):
         self.classes: list[type] = []  # that belong under their names, so that the worker can pickle their objects
         self._names = {id(globals_of(module)): name for name, module in self.modules.items()}
         self._tables, self._notes = Tables(folder), notes
+
+    def persistent_id(self, value: Any) -> object:
+        """A NaN equals only itself, as in `x in [np.nan]`, and a pickle would make a new one at each place."""
+        if type(value) is not float or value == value:
+            return None
+        return next((name for name in _NANS if value is sys.modules[name].nan), id(value))
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -95,9 +102,6 @@ class _Pickler(cloudpickle.Pickler):
         if kind is multiprocessing.pool.ThreadPool:
             self._notes["thread pools were made anew"] = None
             return kind, (value._processes, value._initializer, value._initargs)
-        if "tqdm.std.tqdm" in known.lineage(kind):
-            self._notes["progress bars were left behind"] = None
-            return functools.partial(sys.modules["tqdm"].tqdm, disable=True), ()
         if stream := next((name for name in _STREAMS if value is getattr(sys, name)), None):
             return getattr, (sys, stream)
         if issubclass(kind, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
@@ -153,9 +157,18 @@ def _outline(module: types.ModuleType) -> tuple[dict[str, Any], list[str]]:
     return attributes, [name for name in namespace if not (name.startswith("__") and name.endswith("__"))]
 
 
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        self._nans: dict[object, float] = {name: sys.modules[name].nan for name in _NANS}
+
+    def persistent_load(self, key: object) -> float:
+        return self._nans.setdefault(key, float("nan"))
+
+
 def _unpack(path: str) -> Any:
     with open(path, "rb") as file:
-        load = pickle.Unpickler(file).load
+        load = _Unpickler(file).load
         outlines, count = load()
         made = [name for name in outlines if name == "__main__" or name not in sys.modules]
         for name in made:
