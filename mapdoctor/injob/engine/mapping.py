@@ -123,6 +123,10 @@ class _Map:
 
     def _recover(self, executor: Executor) -> list[resume.Pieces]:
         store, skips = self._store, self._options.on_bad_row == "skip"
+        if self._ladder.distrusts_saved_rows:
+            self._ladder.distrusts_saved_rows = False
+            for shape in self._shapes:
+                store.keep_only(shape.rank, {})
         saved = [store.recover(shape.rank, shape.rows, with_dropped=skips) for shape in self._shapes]
         if self._is_checked or not any(saved) or self._checkpoint is None:
             self._is_checked = True

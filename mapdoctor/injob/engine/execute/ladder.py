@@ -61,6 +61,7 @@ class Ladder:
         self._method = "fork" if self._choice == "fork" else multiprocess.get_start_method(allow_none=True) or "fork"
         self._fork_is_at_fault = self._on_server = self._tried_server = False
         self._reforks = 0
+        self.distrusts_saved_rows = False  # the executor that made them has turned out to differ from this process
 
     def run(self, work: Callable[[Executor], Generator[Any, None, T]]) -> Generator[Any, None, T]:
         """Run `work`, and again with the next executor if one turns out to be unfit."""
@@ -106,7 +107,7 @@ class Ladder:
 
     def _next(self, why: str, order: Replace | None) -> Executor:
         if self._on_server:
-            self._on_server = False
+            self._on_server, self.distrusts_saved_rows = False, order is None
             self._pass_over_server(why)
             if not self._fork_is_at_fault:
                 return self._stocks_way()
