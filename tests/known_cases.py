@@ -82,6 +82,7 @@ LIGHT = {
     "pathlib": ("import pathlib; P = pathlib.Path('a/b.c')", "str(P), hash(P), P.parts, P / t"),
     "asyncio": ("import asyncio", "asyncio.run(asyncio.sleep(0))"),
     "concurrent": ("from concurrent.futures import ThreadPoolExecutor as E", "with E(1) as e: e.submit(len, t)"),
+    "ctypes": ("import ctypes", "ctypes.string_at(ctypes.create_string_buffer(t.encode()))"),
     "fnmatch": ("import fnmatch", "fnmatch.fnmatch(t, t)"),
     "importlib": ("import importlib", "importlib.import_module('json')"),
     "inspect": ("import inspect", "inspect.getmodule(compile(t, t, 'eval')), inspect.stack()"),

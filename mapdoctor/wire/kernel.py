@@ -72,11 +72,10 @@ def descendants(pid: int) -> list[int]:
 
 
 def sleeps_without_timeout(tid: int) -> bool:
-    """Whether a thread of this process waits for another with no timeout. The allocator's own thread counts too."""
-    with contextlib.suppress(OSError, IndexError, ValueError):
-        with open(f"/proc/self/task/{tid}/syscall") as file, open(f"/proc/self/task/{tid}/comm") as name:
-            call, is_allocator = file.read().split(), "jemalloc" in name.read()
-        return is_allocator or (call[0] == _FUTEX.get(os.uname().machine) and int(call[4], 16) == 0)
+    """Whether a thread of this process waits for another with no timeout."""
+    with contextlib.suppress(OSError, IndexError, ValueError), open(f"/proc/self/task/{tid}/syscall") as file:
+        call = file.read().split()
+        return call[0] == _FUTEX.get(os.uname().machine) and int(call[4], 16) == 0
     return False
 
 

@@ -111,8 +111,8 @@ class _Map:
 
     def _why_not_stocks(self) -> str:
         state, why = self._state_in_process, ""
-        if self._ladder.freed_a_lock:
-            why = "the workers saw the data behind that lock as its holder had left it"
+        if self._ladder.deviation:
+            why = self._ladder.deviation
         elif state.answer is Answer.CHANGED:
             why = f"the function changed `{state.differences(INITIAL)[0]}` in the main process, where shards share it"
         elif state.answer is Answer.CANNOT_TELL:
@@ -157,6 +157,8 @@ class _Map:
 
     def _drive(self, executor: Executor) -> Generator[Any, None, list[list[Span]]]:
         operation, options = self._operation, self._options
+        if self._ladder.deviation and self._checkpoint:
+            self._checkpoint.withdraw()
         saved = {index: pieces.claims_of(found) for index, found in enumerate(self._recover(executor))}
         workers, rows = 1 if executor.in_process else self._workers, len(operation.dataset)
         splits = workers > 1 and not self._survey.obstacle

@@ -41,7 +41,8 @@ def changed_rows(folder: str, chosen: list[SavedCall], run: Callable[[Task], End
         return f"a worker {outcome.how} on a saved row" if isinstance(outcome, Lost) else "a saved row fails now"
     fresh = [(saved, result) for saved, result in zip(chosen, outcome.result) if result is not None]
     random_columns: set[str] = set()
-    for saved, result in fresh:
+    # The last call first: a call can only be repeated in the state that the worker is in now.
+    for saved, result in reversed(fresh):
         try:
             before, now = samples.compare(folder, saved, result)
             unexplained = samples.differing(before, now) - random_columns

@@ -43,8 +43,9 @@ class Capture:
         self.codes = walk.codes
 
     def words(self) -> set[str]:
-        """Every name and string in the code."""
-        names = [code.names_in(each, exact=False) for each in self.codes]
+        """Every name and string in the code, less the constructors, which have run already."""
+        codes = (each for each in self.codes if each.co_name not in ("__init__", "__post_init__"))
+        names = [code.names_in(each, exact=False) for each in codes]
         found = {word for each in names for word in (*each.all, *each.texts)}
         return found | {value for value in self.values.values() if type(value) is str}
 

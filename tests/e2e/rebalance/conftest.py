@@ -5,6 +5,21 @@ import uuid
 
 import pytest
 
+from mapdoctor.injob.usercode import known
+
+
+@pytest.fixture(scope="module", autouse=True)
+def only_this_test_module(request):
+    """The other test modules would count as the user's, and every look at the state would go through them."""
+    every = known.user_modules
+
+    def user_modules():
+        return {name: each for name, each in every().items() if each is request.module or "test_" not in name}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(known, "user_modules", user_modules)
+        yield
+
 
 @pytest.fixture(scope="module")
 def modules(tmp_path_factory):

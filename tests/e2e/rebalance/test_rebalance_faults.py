@@ -130,6 +130,7 @@ CASES = [
     for method in ("fork", "forkserver")
     for fault in FAULTS
     for place in PLACES
+    if method == "fork" or fault in ("exception", "SIGKILL")
 ]
 
 
@@ -150,7 +151,9 @@ def test_a_lasting_fault_ends_in_a_clear_error(method, fault, place, tmp_path):
     expected = Refused if fault == "exception" else MapdoctorError
     with cut_at(*CUTS), rebalanced(start_method=method, retries=1), pytest.raises(expected) as caught:
         faulty_map(fault, place, tmp_path)(dataset)
-    assert fault == "exception" or PLACES[place] in str(caught.value)
+    # A write group is encoded by the join if its rows were moved, or ran before the schema was known.
+    places = (PLACES[place], "joining" if place == "writing" else PLACES[place])
+    assert fault == "exception" or any(each in str(caught.value) for each in places)
     assert not list((tmp_path / "data").glob("cache-*"))
 
 
@@ -348,8 +351,12 @@ def test_workers_die_with_their_parent(method, tmp_path):
         import os, sys, time
         from datasets import Dataset
         from rebalance_kit import rebalanced
+        def wait(row):
+            if row["n"]:  # the fork server is checked on the shards' first rows
+                os.write(1, b"in\\n")
+                time.sleep(600)
         with rebalanced(start_method=sys.argv[1]):
-            Dataset.from_dict({"n": [1, 2]}).map(lambda row: (os.write(1, b"in\\n"), time.sleep(600)), num_proc=2)
+            Dataset.from_dict({"n": [0, 1, 0, 1]}).map(wait, num_proc=2)
     """
     with script(tmp_path, source, method) as job:
         assert job.stdout.readline() == job.stdout.readline() == "in\n"

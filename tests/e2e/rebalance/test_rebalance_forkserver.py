@@ -76,9 +76,8 @@ DECLINED = {
     "def f(n): return n + (pydoc.locate(__name__ + '.' + 'NEDDIH'[::-1]) if n == 3 else 1)",
     "column `out`": "import os\nPARENT = os.getpid()\ndef f(n): return n + (os.getppid() == PARENT)",
     "raised ZeroDivisionError": "import os\nPARENT = os.getpid()\ndef f(n): return n + 1 // (os.getppid() == PARENT)",
-    "raised there, and not here": "import os, time\nPARENT = os.getpid()\n"
-    "def f(n):\n is_there = os.getppid() != PARENT\n if is_there and n == 3: time.sleep(0.5)\n"
-    " return n + 1 // (n < 3 or not is_there) + (is_there and n == 1)",
+    "raised there, and not here": "import os\nPARENT = os.getpid()\n"
+    "def f(n):\n is_there = os.getppid() != PARENT\n return n + 1 // (n < 3 or not is_there) + (is_there and n == 1)",
 }
 
 

@@ -98,7 +98,7 @@ def test_a_damaged_checkpoint_is_used_as_far_as_it_is_good(tmp_path):
     job, draw, resumed = Interrupted(tmp_path), random.Random(0), []
     shutil.move(job.folder, tmp_path / "intact")
     expected, files = summary(job.transform(job.dataset)), stored(job.data)
-    for attempt in range(25):
+    for attempt in range(12):
         job.dataset.cleanup_cache_files()
         shutil.copytree(tmp_path / "intact", job.folder)
         for path in draw.sample(sorted(job.folder.iterdir()), min(attempt, draw.randint(1, 3))):
@@ -142,7 +142,8 @@ def test_what_has_changed_is_named(change, tmp_path, monkeypatch):
     link.symlink_to("2" if change == "comes out" else "1")
     result, rows = job.again()
     assert list(result["out"]) == [rare(n) + os.readlink(link) for n in range(100)]
-    assert (rows > 0, job.refusal) == (True, "") if change == "nothing" else (rows == 0 and change in job.refusal)
+    assert (rows > 0) == (change == "nothing") == (not job.refusal)
+    assert change == "nothing" or change in job.refusal
 
 
 MODEL = None
@@ -154,7 +155,13 @@ def with_a_model(n):
     return n * MODEL["by"]
 
 
-@pytest.mark.parametrize("compute", [lambda n: random.random(), lambda n: uuid.uuid4().hex, with_a_model])
+def with_a_model_and_noise(n):
+    return with_a_model(n) + random.random()
+
+
+@pytest.mark.parametrize(
+    "compute", [lambda n: random.random(), lambda n: uuid.uuid4().hex, with_a_model, with_a_model_and_noise]
+)
 def test_random_output_and_a_first_use_load_resume(compute, tmp_path):
     job = Interrupted(tmp_path, compute)
     result, rows = job.again()

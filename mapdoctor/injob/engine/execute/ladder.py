@@ -55,7 +55,7 @@ class _Unfit(Exception):
 
 class Ladder:
     def __init__(self, operation: Operation, workload: Workload, config: WorkerConfig, sampler: Sampler) -> None:
-        self.freed_a_lock = False  # whose holder had not finished, so that the result may differ from a plain run's
+        self.deviation = ""  # why the rows from now on may differ from a plain run's
         self._operation, self._workload, self._config, self._sampler = operation, workload, config, sampler
         self._choice = operation.options.start_method
         self._method = "fork" if self._choice == "fork" else multiprocess.get_start_method(allow_none=True) or "fork"
@@ -93,8 +93,11 @@ class Ladder:
         if self._on_server:
             reference = self._in_process() if self._fork_is_at_fault else self._stocks_way()
             with contextlib.closing(reference):
-                if not isinstance(run_and_wait(reference, task).outcome, Raised):
-                    raise _Unfit("the function raised there, and not here")
+                ended = run_and_wait(reference, task)
+            if reference.in_process and ended.state != INITIAL:
+                self.deviation = "a check of the function in the main process may have changed its state there"
+            if not isinstance(ended.outcome, Raised):
+                raise _Unfit("the function raised there, and not here")
 
     def _drain(self, executor: Executor) -> None:
         deadline = time.monotonic() + _DRAIN_SECONDS
@@ -149,7 +152,7 @@ class Ladder:
             return None
         why = f"mapdoctor forked new workers once {guard.holder_name} had let go of the lock"
         if holder is locks.Holder.WAITS_FOR_US:
-            self.freed_a_lock = True
+            self.deviation = "the workers saw the data behind that lock as its holder had left it"
             why = f"{guard.holder_name} keeps the lock until the map ends, so new workers got their copy of it unlocked"
         self._operation.note(Action.REFORKED, detail=why)
         return LocalExecutor(self._own_config(), ForkStarter(self._workload, "fork", guard))

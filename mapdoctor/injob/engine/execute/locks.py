@@ -7,10 +7,13 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 from mapdoctor.injob.probe import forks
+from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.wire import kernel
 from mapdoctor.wire.frames import stack_of
 from mapdoctor.wire.mailbox import Replace
@@ -19,6 +22,8 @@ _WAIT_SECONDS = 110.0
 _PARKED_SECONDS = 3.0
 _PAUSE_SECONDS = 0.02
 _MUTEX_BYTES = 16  # of glibc's pthread_mutex_t: the lock, its count, its owner and its users, but not its kind
+_HOUSEKEEPING_MODULES = ("tqdm._monitor", "ipykernel.", "IPython.")
+_HOUSEKEEPING_THREADS = ("jemalloc", "ZMQbg")  # native ones
 
 
 class Holder(enum.Enum):
@@ -110,9 +115,23 @@ class ForkGuard:
 
 def _all_others_wait() -> bool:
     """Whether every other thread sleeps with no timeout, apart from those that only keep house."""
-    monitors = {each.native_id for each in threading.enumerate() if type(each).__module__ == "tqdm._monitor"}
+    stacks = sys._current_frames()
+    excused = {each.native_id for each in threading.enumerate() if _keeps_house(stacks.get(each.ident or 0))}
     try:
-        others = {int(each) for each in os.listdir("/proc/self/task")} - monitors - {threading.get_native_id()}
+        others = {int(each) for each in os.listdir("/proc/self/task")} - excused - {threading.get_native_id()}
     except OSError:
         return False
-    return all(map(kernel.sleeps_without_timeout, others))
+    return all(kernel.sleeps_without_timeout(each) or _has_housekeepers_name(each) for each in others)
+
+
+def _keeps_house(innermost: FrameType | None) -> bool:
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    is_users = any(is_user_file(frame.f_code.co_filename) for frame in frames)
+    return not is_users and any(each.startswith(_HOUSEKEEPING_MODULES) for each in modules)
+
+
+def _has_housekeepers_name(tid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{tid}/comm") as name:
+        return name.read().startswith(_HOUSEKEEPING_THREADS)
+    return False

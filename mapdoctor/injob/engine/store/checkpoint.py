@@ -46,6 +46,12 @@ class Checkpoint:
         self.store = PieceStore(folder, lasting=True)
         self._remove_unused(keep=1)  # the rerun may have been the mistake
 
+    def withdraw(self) -> None:
+        """The rows from now on are not stock's, so no later run may go on from them."""
+        self.store.lasting = False
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(self.store.folder, _MANIFEST))
+
     def close(self, finished: bool) -> None:
         self.store.close(finished)
         if finished:

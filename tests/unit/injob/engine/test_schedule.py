@@ -62,9 +62,9 @@ def test_a_cut_lies_between_calls_and_leaves_both_sides_some():
 
 def test_a_claim_that_grows_voids_those_in_its_way():
     ledger = Ledger(shape(100), cuts={5, 80})
-    first, second = Claim("a", 10, 20), Claim("b", 30, 40, done=True)
+    first, second = Claim("a", 10, 20), Claim("b", 30, 40)
     ledger.add(second)
     ledger.add(first)
     assert list(ledger.holes()) == [range(5), range(5, 10), range(20, 30), range(40, 80), range(80, 100)]
-    assert ledger.extend(first, 31) == [second]
-    assert range(31, 80) in ledger.holes() and ledger.done_to == 0
+    first.stop = 31
+    assert ledger.overlapping(first) == [second] and ledger.front.row == 0
