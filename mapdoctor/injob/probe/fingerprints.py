@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from mapdoctor.injob.probe.captured import Capture
+from mapdoctor.injob.probe.captured import Capture, estimated_bytes
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode.code import digest_of
 from mapdoctor.wire import events
 
 _LONG_SECONDS = 1.0
 _SHARE_TO_SPEND = 0.05
+_MAX_BYTES = 4 << 20  # of all the values that are hashed one by one
 _SAMPLED_ROWS = 16
 _NOT_SETTINGS = ("self", "function", "fn_kwargs", "desc", "num_proc")
 
@@ -44,7 +45,12 @@ def describe(
     # Hashing the parts costs about what hashing the whole did.
     if operation.hash_failed or operation.hashing < max(0.3, seconds * _SHARE_TO_SPEND):
         words = capture.words()
+        # The fingerprint only names a value of an imported module, so hashing the whole says nothing of its cost.
+        budget = _MAX_BYTES
         for name, value in capture.values.items():
+            if (size := estimated_bytes(value)) > budget:
+                continue
+            budget -= size
             try:
                 event.values[name] = _digest(hash_value(value))
             except Exception:
