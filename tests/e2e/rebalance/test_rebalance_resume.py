@@ -73,7 +73,10 @@ class Interrupted:
         flag = str(folder / "go")
 
         def function(row):
+            if row["n"] in (36, 46):  # the write groups before them are saved by now
+                first_time(os.path.dirname(flag), row["n"])
             if row["n"] == 97 and not os.path.exists(flag):
+                wait_until(lambda: all(Path(flag).with_name(f"{n}.0").exists() for n in (36, 46)))
                 wait_until(lambda: len(list(Path(flag).parent.glob("data/mapdoctor*/*.journal"))) >= 5)
                 raise ConnectionError
             return {"out": compute(row["n"])}
@@ -185,6 +188,7 @@ def test_a_newer_checkpoint_is_refused_and_kept(tmp_path):
 
 
 @pytest.mark.core
+@pytest.mark.skipif(int(datasets.__version__.split(".")[0]) < 5, reason="the samples were written by datasets 5")
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("by", [2, 3])
 def test_a_released_format_resumes_if_its_rows_still_hold(version, by, tmp_path):
