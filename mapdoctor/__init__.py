@@ -4,6 +4,8 @@ The names in `__all__` are the whole public interface. They load on first use, b
 watched job imports this package at start-up.
 """
 
+import sys
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from mapdoctor.api import watch
@@ -17,5 +19,9 @@ __all__ = ["BadRowError", "HangError", "MapdoctorError", "scan", "watch"]
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'mapdoctor' has no attribute {name!r}")
+    if name == "watch" and sys.platform == "win32":
+        from mapdoctor.wire.windows import Unwatched
+
+        return Unwatched
     home = {"scan": "scanning", "watch": "api"}.get(name, "wire.errors")
     return getattr(__import__(f"mapdoctor.{home}", fromlist=[name]), name)

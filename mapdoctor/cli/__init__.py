@@ -6,6 +6,7 @@ import os
 import sys
 
 from mapdoctor import __version__
+from mapdoctor.wire import windows
 from mapdoctor.wire.errors import MapdoctorError
 
 _COMMANDS = {
@@ -24,6 +25,9 @@ _BROKEN_PIPE = 141
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if sys.platform == "win32" and argv[:1] and argv[0] in _COMMANDS:
+        print(f"mapdoctor: {windows.UNSUPPORTED}", file=sys.stderr)
+        return _BAD_INPUT
     description = "Finds out why a Hugging Face datasets map hangs, dies or crawls."
     parser = argparse.ArgumentParser(prog="mapdoctor", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mapdoctor {__version__}")

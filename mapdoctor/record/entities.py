@@ -23,6 +23,7 @@ class Process:
     parent: int | None = None
     python: bool = True
     rank: int | None = None
+    rank_source: str = ""
     checked_in: events.CheckedIn | None = None
     spawned: events.Spawned | None = None
     forked: events.Forked | None = None

@@ -37,6 +37,7 @@ class ProcessSeen(Event):
     parent: int
     python: bool = True
     rank: int | None = None  # under torchrun and the like
+    rank_source: str = ""  # the variable of the innermost launcher that gave it a rank
 
 
 @dataclass(slots=True)
@@ -181,6 +182,7 @@ class MemoryLeft(Event):
     limit: int
     available: int
     contained: bool = False
+    killed_whole: bool = False  # at the limit the kernel ends every process of the container, mapdoctor's too
 
 
 @dataclass(slots=True)

@@ -151,6 +151,7 @@ class Run:
                 process.exited = process.exited or event
             case seen.ProcessSeen():
                 process.parent, process.python, process.rank = process.parent or event.parent, event.python, event.rank
+                process.rank_source = event.rank_source
             case seen.ProcessGone():
                 process.gone = event
             case seen.ProcessSnapshot():

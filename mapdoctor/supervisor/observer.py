@@ -3,6 +3,7 @@
 import os
 import time
 
+from mapdoctor.diagnoses.analysis import stalls
 from mapdoctor.record import observations as seen
 from mapdoctor.record.run import Operation, Process
 from mapdoctor.supervisor.collect import fallback, origins, procfs
@@ -26,6 +27,7 @@ _MOST_PREVIEWS = 10_000
 _SCAN_SECONDS = 1.0
 _SCAN_PAUSE_RATIO = 300  # to the CPU time of the last scan
 _MEMORY_SECONDS = (2.0, 60.0)  # the least and the most between two readings
+_MEMORY_STEP = 0.02  # of the limit
 _UNHOOKED_ROUND_SECONDS = 1.5
 _UNHOOKED_PAUSE_SECONDS, _ATTACHED_PAUSE_SECONDS = 1.0, 0.3
 _UNHOOKED_PAUSE_RATIO = 15  # to the time that the last round took
@@ -57,6 +59,7 @@ class Observer:
         if now >= self._scan_due:
             self._scan(now)
         self._read_heartbeats()
+        self._follow_memory_closely()
         now = self._run.now = time.monotonic()
         if self._unhooked and now >= self._unhooked_due:
             self._sample_unhooked(now)
@@ -125,6 +128,8 @@ class Observer:
             self._drop_watchdog(self._tasks[event.task], event)
         self._recorder.keep(event)
         self.news |= isinstance(event, _URGENT)
+        if isinstance(event, events.CheckedIn):
+            self._spy.try_again()
         if isinstance(event, events.CheckedIn | events.Spawned | events.JobStarted | events.TaskStarted):
             self._follow_process(event.pid)
         if isinstance(event, events.OperationStarted) and not event.kind.is_lazy:
@@ -173,6 +178,15 @@ class Observer:
             self._recorder.keep(seen.MemoryLeft(*limits.memory()))
             least, most = _MEMORY_SECONDS
             self._memory_due = now + min(most, max(least, self._run.seconds / 10))
+
+    def _follow_memory_closely(self) -> None:
+        """Where the limit ends the supervisor too, nothing can be said afterwards, so the usual pause is too long."""
+        known = self._run.memory
+        if self._tasks and known and known.killed_whole:
+            memory = limits.memory()
+            if abs(memory.available - known.available) > _MEMORY_STEP * known.limit:
+                self._recorder.keep(seen.MemoryLeft(*memory))
+                self.news = True
 
     def _notice_ends(self) -> None:
         pids = {*self.tree, *(each.pid for each in self._tasks.values())}
@@ -253,7 +267,7 @@ class Observer:
     def _leader_of(self, process: Process) -> Unhooked | None:
         """Ranks stand on their own; any other Python child is followed with its ancestor."""
         parent = self._run.processes.get(process.parent or 0)
-        if parent is None or not parent.python or parent.rank != process.rank:
+        if parent is None or not parent.python or parent.rank != process.rank or stalls.is_rank(self._run, process):
             return None
         return self._unhooked.get(parent.pid) or self._leader_of(parent)
 

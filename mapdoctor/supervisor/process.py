@@ -88,6 +88,8 @@ class SupervisorProcess:
 
     def supervise(self, mailbox: Mailbox) -> None:
         self._busy = True
+        with debug.ignoring("naming the supervisor to the job", OSError):
+            os.symlink(str(self.pid), os.path.join(mailbox.folder, boot.TRACER_LINK))
         with debug.ignoring("handing the run to the supervisor", OSError):
             assert self._process.stdin
             self._process.stdin.write(os.fsencode(mailbox.folder) + b"\n")

@@ -11,6 +11,7 @@ class Memory(NamedTuple):
     limit: int
     available: int
     contained: bool  # the limit is a container's, not the machine's
+    killed_whole: bool = False  # at the limit the kernel ends every process in it, as on Kubernetes 1.28 and later
 
 
 def _words(path: str) -> list[str]:
@@ -52,13 +53,15 @@ def memory(root: str = _CGROUPS) -> Memory:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     free = _number("/proc/meminfo", "MemAvailable:")
     tightest = Memory(total, free * 1024 if free is not None else total // 2, False)
+    killed_whole = False
     for group in _groups("memory", root):
+        killed_whole = killed_whole or _number(f"{group}/memory.oom.group") == 1
         limit = _number(f"{group}/memory.max") or _number(f"{group}/memory.limit_in_bytes")
         if limit and limit < total:
             # Page cache is given back under pressure, so only anonymous memory counts as used.
             used = _number(f"{group}/memory.stat", "anon") or _number(f"{group}/memory.stat", "total_rss") or 0
             if limit - used < tightest.available:
-                tightest = Memory(limit, max(0, limit - used), True)
+                tightest = Memory(limit, max(0, limit - used), True, killed_whole)
     return tightest
 
 

@@ -75,3 +75,22 @@ def test_the_line_at_fault_is_the_users_wherever_the_code_lies(jobs):
     job = jobs.run(jobs.script(scripts.program("own_datasets_folder"))).wait()
     (finding,) = job.findings
     assert finding["where"] == {"file": str(jobs.folder / "src/datasets/dedup.py"), "line": 4, "function": "keep"}
+
+
+def test_rebalance_needs_neither_cloudpickle_nor_psutil_in_the_job(jobs):
+    jobs.script(scripts.program("bare_environment"))
+    job = jobs.start(*MAPDOCTOR, "run", "--out", "out", "--rebalance", "--start-method", "forkserver", "job.py").wait()
+    assert (job.status, job.stdout) == (0, "True\n")
+    assert "it needs cloudpickle" in str(job.report) and "internal error" not in str(job.report)
+
+
+@needs_namespaces
+def test_a_container_that_is_killed_whole_is_warned_before_its_limit(jobs):
+    jobs.script(scripts.program("fills_container"))
+    for name, text in {"memory.max": "200000000", "memory.oom.group": "1", "memory.stat": "anon 0"}.items():
+        jobs.script(text, f"cgroup/{name}")
+    (jobs.folder / "cgroup/memory").symlink_to(".")  # where version 1 of cgroups has them
+    in_container = ["unshare", "-rm", "sh", "-c", 'mount --bind cgroup /sys/fs/cgroup && exec "$@"', "sh"]
+    job = jobs.start(*in_container, *MAPDOCTOR, "run", "--out", "out", "job.py")
+    job.wait_for("about to reach the container's memory limit", 40).kill()
+    assert "memory-growth" in job.stderr

@@ -111,7 +111,13 @@ def call_of(operation: Operation, task: Task, row: int | None = None) -> tuple[l
 def is_rank(run: Run, process: Process) -> bool:
     """A process that a launcher started, and not one of its children, which inherit the rank."""
     parent = run.processes.get(process.parent or 0)
-    return process.rank is not None and (parent is None or parent.rank != process.rank or not parent.python)
+    if process.rank is None:
+        return False
+    if parent is None or not parent.python or parent.rank != process.rank:
+        return True
+    # With one GPU a node, torchrun has from Slurm the same number that it gives to its only rank.
+    is_worker = process.spawned is not None and process.spawned.role == ProcessRole.WORKER
+    return parent.rank_source != process.rank_source and not is_worker
 
 
 def is_plain_worker(process: Process) -> bool:

@@ -15,8 +15,10 @@ class WorkerMemory:
     pace: float  # bytes a second, lately
 
 
-def of_running_workers(operation: Operation) -> list[WorkerMemory]:
-    workers = {task.process for task in operation.tasks if task.running} - {operation.process}
+def of_running_workers(operation: Operation, with_parent: bool = False) -> list[WorkerMemory]:
+    workers = {task.process for task in operation.tasks if task.running}
+    if not with_parent:
+        workers.discard(operation.process)
     found = []
     for worker in workers:
         beats = [beat for task in operation.tasks if task.process is worker for beat in task.beats if beat.memory]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
+from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units, worker_memory
 from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run, Task
 
@@ -15,7 +15,8 @@ EXPLANATIONS = {
         "The function keeps something from every row, such as a cache with no bound. Or the output itself stays in "
         "memory, because the dataset has no cache files; that is only a note while there is room for it.",
         "After its first call, a worker grows by more than 250 MB, and in each quarter of that time. Mapped Arrow "
-        "files do not count. The finding says when memory will run out, by the container's limit if there is one.",
+        "files do not count. The finding says when memory will run out, by the container's limit if there is one. "
+        "Where the kernel kills a container whole, any growth that is about to reach the limit is reported at once.",
         "Bound the cache, for example with `functools.lru_cache(maxsize=...)`. For output, pass `cache_file_name`, "
         "and a smaller `writer_batch_size` if rows are large.",
     ),
@@ -27,6 +28,9 @@ _STRETCHES = 5  # into which a task's time is cut; all but one of them must have
 _LEAST_RISE_PER_STRETCH = 0.04  # of the whole growth
 _OUTPUT_SHARE = 1 / 3  # of the growth; with more output than this in memory, the output is the cause
 _WRITER_BATCH_ROWS = 1000  # the default of `writer_batch_size`
+_NEAR_LIMIT_SHARE = 0.3  # of the limit, still available
+_NEAR_LIMIT_SECONDS = 30.0
+_KILLED_WHOLE = "at the limit the kernel kills the whole container, mapdoctor too, so no report will follow"
 
 
 @dataclass
@@ -61,9 +65,37 @@ def _growth(task: Task) -> _Growth | None:
     return growth if growth.bytes > _LEAST_GROWTH and is_steady else None
 
 
+def _near_limit(run: Run, operation: Operation) -> Iterator[Finding]:
+    """A last warning, which cannot wait until the growth is shown to be steady."""
+    memory = run.memory
+    if not (memory and memory.killed_whole and operation.running):
+        return
+    if memory.available > _NEAR_LIMIT_SHARE * memory.limit:
+        return
+    workers = worker_memory.of_running_workers(operation, with_parent=True)
+    pace, growth = sum(each.pace for each in workers), sum(each.growth for each in workers)
+    if pace <= 0 or growth < memory.available:
+        return
+    seconds, left = memory.available / pace, timing.remaining(operation)
+    if seconds > _NEAR_LIMIT_SECONDS or (left is not None and left < seconds):
+        return
+    headline = f"{operation.name} is about to reach the container's memory limit of {units.size(memory.limit)}"
+    evidence = [
+        f"it has grown by {units.size(growth)}, and {units.size(memory.available)} is left",
+        f"at this pace, memory runs out in {units.duration(seconds)}",
+        _KILLED_WHOLE,
+    ]
+    fix = "lower num_proc, batch_size or writer_batch_size, bound what the function keeps, or raise the limit"
+    where = stacks.fallback_line(operation)
+    yield Finding("memory-growth", Severity.WARNING, Confidence.LIKELY, headline, where, evidence, fix)
+
+
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     growing = [growth for task in operation.tasks if (growth := _growth(task))]
-    if not growing or operation.kind.is_lazy:
+    if operation.kind.is_lazy:
+        return
+    if not growing:
+        yield from _near_limit(run, operation)
         return
     worst = max(growing, key=lambda growth: growth.bytes)
     task = worst.task
@@ -80,6 +112,8 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         ending = ", before the map ends" if runs_out and left else ""
         evidence.append(f"that is {share} of {limit}, over all workers")
         evidence.append(f"at this pace, memory {verb} {units.duration(seconds)}{ending}")
+        if runs_out and run.memory.killed_whole:
+            evidence.append(_KILLED_WHOLE)
     written = task.costs.written if task.costs else 0
     severity = Severity.WARNING
     fix = "bound what the function keeps between rows, such as a list or a cache: functools.lru_cache(maxsize=...)"

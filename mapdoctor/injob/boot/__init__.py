@@ -9,6 +9,8 @@ from mapdoctor.injob.probe.imports import when_imported
 
 SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 MAILBOX_VARIABLE = "_MAPDOCTOR_MAILBOX"
+TRACER_LINK = "tracer"  # in the mailbox; it points to the supervisor's pid, so reading it needs no import
+_YAMA_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
 _TRIGGERS = ("datasets", "multiprocessing.popen_fork", "multiprocess.popen_fork")
 
 
@@ -26,8 +28,31 @@ def start_from_environment() -> None:
         os.close(os.open(os.path.join(mailbox, f"started-{os.getpid()}"), os.O_WRONLY | os.O_CREAT, 0o600))
     except OSError:
         return
+    if _yama_restricts_tracing():
+        _allow_tracing(mailbox)
+        os.register_at_fork(after_in_child=lambda: _allow_tracing(mailbox))  # a child does not inherit the grant
     for name in _TRIGGERS:
         when_imported(name, start_now)
+
+
+def _yama_restricts_tracing() -> bool:
+    """Only then does a grant change anything, and it costs an import of ctypes."""
+    try:
+        with open(_YAMA_SCOPE, "rb") as scope:
+            return scope.read().strip() == b"1"
+    except OSError:
+        return False
+
+
+def _allow_tracing(mailbox: str) -> None:
+    """The supervisor may look at a process long before that has imported `datasets`."""
+    from mapdoctor.wire import kernel
+
+    try:
+        supervisor = int(os.readlink(os.path.join(mailbox, TRACER_LINK)))
+    except (OSError, ValueError):  # the run is over
+        return
+    kernel.allow_tracing_by(supervisor)
 
 
 def start_now() -> None:

@@ -112,6 +112,17 @@ def has_mapped(pid: int, name: str) -> bool:
     return name in _text(f"/proc/{pid}/maps")
 
 
+def is_free_threaded(pid: int) -> bool:
+    """Such a build has a `t` after the version in the names of its program, its library and its extensions."""
+    return bool(re.search(r"python3\.\d+t(\.so[.\d]*)?$|\.cpython-3\d+t-", _text(f"/proc/{pid}/maps"), re.MULTILINE))
+
+
+def writable_bytes(pid: int) -> int:
+    """The resident size of the private mappings that can be written to. Arrow files are mapped read-only."""
+    sizes = re.findall(r"^\w+-\w+ rw.p .*\n(?:.*\n)*?Rss:\s+(\d+) kB", _text(f"/proc/{pid}/smaps"), re.MULTILINE)
+    return 1024 * sum(map(int, sizes))
+
+
 def _memory(pid: int, address: int, length: int) -> bytes:
     with contextlib.suppress(OSError, OverflowError, ValueError), open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
         return os.pread(file.fileno(), length, address)

@@ -60,16 +60,24 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 class PySpy:
-    """`problem` is set once py-spy has turned out to be of no use in this run."""
+    """`problem` is set once py-spy has turned out to be of no use. Only a denial can be taken back."""
 
     def __init__(self, command: str = "mapdoctor run ...") -> None:
         self._path = _executable() or ""
         self._command = command
         self._failures = 0
+        self._last_read: int | None = None
+        self._closed: set[int] = set()  # processes that it may not read, though it may read others
         self.denied = False
         self.problem: Limitation | None = None
         if not self._path:
             self._give_up("is not installed", f"{os.path.basename(sys.executable)} -m pip install py-spy")
+
+    def try_again(self) -> None:
+        """A process has just granted access, so an earlier denial may have come too early."""
+        self._closed.clear()
+        if self.denied:
+            self.denied, self.problem = False, None
 
     def _give_up(self, why: str, remedy: str) -> None:
         debug.log(f"stopped using py-spy, which {why}")
@@ -86,7 +94,7 @@ class PySpy:
         flags = ["--native"] if native else ["--nonblocking"]
         command = [self._path, "dump", "--pid", str(pid), "--json", "--full-filenames", *flags]
         for _ in range(1 if native else _DUMP_TRIES):  # a read of a moving process fails now and then
-            if self.problem:
+            if self.problem or pid in self._closed:
                 break
             try:
                 process = _start(command + ["-lll"] * variables, subprocess.PIPE)
@@ -104,20 +112,30 @@ class PySpy:
             except (ValueError, KeyError, TypeError, AttributeError):
                 self._note_complaint(pid, process.returncode, complaint.decode(errors="replace"))
             else:
-                self._failures = 0
+                self._failures, self._last_read = 0, pid
                 return threads
         return []
 
     def _note_complaint(self, pid: int, status: int, complaint: str) -> None:
         if re.search(r"permission denied|not permitted|requires root|elevated permissions", complaint, re.IGNORECASE):
-            self.denied = True
-            self._give_up("is denied access to the job", permissions.remedy(pid, self._command))
+            self._note_denial(pid)
+        elif procfs.is_free_threaded(pid):
+            self._give_up("cannot read free-threaded Python", "run the job on a standard build of Python, with the GIL")
         elif status == 0:
             self._failed("prints something other than stacks", 2)
         elif "unsupported version" in complaint.lower():
             self._failed("does not know this version of Python", _MOST_FAILURES)
         elif os.path.exists(f"/proc/{pid}/exe"):
             self._failed("cannot read the job")
+
+    def _note_denial(self, pid: int) -> None:
+        other = self._last_read
+        if other is not None and other != pid and self.dump(other):
+            debug.log(f"py-spy is denied access to process {pid} alone")
+            self._closed.add(pid)
+        else:
+            self.denied = True
+            self._give_up("is denied access to the job", permissions.remedy(pid, self._command))
 
     def burst(self, pid: int, seconds: int, output: str) -> "Burst | None":
         """Start sampling. Its cost goes by the samples, so a longer burst takes no more of them."""

@@ -15,7 +15,7 @@ from mapdoctor.wire import debug
 
 class Usage(NamedTuple):
     cpu: float
-    memory: int  # private: mapped Arrow files are no leak
+    memory: int  # private: mapped Arrow files are no leak. 0 where the two cannot be told apart
     threads: int
     stopped: bool
 
@@ -54,7 +54,8 @@ class Tree:
         except psutil.Error:
             return None
         self._handles[pid], self._python[pid] = handle, python
-        return ProcessSeen(pid, parent, python, rank_of(handle) if python else None)
+        rank, rank_source = _rank_and_source(handle) if python else (None, "")
+        return ProcessSeen(pid, parent, python, rank, rank_source)
 
     def is_alive(self, pid: int) -> bool:
         return pid in self._handles and _is_alive(self._handles[pid])
@@ -79,7 +80,9 @@ class Tree:
             return None
         if status == psutil.STATUS_ZOMBIE or not memory.rss:
             return None
-        return Usage(cpu, memory.rss - getattr(memory, "shared", 0), len(procfs.thread_ids(pid)), stopped)
+        shared = getattr(memory, "shared", 0)  # macOS lacks it, and gVisor always gives 0
+        private = memory.rss - shared if shared else procfs.writable_bytes(pid)
+        return Usage(cpu, private, len(procfs.thread_ids(pid)), stopped)
 
     def io_bytes(self, pid: int) -> int:
         with contextlib.suppress(KeyError, AttributeError, ValueError, RuntimeError, psutil.Error):
@@ -109,9 +112,13 @@ def is_python(handle: psutil.Process) -> bool:
 
 
 def rank_of(handle: psutil.Process) -> int | None:
+    return _rank_and_source(handle)[0]
+
+
+def _rank_and_source(handle: psutil.Process) -> tuple[int | None, str]:
     with contextlib.suppress(psutil.Error, OSError):
         environment = handle.environ()
         for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")):
             if environment.get(rank, "").isdigit() and environment.get(size, "1") != "1":
-                return int(environment[rank])
-    return None
+                return int(environment[rank]), "LOCAL_RANK" if "LOCAL_RANK" in environment else rank
+    return None, ""

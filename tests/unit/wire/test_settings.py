@@ -16,4 +16,4 @@ def test_a_containers_limits_count(tmp_path):
         (folder / "cpu.max").write_text("50000 100000\n")
         (folder / "memory.max").write_text("1000000\n")
         (folder / "memory.stat").write_text("anon 400000\nfile 500000\n")
-    assert (limits.cores(str(tmp_path)), limits.memory(str(tmp_path))) == (0.5, (1_000_000, 600_000, True))
+    assert (limits.cores(str(tmp_path)), limits.memory(str(tmp_path))) == (0.5, (1_000_000, 600_000, True, False))

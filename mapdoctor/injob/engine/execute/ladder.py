@@ -6,6 +6,7 @@
 """
 
 import contextlib
+import importlib.util
 import time
 from collections.abc import Callable, Generator
 from dataclasses import replace
@@ -16,8 +17,7 @@ import multiprocess
 from mapdoctor.injob.engine.execute import locks
 from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
 from mapdoctor.injob.engine.execute.fork import ForkStarter
-from mapdoctor.injob.engine.execute.forkserver.client import ServerStarter
-from mapdoctor.injob.engine.execute.forkserver.shipping import NotTransferable
+from mapdoctor.injob.engine.execute.forkserver import NotTransferable
 from mapdoctor.injob.engine.execute.in_process import InProcessExecutor
 from mapdoctor.injob.engine.execute.local import LocalExecutor
 from mapdoctor.injob.engine.plan.messages import Describe, Done, Ended, Lost, Outcome, Raised, Reply, Task, Unsplittable
@@ -167,6 +167,11 @@ class Ladder:
 
     def _server(self) -> Executor | None:
         self._tried_server = True
+        if importlib.util.find_spec("cloudpickle") is None:  # `datasets` does not need it
+            self._pass_over_server("it needs cloudpickle, which the job's Python lacks (pip install cloudpickle)")
+            return None
+        from mapdoctor.injob.engine.execute.forkserver.client import ServerStarter
+
         with contextlib.ExitStack() as undo:
             try:
                 with locks.holding(Walk(self._workload.roots).locks, _LOCK_SECONDS) as is_at_rest:

@@ -5,13 +5,17 @@ import os
 import pickle
 from typing import Any
 
-import cloudpickle
 import pyarrow as pa
 import xxhash
 
 from mapdoctor.injob.engine import stock
 from mapdoctor.injob.engine.store.journal import Output
 from mapdoctor.injob.engine.store.results import Calls
+
+try:
+    from cloudpickle import dumps
+except ImportError:  # The job may run in an environment that has only what `datasets` needs.
+    from dill import dumps
 
 END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 
@@ -25,7 +29,7 @@ class Header:
         self.digest = xxhash.xxh3_64_hexdigest(self.message)
 
     def dumps(self) -> bytes:
-        return bytes(cloudpickle.dumps((self.schema, self.features)))
+        return bytes(dumps((self.schema, self.features)))
 
     @staticmethod
     def loads(data: bytes) -> "Header":

@@ -8,11 +8,15 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import pyarrow as pa
 
 from mapdoctor.injob.engine.store.journal import UnsplittableError
+
+try:
+    from cloudpickle import Pickler
+except ImportError:  # The job may run in an environment that has only what `datasets` needs.
+    from pickle import Pickler
 
 _LONG_LIST = 200  # from this mean length on, the writer is quicker with arrays than with lists
 
@@ -28,7 +32,7 @@ class Calls:
     packed: list[str] = field(default_factory=list)  # columns whose lists of ints are held as arrays
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, pa.Array):  # a slice would take its whole buffer along
             return pa.concat_arrays([value]).__reduce__()
@@ -36,7 +40,7 @@ class _Pickler(cloudpickle.Pickler):
         if image and isinstance(value, image.Image):  # these decide how it is stored, and its own pickle loses them
             kept = {name: getattr(value, name) for name in ("filename", "format") if hasattr(value, name)}
             return _image, (pickle.dumps(value), kept)
-        return super().reducer_override(value)
+        return NotImplemented if Pickler is pickle.Pickler else super().reducer_override(value)
 
 
 def _image(data: bytes, attributes: dict[str, Any]) -> Any:

@@ -2,3 +2,7 @@
 
 The job's script is never run again. Its code and data are sent by value, as they are in memory.
 """
+
+
+class NotTransferable(Exception):
+    """The argument says why the fork server cannot stand in for this process."""

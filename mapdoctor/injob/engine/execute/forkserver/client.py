@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 import mapdoctor
-from mapdoctor.injob.engine.execute.forkserver import shipping
+from mapdoctor.injob.engine.execute.forkserver import NotTransferable, shipping
 from mapdoctor.injob.engine.execute.forkserver.server import REPLY, REQUEST, START, STARTED
 from mapdoctor.injob.engine.worker.channel import Channel
 from mapdoctor.injob.engine.worker.process import Startup
@@ -145,7 +145,7 @@ def start_worker(operation: Operation, libraries: list[str], connection: socket.
     server = _here.server = Server(operation, libraries)
     if pid := server.fork(connection):
         return Served(server, pid, operation)
-    raise shipping.NotTransferable("it ended while it imported the function's libraries")
+    raise NotTransferable("it ended while it imported the function's libraries")
 
 
 class ServerStarter:

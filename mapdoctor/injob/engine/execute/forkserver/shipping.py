@@ -23,7 +23,7 @@ import cloudpickle
 import pyarrow as pa
 
 from mapdoctor.injob.engine.execute import locks
-from mapdoctor.injob.engine.execute.forkserver import logs
+from mapdoctor.injob.engine.execute.forkserver import NotTransferable, logs
 from mapdoctor.injob.engine.execute.payload import Tables
 from mapdoctor.injob.engine.worker.tasks import Workload
 from mapdoctor.injob.usercode import known, settings, tripwires
@@ -35,10 +35,6 @@ _MODULE_ATTRIBUTES = ("__file__", "__package__", "__doc__")
 _FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _NANS = ("math", "numpy")
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
-
-
-class NotTransferable(Exception):
-    """The argument says why the fork server cannot stand in for this process."""
 
 
 class _Pickler(cloudpickle.Pickler):
