@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
-from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.diagnoses.finding import Confidence, Finding, Severity
 from mapdoctor.reports.verdict import Verdict
 from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.frames import Frame
@@ -138,6 +138,14 @@ def _coloured(lines: list[Line], stream: TextIO) -> str:
     return capture.get()
 
 
+def _is_refuted(missing: Finding, verdict: Verdict) -> bool:
+    """Whether a finding has left the verdict because the job went on, and not because the job was ended."""
+    if verdict.outcome == "finished" or (missing.operations and all(each.succeeded for each in missing.operations)):
+        return True
+    # A warning rests on figures that may cross their threshold many times, so it waits for the final ones.
+    return verdict.outcome == "unfinished" and missing.severity == Severity.ERROR
+
+
 class Announcer:
     """Says each thing once, between the job's own lines."""
 
@@ -145,9 +153,25 @@ class Announcer:
         self._stream = stream
         self._said: set[object] = set()
         self._said_whole: object = None
+        self._standing: dict[object, Finding] = {}  # the errors and warnings that were printed, by key
+
+    def _withdrawn(self, verdict: Verdict) -> list[Line]:
+        """Take back what was printed and no longer holds. If it comes back, it is printed again."""
+        lines: list[Line] = []
+        current = {finding.key for finding in verdict.findings}
+        for key, finding in list(self._standing.items()):
+            if key in current or not _is_refuted(finding, verdict):
+                continue
+            del self._standing[key]
+            self._said -= {(key, severity, confidence) for severity in Severity for confidence in Confidence}
+            causes = [each.kind for each in verdict.loud if finding.kind in each.explains]
+            why = f"see {causes[0]} instead" if causes else "what the job did next does not support it"
+            lines.append([("mapdoctor: ", "bold"), (f"the {finding.kind} {finding.severity} is withdrawn: {why}", "")])
+            lines += [[("  = ", "blue"), (f"it said: {finding.headline}", "dim")], []]
+        return lines
 
     def _unsaid(self, verdict: Verdict) -> list[Line]:
-        lines: list[Line] = []
+        lines = self._withdrawn(verdict)
         for finding in verdict.findings:
             name = (finding.key, finding.severity, finding.confidence)
             was_error = finding.severity == "warning" and (finding.key, "error", finding.confidence) in self._said
@@ -159,6 +183,8 @@ class Announcer:
             )
             if name not in self._said and not was_error and not (early and verdict.outcome == "unfinished"):
                 self._said.add(name)
+                if finding.severity != Severity.NOTE:
+                    self._standing[finding.key] = finding
                 lines += [*finding_lines(finding), []]
         for limitation in verdict.limitations:
             if limitation.what not in self._said:
@@ -171,6 +197,7 @@ class Announcer:
 
     def whole(self, verdict: Verdict, why: str) -> None:
         """Say everything again, because the end of the job's log may be all that the user has afterwards."""
+        show(self._withdrawn(verdict), self._stream, over_job=True)
         self._unsaid(verdict)
         self._said_whole = [finding.key for finding in verdict.findings]
         head: Line = [("mapdoctor: ", "bold"), (f"{why}; so far, {verdict.summary}", "")]
@@ -179,6 +206,7 @@ class Announcer:
     def closing(self, verdict: Verdict, folder: Path | None) -> None:
         cut_short = verdict.outcome == "interrupted" or verdict.runs[0].ended is None
         cut_short |= any(op.ended is None for _, op in verdict.operations) and verdict.outcome != "aborted"
+        show(self._withdrawn(verdict), self._stream, over_job=True)
         lines, repeat = self._unsaid(verdict), True
         if cut_short and self._said_whole != [finding.key for finding in verdict.findings]:
             lines, repeat = [*progress_lines(verdict), *verdict_lines(verdict)], False

@@ -55,6 +55,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
     engine_is_running = operation.running and stalls.runs_in_engine(operation)
     tasks = [task for task in operation.tasks if not task.discarded]
     dead = [(task, death) for task in tasks if _cut_off(task) and (death := deaths.death_of(run, task.process))]
+    dead = [(task, death) for task, death in dead if not _left_half_read(operation, task, death)]
     if engine_is_running:
         dead = [(task, death) for task, death in dead if run.now - death.at >= _ENGINE_ANSWERS_SECONDS]
     if dead:
@@ -73,6 +74,18 @@ def _failure_type(task: Task) -> str:
 
 def _cut_off(task: Task) -> bool:
     return task.ended is None or _failure_type(task) == "SystemExit"
+
+
+def _left_half_read(operation: Operation, task: Task, death: deaths.Death) -> bool:
+    """Whether this is a stream that nobody read to its end, so that its process ended for reasons of its own."""
+    if task.ended or not operation.kind.is_lazy:
+        return False
+    is_suspended = task.last is not None and task.last.phase == Phase.YIELDED
+    if is_suspended:
+        is_lost_worker = task.process.spawned is not None and (death.killed or death.crashed)
+        return not is_lost_worker
+    reads_ahead_in_thread = task.started.thread != task.process.pid
+    return reads_ahead_in_thread and death.status == 0
 
 
 def _died(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]]) -> Finding:

@@ -7,16 +7,17 @@ from mapdoctor.diagnoses import faults
 from mapdoctor.diagnoses.analysis import deaths, locks, stacks, stalls, units
 from mapdoctor.diagnoses.finding import Confidence, Explanation, Finding, Severity
 from mapdoctor.diagnoses.stall import Stall
-from mapdoctor.record.observations import ProcessSnapshot
+from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.roles import (
     own_frames,
     user_frame,
 )
 from mapdoctor.record.run import Process, Run
-from mapdoctor.wire.enums import Phase
+from mapdoctor.wire.enums import Phase, ProcessRole
 from mapdoctor.wire.frames import Frame
 
 EXPLANATIONS: dict[str, Explanation] = {}  # its kinds are those of the operations
+_POOL_FILES = ("/multiprocessing/pool.py", "/multiprocess/pool.py")
 
 
 def of_job(runs: Sequence[Run]) -> Iterator[Finding | Stall]:
@@ -30,7 +31,7 @@ def of_job(runs: Sequence[Run]) -> Iterator[Finding | Stall]:
                 yield from _deadlocked_alone(run, process, snapshot)
         for parent, workers in pools.items():
             yield from _deadlocked_workers(run, workers)
-            yield from _dead_workers(run, parent, workers) or _lost_task(parent, workers)
+            yield from _dead_workers(run, parent, workers) or _lost_task(run, parent, workers)
 
 
 def _last_snapshot(process: Process) -> ProcessSnapshot | None:
@@ -85,11 +86,31 @@ def _waits_for(run: Run, parent: Process, child: Process) -> bool:
     return only_child and not main.wait.timed and stacks.has_frame(main.stack[-3:], "/subprocess.py")
 
 
+def _waits_for_event(thread: ThreadSnapshot) -> bool:
+    """Whether it is in `Event.wait`, and not because a pool or `Thread.start` uses an event inside."""
+    innermost, caller = thread.stack[-2:], thread.stack[-3:-2]
+    in_wait = len(innermost) == 2 and all(stacks.has_frame([frame], "/threading.py", "wait") for frame in innermost)
+    return in_wait and not any(stacks.has_frame(caller, file) for file in ("/threading.py", *_POOL_FILES))
+
+
+def _may_wait_for_ctrl_c(snapshot: ProcessSnapshot) -> bool:
+    """Waiting for an event that nobody sets is the usual way to keep a program alive until it is stopped."""
+    main = stacks.thread_of(snapshot)
+    if main is None:
+        return False
+    if stacks.has_frame(main.stack[-2:], "/threading.py", "join", "_shutdown"):
+        others = [each for each in snapshot.threads if each is not main and user_frame(each.stack)]
+        return bool(others) and all(map(_waits_for_event, others))
+    return _waits_for_event(main)
+
+
 def _deadlocked_alone(run: Run, process: Process, snapshot: ProcessSnapshot) -> Iterator[Finding | Stall]:
     """A helper that sleeps for ever harms nobody, unless its parent is waiting for it."""
     parent = run.processes.get(process.parent or 0)
     is_main = parent is None or not parent.python or not parent.alive or stalls.is_rank(run, process)
     is_main = is_main and not process.spawned and not process.forked
+    if is_main and _may_wait_for_ctrl_c(snapshot):
+        return
     if locks.is_deadlocked(snapshot, in_operation=False) and (is_main or (parent and _waits_for(run, parent, process))):
         rank = f"rank {process.rank}" if stalls.is_rank(run, process) else "the job's main process"
         subject = rank if is_main else f"process {process.pid}"
@@ -105,11 +126,33 @@ def _deadlocked_workers(run: Run, workers: list[Process]) -> Iterator[Finding | 
         yield from _proof(run, *stuck[0], subject)
 
 
-def _awaits_idle_pool(parent: Process, workers: list[Process]) -> ProcessSnapshot | None:
-    """The parent's snapshot, if it waits for a result while every worker waits for a task."""
+def _in_pool(stack: Sequence[Frame], *functions: str) -> bool:
+    return any(stacks.has_frame(stack, file, *functions) for file in _POOL_FILES)
+
+
+def _may_bring_result(thread: ThreadSnapshot) -> bool:
+    """Whether this thread of the parent works for some pool: on a thread pool's task, or in a callback."""
+    if _in_pool(thread.stack, "worker"):
+        sleeps_on_queue = thread.wait is not None and thread.wait.call == "futex" and not thread.wait.timed
+        return not (sleeps_on_queue and _in_pool(thread.stack[-1:], "worker"))
+    return _in_pool(thread.stack, "_handle_results") and _in_pool(thread.stack, "_set")
+
+
+def _other_pool_works(run: Run, parent: Process, snapshot: ProcessSnapshot) -> bool:
+    """A stack does not say which pool a thread waits for, so every other pool must be shown to be idle."""
+    children = [each.spawned for each in run.processes.values() if each.parent == parent.pid and each.alive]
+    if any(each and each.role == ProcessRole.WORKER and each.op for each in children):
+        return True
+    return any(_may_bring_result(each) for each in snapshot.threads if each.tid != snapshot.pid)
+
+
+def _awaits_idle_pool(run: Run, parent: Process, workers: list[Process]) -> ProcessSnapshot | None:
+    """The parent's snapshot, if it waits for a result of these workers while each of them waits for a task."""
     snapshot = _last_snapshot(parent)
     main = stacks.thread_of(snapshot) if snapshot else None
-    if not (snapshot and main and main.wait and not main.wait.timed and stacks.has_frame(main.stack[-4:], "/pool.py")):
+    if not (snapshot and main and main.wait and not main.wait.timed and _in_pool(main.stack[-4:])):
+        return None
+    if _other_pool_works(run, parent, snapshot):
         return None
     born = [each for each in workers if each.spawned and each.spawned.t < snapshot.t]
     seen = [_last_snapshot(each) for each in born if not each.gone or each.gone.t > snapshot.t]
@@ -119,7 +162,7 @@ def _awaits_idle_pool(parent: Process, workers: list[Process]) -> ProcessSnapsho
 
 
 def _dead_workers(run: Run, parent: Process, workers: list[Process]) -> list[Finding | Stall]:
-    snapshot = _awaits_idle_pool(parent, workers)
+    snapshot = _awaits_idle_pool(run, parent, workers)
     # A worker that leaves with status 0 has served its `maxtasksperchild`.
     dead = [(each, death) for each in workers if (death := deaths.death_of(run, each)) and death.status != 0]
     if not dead:
@@ -139,11 +182,13 @@ def _dead_workers(run: Run, parent: Process, workers: list[Process]) -> list[Fin
     return [finding, *_stall_of(parent, finding)] if is_endless else [finding]
 
 
-def _lost_task(parent: Process, workers: list[Process]) -> list[Finding | Stall]:
-    snapshot = _awaits_idle_pool(parent, workers)
+def _lost_task(run: Run, parent: Process, workers: list[Process]) -> list[Finding | Stall]:
+    snapshot = _awaits_idle_pool(run, parent, workers)
     if snapshot is None:
         return []
     receiving = any(stacks.has_frame(each.stack, "/pool.py", "_handle_results") for each in snapshot.threads)
+    if receiving and all(each.alive for each in workers):
+        return []  # No worker has left, so none took a task with it.
     senders = [each for each in snapshot.threads if stacks.has_frame(each.stack, "/pool.py", "_handle_tasks")]
     # The task thread may be waiting for the user's own iterable, and the result thread may be in a callback.
     busy = [each for each in snapshot.threads if each.tid != snapshot.pid and (each.running or user_frame(each.stack))]
