@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 from mapdoctor.injob import boot
 from mapdoctor.record import folder as run_folder
@@ -22,7 +23,8 @@ from mapdoctor.wire.mailbox import HUNG, Abort, Mailbox, Settings
 from mapdoctor.wire.options import Options
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
-_PASSED_ON = _ENDING | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM, signal.SIGURG, signal.SIGWINCH}
+_PASSED_ON = process.CATCHABLE_SIGNALS - {signal.SIGCHLD}
+_FROM_FAILED_WRITE = {signal.SIGPIPE, signal.SIGXFSZ}
 _SNAPSHOT_SECONDS = 2.0
 _SAME_SIGNAL_SECONDS = 0.25
 _POLL_SECONDS = 0.02
@@ -89,8 +91,9 @@ def launch(command: list[str], program: str, options: Options) -> int:
         supervisor = cleanup.enter_context(contextlib.closing(process.SupervisorProcess()))
         witness = cleanup.enter_context(contextlib.closing(_Witness(command[1:])))
         settings.helpers = [supervisor.pid, witness.pid]
-        mailbox.post(settings)
-        supervisor.supervise(mailbox)
+        with _own_writes():
+            mailbox.post(settings)
+            supervisor.supervise(mailbox)
 
         def prepare_job() -> None:
             kernel.die_with_parent()  # `kill -9` of the command that the user started ends the job, as without us
@@ -102,8 +105,9 @@ def launch(command: list[str], program: str, options: Options) -> int:
             job = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare_job)
         except OSError as error:
             raise MapdoctorError(f"cannot start {command[0]!r}: {error.strerror}") from None
-        debug.log(f"started the job as process {job.pid}, and its supervisor as {supervisor.pid}")
-        mailbox.emit(events.JobStarted(job.pid))
+        with _own_writes():
+            debug.log(f"started the job as process {job.pid}, and its supervisor as {supervisor.pid}")
+            mailbox.emit(events.JobStarted(job.pid))
         status = job.returncode = _wait(job.pid, mailbox, supervisor, witness)
         status = HUNG if mailbox.fetch(Abort) else status
         debug.log(f"the job ended with status {job.returncode}, and mapdoctor ends with {status}")
@@ -133,17 +137,44 @@ def _wait(job: int, mailbox: Mailbox, supervisor: process.SupervisorProcess, wit
             status = _reap().get(job, status)
             continue
         arrived = time.monotonic()
+        if number in process.STOPPING_SIGNALS:
+            os.kill(os.getpid(), number)  # It stays pending until the job has it too, unless SIGCONT cancels it.
         if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:
-            mailbox.emit(events.Signalled(signal.Signals(number).name))
-            supervisor.wait_for(mailbox, "snapshot", _SNAPSHOT_SECONDS)
+            with _own_writes():
+                mailbox.emit(events.Signalled(signal.Signals(number).name))
+                supervisor.wait_for(mailbox, "snapshot", _SNAPSHOT_SECONDS)
         if status is None:
-            # A job with a group of its own, such as `timeout`, does not get what is sent to ours.
-            if not witness.saw(number, arrived) or os.getpgid(job) != os.getpgrp():
-                os.kill(job, number)
-                debug.log(f"passed {signal.Signals(number).name} on to the job")
-            if number in signal.sigpending() and witness.saw(number, time.monotonic()):
-                signal.sigwait({number})  # `timeout` signals its child, and then the whole group
+            _pass_on(job, number, witness.saw(number, arrived))
+        if number in process.STOPPING_SIGNALS:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})  # The launcher stops here, as the shell expects.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+        elif status is None and number in signal.sigpending() and witness.saw(number, time.monotonic()):
+            _discard(number)  # `timeout` signals its child, and then the whole group
     return status
+
+
+def _pass_on(job: int, number: int, sent_to_group: bool) -> None:
+    """The job is our child and has not been collected, so its id is still its own."""
+    with contextlib.suppress(OSError):  # On macOS, getpgid fails for a job that has just ended.
+        # A job with a group of its own, such as `timeout`, does not get what is sent to ours.
+        if not sent_to_group or os.getpgid(job) != os.getpgrp():
+            with _own_writes():
+                debug.log(f"passing signal {number} on to the job")
+            os.kill(job, number)
+
+
+@contextlib.contextmanager
+def _own_writes() -> Iterator[None]:
+    """A write that fails raises a signal in the launcher, and that one is not meant for the job."""
+    before = signal.sigpending()
+    yield
+    for number in _FROM_FAILED_WRITE - before:
+        _discard(number)
+
+
+def _discard(number: int) -> None:
+    if number in signal.sigpending():
+        signal.sigwait({number})
 
 
 def _reap() -> dict[int, int]:

@@ -1,7 +1,6 @@
 """Carries out the policy's orders, with messages and signals. It decides nothing about whom to end."""
 
 import signal
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -73,7 +72,9 @@ class Enforcer:
                 self._end(family)
 
     def _signal_if_caught(self, pid: int, number: int) -> None:
-        if sys.platform != "linux" or number in kernel.caught_signals(pid):
+        # The supervisor catches signals itself. If none shows, this kernel does not tell (macOS, gVisor).
+        kernel_tells = bool(kernel.caught_signals("self"))
+        if not kernel_tells or number in kernel.caught_signals(pid):
             self._tree.send(pid, number)
 
     def _wait_for_end(self, pids: list[int]) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import shutil
-import signal
 import sys
 import time
 import traceback
@@ -209,9 +208,9 @@ def _sleep(seconds: float) -> None:
         time.sleep(seconds)
 
 
-def _next_mailbox(parent: int) -> str | None:
+def _next_mailbox(parent_lives: Callable[[], bool]) -> str | None:
     line = b""
-    while os.getppid() == parent:
+    while parent_lives():
         if select.select([0], [], [], 1)[0]:
             if not (byte := os.read(0, 1)):
                 break
@@ -222,14 +221,11 @@ def _next_mailbox(parent: int) -> str | None:
     return None
 
 
-def serve() -> None:
+def serve(parent: int) -> None:
     """Supervise each run whose mailbox is named on stdin, one after another, for as long as the parent lives."""
-    # A scheduler signals every process of a job, and this one has to outlive the job to report on it.
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM"):
-        signal.signal(getattr(signal, name), lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    parent = os.getppid()
-    while folder := _next_mailbox(parent):
+    process.outlive_signals()
+    parent_lives = process.liveness_of(parent)
+    while folder := _next_mailbox(parent_lives):
         mailbox = Mailbox(folder)
         try:
             if settings := mailbox.fetch(Settings):
@@ -238,5 +234,5 @@ def serve() -> None:
             reason = error if isinstance(error, MapdoctorError) else type(error).__name__
             process.say(f"the supervisor failed ({reason}); the job goes on")
         mailbox.post(Done(), "end")
-        if os.getppid() != parent:
+        if not parent_lives():
             process.remove_mailbox(mailbox)

@@ -43,7 +43,7 @@ class Observer:
         self._recorder = recorder
         self._run = recorder.run
         self._spy = spy
-        self._snapshot_scheduler = SnapshotScheduler(recorder, spy, mailbox)
+        self._snapshot_scheduler = SnapshotScheduler(recorder, spy, mailbox, self.tree)
         self._profiler = Profiler(recorder, spy, mailbox)
         self._tasks: dict[str, TaskWatchdog] = {}
         self._operations: dict[str, OperationWatchdog] = {}
@@ -71,7 +71,7 @@ class Observer:
         working = {each.pid for each in tasks if each.reading.phase != Phase.YIELDED}
         others = [each for pid in self.tree if pid not in working and (each := self._run.process(pid)).python]
         self.news |= self._snapshot_scheduler.take_due(tasks, list(self._operations.values()), others, now)
-        self._profiler.update([each for each in tasks if each.task.process.checked_in], now)
+        self._profiler.update([each for each in tasks if each.task.process.checked_in and each.pid in self.tree], now)
         if self._spy.problem and self._spy.problem.what not in self._run.limitations and self._run.operations:
             self._recorder.keep(self._spy.problem)
 

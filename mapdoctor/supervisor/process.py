@@ -1,6 +1,7 @@
 """Starts the supervisor's process, and sets up the mailbox for each run that it is given."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -21,9 +22,20 @@ from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Done, Mailbox, Settings
 
 # Not `-m`, which would let files in the job's folder hide the modules that the supervisor needs.
-_PROGRAM = (
-    "import sys; sys.path[:] = [*sys.path[1:], sys.argv[1]]; from mapdoctor.supervisor.loop import serve; serve()"
-)
+# It forks and leaves its parent, so that `os.wait()` in a watched process meets only that process's own children.
+_PROGRAM = """
+import os, sys
+if pid := os.fork():
+    os.write(1, b" %d" % pid)
+    os._exit(0)
+os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+sys.path[:] = [*sys.path[1:], sys.argv[1]]
+from mapdoctor.supervisor.loop import serve
+serve(int(sys.argv[2]))
+"""
+STOPPING_SIGNALS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+CATCHABLE_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "fuse", "wekafs", "panfs", "9p")
 _ANSWER_SECONDS = 20.0
 _POLL_SECONDS = 0.003
@@ -66,22 +78,55 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
+def outlive_signals() -> None:
+    """A scheduler signals every process of a job, and the supervisor has to outlive the job to report on it."""
+    for number in CATCHABLE_SIGNALS - STOPPING_SIGNALS - _FAULT_SIGNALS - {signal.SIGCHLD}:
+        with contextlib.suppress(OSError):  # an emulator may keep some signals for itself
+            signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def liveness_of(pid: int) -> Callable[[], bool]:
+    """A function that tells whether this very process still lives, even once its id is reused."""
+    with contextlib.suppress(psutil.Error):
+        return functools.partial(_lives, psutil.Process(pid))
+    return lambda: False
+
+
+def _lives(handle: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return handle.is_running() and handle.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class SupervisorProcess:
     def __init__(self) -> None:
         environment = {name: value for name, value in os.environ.items() if name != boot.MAILBOX_VARIABLE}
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, str(Path(__file__).parents[2])],
+        starter = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, str(Path(__file__).parents[2]), str(os.getpid())],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             env=environment,
             start_new_session=True,  # out of reach of Ctrl-C and Ctrl-Z
             bufsize=0,
         )
-        self.pid, self.parent = self._process.pid, os.getpid()
+        assert starter.stdin and starter.stdout
+        self._requests = starter.stdin
+        self.pid, self.parent = starter.pid, os.getpid()
         self._busy = False
+        self._handle: psutil.Process | None = None
+        with starter.stdout, debug.ignoring("starting the supervisor", ValueError, psutil.Error):
+            self.pid = int(starter.stdout.read().rpartition(b" ")[2])
+            self._handle = psutil.Process(self.pid)
+        starter.wait()
 
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return self._handle is not None and _lives(self._handle)
+
+    def _send(self, number: int) -> None:
+        with contextlib.suppress(psutil.Error):
+            if self._handle:
+                self._handle.send_signal(number)
 
     def is_idle(self) -> bool:
         return self.parent == os.getpid() and not self._busy and self.is_alive()
@@ -91,15 +136,13 @@ class SupervisorProcess:
         with debug.ignoring("naming the supervisor to the job", OSError):
             os.symlink(str(self.pid), os.path.join(mailbox.folder, boot.TRACER_LINK))
         with debug.ignoring("handing the run to the supervisor", OSError):
-            assert self._process.stdin
-            self._process.stdin.write(os.fsencode(mailbox.folder) + b"\n")
+            self._requests.write(os.fsencode(mailbox.folder) + b"\n")
 
     def wake(self) -> None:
         """End its sleep at once, and continue it if someone has suspended it."""
+        self._send(signal.SIGCONT)
         with contextlib.suppress(OSError):
-            self._process.send_signal(signal.SIGCONT)
-            assert self._process.stdin
-            self._process.stdin.write(b"\n")
+            self._requests.write(b"\n")
 
     def wait_for(self, mailbox: Mailbox, name: str, seconds: float = _ANSWER_SECONDS) -> bool:
         self.wake()
@@ -110,10 +153,11 @@ class SupervisorProcess:
     def close(self) -> None:
         # Closing its stdin is not enough to end it, because forked workers may hold the pipe open too.
         with contextlib.suppress(OSError):
-            assert self._process.stdin
-            self._process.stdin.close()
-        self._process.kill()
-        self._process.wait()
+            self._requests.close()
+        self._send(signal.SIGKILL)
+        if self._handle and self._handle.is_running():
+            with contextlib.suppress(ChildProcessError):  # it is our child only if this process adopts orphans
+                os.waitpid(self.pid, 0)
 
 
 def is_running(pid: int) -> bool:

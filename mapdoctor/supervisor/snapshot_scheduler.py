@@ -10,6 +10,7 @@ from mapdoctor.record.roles import FrameRole, has_role
 from mapdoctor.record.run import Operation, Process
 from mapdoctor.supervisor.collect import procfs, snapshots
 from mapdoctor.supervisor.collect.pyspy import PySpy
+from mapdoctor.supervisor.collect.tree import Tree
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog, Watchdog
 from mapdoctor.wire import debug
@@ -52,7 +53,8 @@ class _ProcessChecks:
 
 
 class SnapshotScheduler:
-    def __init__(self, recorder: Recorder, spy: PySpy, mailbox: Mailbox) -> None:
+    def __init__(self, recorder: Recorder, spy: PySpy, mailbox: Mailbox, tree: Tree) -> None:
+        self._tree = tree
         self._recorder = recorder
         self._run = recorder.run
         self._spy = spy
@@ -139,7 +141,8 @@ class SnapshotScheduler:
         return True
 
     def _take(self, process: Process, awaiting: Frame | None = None) -> seen.ProcessSnapshot | None:
-        if time.monotonic() > self._deadline:
+        # A snapshot may pause or signal the process, so the job's word for its id is not enough.
+        if time.monotonic() > self._deadline or not self._tree.is_alive(process.pid):
             return None
         state = self._state(process.pid)
         state.last_snapshot, state.proof_sought = time.monotonic(), state.sealed

@@ -7,7 +7,7 @@ import termios
 
 import pytest
 import scripts
-from jobs import wait_until
+from jobs import MAPDOCTOR, ROOT, wait_until
 
 # Blocks its signals and collects them one by one. SIGWINCH, passed on in turn after them, ends the count.
 COUNTER = """
@@ -84,3 +84,29 @@ def test_the_record_outlives_sigkill_of_everything(jobs):
     assert (again.status, again.report["outcome"]) == (0, "unfinished")
     assert f"{line} |     with LOCK:" in again.stdout and "keeper" in scripts.text_of(again.findings[0])
     assert jobs.mapdoctor("report", "out", "--fail-on", "error").wait().status == 1
+
+
+def test_every_signal_that_can_be_caught_arrives_as_under_plain_python(jobs):
+    program, left_out = ROOT / "tests/programs/counts_signals.py", {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
+    numbers = sorted(signal.valid_signals() - left_out)
+    # The launcher waits a moment before it passes a signal on, so most real-time signals are left out.
+    numbers = [int(number) for number in numbers if number < 35 or number == numbers[-1]]
+    outputs = []
+    for start in (jobs.python, jobs.run):
+        job = start(program, numbers[-1]).wait_for("ready")
+        for number in numbers:
+            os.kill(job.pid, number)
+            job.wait_for(f"<{number}>", 20)
+        outputs.append((job.wait().status, job.stdout.split()))
+    assert outputs == [(0, ["ready", *(f"<{number}>" for number in numbers)])] * 2
+
+
+def test_a_stop_signal_stops_the_job_and_sigcont_continues_it(jobs):
+    # A stop signal does nothing in a group without a parent in its session, so this program plays the shell.
+    job = jobs.python(ROOT / "tests/programs/stops_and_continues.py", *MAPDOCTOR, "run", "--out", "out", "--").wait(30)
+    assert job.stdout.split() == ["SIGTSTP", "continued", "0"], job.stderr
+
+
+def test_waiting_for_any_child_does_not_meet_the_supervisor(jobs):
+    job = jobs.python(ROOT / "tests/programs/waits_for_children.py").wait(30)
+    assert (job.status, job.stdout) == (0, "1\n1\n"), job.stderr

@@ -21,7 +21,10 @@ class Usage(NamedTuple):
 
 
 class Tree:
-    """Holds a handle on each process, so that a reused id is never taken for one of the job's."""
+    """Holds only processes that are shown to descend from the job, and signals no others.
+
+    A handle knows its process's start time, so that a reused id is never taken for one of the job's.
+    """
 
     def __init__(self, root: int, with_root: bool, helpers: Iterable[int]) -> None:
         self._root = psutil.Process(root)
@@ -32,6 +35,9 @@ class Tree:
 
     def __iter__(self) -> Iterator[int]:
         return iter(list(self._handles))
+
+    def __contains__(self, pid: int) -> bool:
+        return pid in self._handles
 
     def root_is_alive(self) -> bool:
         return _is_alive(self._root)
@@ -48,14 +54,27 @@ class Tree:
             return None
         try:
             handle = self._handles.get(pid) or psutil.Process(pid)
+            if pid not in self._handles and not self._belongs_to_job(handle):
+                return None
             parent, python = handle.ppid(), is_python(handle)
-            if parent in self._helpers or self._python.get(pid) == python or not _is_alive(handle):
+            if self._python.get(pid) == python or not _is_alive(handle):
                 return None
         except psutil.Error:
             return None
         self._handles[pid], self._python[pid] = handle, python
         rank, rank_source = _rank_and_source(handle) if python else (None, "")
         return ProcessSeen(pid, parent, python, rank, rank_source)
+
+    def _belongs_to_job(self, handle: psutil.Process) -> bool:
+        """The kernel decides. An id that the job reports from another PID namespace names a stranger in ours."""
+        if handle == self._root:
+            return self._with_root
+        ancestor = handle.parent()
+        while ancestor is not None and ancestor.pid not in self._helpers:
+            if ancestor in (self._root, self._handles.get(ancestor.pid)):
+                return True
+            ancestor = ancestor.parent()
+        return False
 
     def is_alive(self, pid: int) -> bool:
         return pid in self._handles and _is_alive(self._handles[pid])
