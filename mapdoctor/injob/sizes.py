@@ -5,26 +5,51 @@ A number weighs its width, even when it is null. Any other null weighs nothing, 
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 _BLOCK = 1 << 20  # rows measured at once, which bounds the memory that nested columns need
+_WINDOW = 1 << 16  # rows of the table that are measured at once for an indices mapping
+_LONGEST_GAP = 1000  # rows between two mapped ones; measuring more costs more than starting a new slice
+_DENSE_RATIO = 4  # a size for each row of the table is kept only if that is at most this many for each mapped row
 _MOST_FILES = 200_000  # media stored as paths cost a stat each
 
 
-def row_sizes(dataset: Any) -> np.ndarray:
-    """The size of each row of a `Dataset`, in the dataset's own order."""
-    table, indices = dataset.data.table, mapping_of(dataset)
+def row_sizes(dataset: Any, before_step: Callable[[], None] = lambda: None) -> np.ndarray:
+    """The size of each row of a `Dataset`, in the dataset's own order. `before_step` may raise to give up."""
+    indices = mapping_of(dataset)
     if indices is None:
-        return table_sizes(table)
-    if len(indices) * 1000 < table.num_rows:
+        return table_sizes(dataset.data.table)
+    if not len(indices):
+        return np.zeros(0, np.int64)
+    first, stop = int(indices.min()), int(indices.max()) + 1
+    if stop - first > _DENSE_RATIO * len(indices):
+        return _scattered_sizes(dataset.data, indices, before_step)
+    sizes = np.empty(stop - first, np.int64)
+    for start in range(first, stop, _WINDOW):
+        before_step()
+        window = dataset.data.fast_slice(start, min(_WINDOW, stop - start))
+        sizes[start - first : start - first + len(window)] = table_sizes(window, stop - first)
+    return sizes[indices - first]
+
+
+def _scattered_sizes(data: Any, indices: np.ndarray, before_step: Callable[[], None]) -> np.ndarray:
+    """Measures one group of nearby rows at a time, so that memory follows the mapped rows and not the table."""
+    order = np.argsort(indices)
+    rows, sizes = indices[order], np.empty(len(indices), np.int64)
+    breaks = np.flatnonzero((np.diff(rows) > _LONGEST_GAP) | (np.diff(rows // _WINDOW) > 0)) + 1
+    starts, stops = np.append(0, breaks), np.append(breaks, len(rows))
+    lengths = rows[stops - 1] - rows[starts] + 1
+    rows_in_all = int(lengths.sum())
+    for start, stop, length in zip(starts, stops, lengths):
+        before_step()
         # Arrow's own `slice` walks the chunks from the first one, each time.
-        return np.array([table_sizes(dataset.data.fast_slice(index, 1))[0] for index in indices.tolist()], np.int64)
-    first = int(indices.min()) if len(indices) else 0
-    return table_sizes(table.slice(first, int(indices.max(initial=0)) - first + 1))[indices - first]
+        window = data.fast_slice(int(rows[start]), int(length))
+        sizes[order[start:stop]] = table_sizes(window, rows_in_all)[rows[start:stop] - rows[start]]
+    return sizes
 
 
 def mapping_of(dataset: Any) -> np.ndarray | None:
@@ -39,11 +64,14 @@ def largest_column(table: pa.Table, row: int) -> str:
     return str(table.column_names[weights.index(max(weights))]) if weights else ""
 
 
-def table_sizes(table: pa.Table) -> np.ndarray:
-    """Read-only where all rows have one size."""
+def table_sizes(table: pa.Table, rows_in_all: int = 0) -> np.ndarray:
+    """Read-only where all rows have one size.
+
+    For one window of many, `rows_in_all` counts the rows of them all, so that media files count in each or in none.
+    """
     widths = [_fixed_width(kind) for kind in table.schema.types]
     sizes = np.broadcast_to(np.int64(sum(filter(None, widths))), table.num_rows)
-    stat_files = table.num_rows <= _MOST_FILES
+    stat_files = max(rows_in_all, table.num_rows) <= _MOST_FILES
     if None in widths:
         sizes = sizes.copy()
     for column in (column for column, width in zip(table.columns, widths) if width is None):

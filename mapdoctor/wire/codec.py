@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import functools
 import json
-import math
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -12,19 +11,23 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _LARGEST = 2**64  # no time, size or index is larger, and sums of such numbers stay finite
+_SCALARS = frozenset({int, str, bool, type(None)})
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def plain(value: Any) -> Any:
     """The JSON form of a value. Fields that have their default are left out."""
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, float):
         return round(value, 4)
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+    if isinstance(value, (list, tuple)):
+        return list(value) if _SCALARS.issuperset(map(type, value)) else [plain(item) for item in value]
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
-        fields = ((key, getattr(value, name), default) for name, key, default in _fields(typing.cast(Any, type(value))))
-        return {key: plain(item) for key, item, default in fields if item != default}
+        fields = _fields(typing.cast(Any, type(value)))
+        return {key: plain(item) for name, key, default in fields if (item := getattr(value, name)) != default}
     return value
 
 
@@ -47,7 +50,7 @@ def tag_of(kind: type) -> str:
 
 
 def encode(message: Any) -> bytes:
-    return json.dumps({"is": tag_of(type(message)), **plain(message)}, separators=(",", ":")).encode() + b"\n"
+    return _to_json({"is": tag_of(type(message)), **plain(message)}).encode() + b"\n"
 
 
 def decode(line: bytes, kinds: Mapping[str, type]) -> Any:
@@ -67,9 +70,17 @@ def build(kind: type[T], data: Any) -> T:
 def _checked(value: Any, *kinds: type) -> Any:
     if type(value) not in kinds:
         raise TypeError(f"expected {kinds[0].__name__}")
-    if type(value) in (int, float) and not (abs(value) <= _LARGEST and math.isfinite(value)):
+    if type(value) in (int, float) and not abs(value) <= _LARGEST:  # NaN fails this too
         raise ValueError("number out of range")
     return value
+
+
+def _whole_numbers(value: Any) -> list[int]:
+    """Such lists are long, so their items are checked all at once."""
+    if not {int}.issuperset(map(type, _checked(value, list))):
+        raise TypeError("expected int")
+    _checked(max(map(abs, value), default=0), int)
+    return list(value)
 
 
 @functools.cache
@@ -78,6 +89,8 @@ def _builder(kind: Any) -> Callable[[Any], Any]:
     if origin in (types.UnionType, typing.Union):
         inner = _builder(arguments[0])
         return lambda value: None if value is None else inner(value)
+    if origin is list and arguments[0] is int:
+        return _whole_numbers
     if origin is list:
         item = _builder(arguments[0])
         return lambda value: [item(each) for each in _checked(value, list)]
@@ -91,7 +104,12 @@ def _builder(kind: Any) -> Callable[[Any], Any]:
     if dataclasses.is_dataclass(kind):
         hints, create = typing.get_type_hints(kind), typing.cast(Any, kind)
         fields = [(name, key, _builder(hints[name])) for name, key, _ in _fields(create)]
-        return lambda data: create(**{name: f(data[key]) for name, key, f in fields if key in _checked(data, dict)})
+
+        def instance(data: Any) -> Any:
+            _checked(data, dict)
+            return create(**{name: field(data[key]) for name, key, field in fields if key in data})
+
+        return instance
     if isinstance(kind, enum.EnumMeta):
         return kind
     if kind is float:

@@ -7,15 +7,14 @@ import sys
 import types
 from typing import Any
 
+from mapdoctor.injob.probe import budget
 from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.usercode import code
 from mapdoctor.injob.usercode.callables import inner_function
 from mapdoctor.injob.usercode.walk import FUNCTION, Walk
 from mapdoctor.wire.frames import Frame
 
-_MAX_VALUES = 60
 _SAMPLE = 12
-_WALK_BUDGET = 1 << 20
 
 
 def name_of(function: Any) -> str:
@@ -37,9 +36,11 @@ class Capture:
 
     def __init__(self, function: Any, fn_kwargs: Any = None) -> None:
         keywords = {str(name): each for name, each in fn_kwargs.items()} if isinstance(fn_kwargs, dict) else {}
-        walk = Walk({FUNCTION: function, **keywords}, outline=True, budget=_WALK_BUDGET)
+        walk = Walk({FUNCTION: function, **keywords}, outline=True, budget=budget.WALKED_BYTES)
         data = (each for each in walk.variables.values() if each.is_data)
-        self.values = {each.name.partition("#")[0]: each.value for each in itertools.islice(data, _MAX_VALUES)}
+        self.values = {
+            each.name.partition("#")[0]: each.value for each in itertools.islice(data, budget.CAPTURED_VALUES)
+        }
         self.codes = walk.codes
 
     def words(self) -> set[str]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from mapdoctor.injob.probe import budget
 from mapdoctor.injob.probe.captured import Capture, estimated_bytes
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode.code import digest_of
@@ -12,7 +13,6 @@ from mapdoctor.wire import events
 
 _LONG_SECONDS = 1.0
 _SHARE_TO_SPEND = 0.05
-_MAX_BYTES = 4 << 20  # of all the values that are hashed one by one
 _SAMPLED_ROWS = 16
 _NOT_SETTINGS = ("self", "function", "fn_kwargs", "desc", "num_proc")
 
@@ -33,7 +33,7 @@ def describe(
     settings = sorted((name, repr(value)) for name, value in arguments.items() if name not in _NOT_SETTINGS)
     step = max(1, output.num_rows // _SAMPLED_ROWS)
     rows = (output.slice(row, 1) for row in range(0, output.num_rows, step))
-    sample = [row.to_pylist() if row.nbytes < 100_000 else row.nbytes for row in rows]
+    sample = [row.to_pylist() if row.nbytes < budget.SAMPLED_ROW_BYTES else row.nbytes for row in rows]
     event = events.Fingerprinted(
         operation.id,
         fingerprint=result._fingerprint,
@@ -46,11 +46,11 @@ def describe(
     if operation.hash_failed or operation.hashing < max(0.3, seconds * _SHARE_TO_SPEND):
         words = capture.words()
         # The fingerprint only names a value of an imported module, so hashing the whole says nothing of its cost.
-        budget = _MAX_BYTES
+        bytes_left, deadline = budget.HASHED_BYTES, budget.Deadline()
         for name, value in capture.values.items():
-            if (size := estimated_bytes(value)) > budget:
+            if (size := estimated_bytes(value)) > bytes_left or deadline.has_passed:
                 continue
-            budget -= size
+            bytes_left -= size
             try:
                 event.values[name] = _digest(hash_value(value))
             except Exception:

@@ -1,18 +1,20 @@
 """Sums up an operation's rows for the supervisor: their sizes, and where they are stored."""
 
+import functools
 import shutil
+from bisect import bisect_left, bisect_right
 from itertools import pairwise
 
 import numpy as np
 
 from mapdoctor.injob import sizes as arrow_sizes
+from mapdoctor.injob.probe import budget
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tasks import preview
-from mapdoctor.wire import events
-from mapdoctor.wire.mailbox import Layout
+from mapdoctor.wire import debug, events
+from mapdoctor.wire.mailbox import Layout, Segment
 from mapdoctor.wire.shards import shard_borders
 
-_MOST_ROWS = 100_000_000
 _PEAK_RATIO = 4
 _LARGEST = 16
 _WINDOW = 1 << 18  # rows that are measured at once
@@ -25,17 +27,35 @@ _DISK_SHARE = 0.05  # of the free space, which a copy of the indices mapping may
 
 def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -> None:
     dataset = operation.dataset
-    if not 0 < len(dataset) <= _MOST_ROWS:
+    if not 0 < len(dataset) <= budget.MEASURED_ROWS:
         return
-    table, mapping = dataset.data.table, arrow_sizes.mapping_of(dataset)
-    summary = _Summary(len(dataset), operation.shards or 1)
+    mapping, event = arrow_sizes.mapping_of(dataset), None
+    with debug.ignoring("measuring the rows", budget.OverBudget):
+        event = _measure(operation, layout, sizes, mapping)
+    if mapping is not None:
+        layout.mapped = True
+        if mapping.nbytes < shutil.disk_usage(operation.mailbox.folder).free * _DISK_SHARE:
+            mapping.tofile(operation.mailbox.path("indices", operation.id))
+    is_plain_table = layout == Layout([Segment(len(dataset), None, 0, None)])  # a row is then found by its index alone
+    if not is_plain_table:
+        operation.mailbox.post(layout, operation.id)
+    if event:
+        operation.mailbox.emit(event)
+
+
+def _measure(
+    operation: Operation, layout: Layout, sizes: np.ndarray | None, mapping: np.ndarray | None
+) -> events.Sizes:
+    dataset, deadline = operation.dataset, budget.Deadline()
+    table, summary = dataset.data.table, _Summary(len(dataset), operation.shards or 1)
     if sizes is None and mapping is None:
         for first, last in summary.windows():  # so that the parent never holds a size for every row
-            summary.add(arrow_sizes.table_sizes(table.slice(first, last - first)), first)
+            deadline.check()
+            summary.add(arrow_sizes.table_sizes(table.slice(first, last - first), len(dataset)), first)
     else:
-        summary.add(arrow_sizes.row_sizes(dataset) if sizes is None else sizes, 0)
+        summary.add(arrow_sizes.row_sizes(dataset, deadline.check) if sizes is None else sizes, 0)
 
-    median = int(np.median(np.concatenate(summary.samples)))
+    median = int(_median(np.concatenate(summary.samples)))
     event = events.Sizes(operation.id, summary.edges, summary.cumulative, median)
     for row, size in sorted(summary.largest.items(), key=lambda item: -item[1]):
         if size >= _PEAK_RATIO * max(median, 1):
@@ -47,20 +67,27 @@ def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -
     if mapping is not None:
         backward_share = np.mean(mapping[1:] < mapping[:-1]) if len(mapping) > 1 else 0.0
         event.mapping = "ordered" if backward_share < _SHUFFLED_SHARE else "shuffled"
-        layout.mapped = True
-        if mapping.nbytes < shutil.disk_usage(operation.mailbox.folder).free * _DISK_SHARE:
-            mapping.tofile(operation.mailbox.path("indices", operation.id))
-    operation.mailbox.post(layout, operation.id)
-    operation.mailbox.emit(event)
+    return event
+
+
+def _median(sizes: np.ndarray) -> float:
+    """`np.median` takes ten times as long on the few rows of a small map."""
+    ordered = np.sort(sizes)
+    return (int(ordered[len(sizes) // 2]) + int(ordered[(len(sizes) - 1) // 2])) / 2
+
+
+@functools.lru_cache(maxsize=16)
+def _bucket_edges(rows: int, shards: int) -> list[int]:
+    steps = np.linspace(0, shards, shards * max(_BUCKETS_PER_SHARD, _BUCKETS // shards) + 1)
+    edges = np.interp(steps, range(shards + 1), shard_borders(rows, shards)).round()
+    return sorted(set(edges.astype(int).tolist()))
 
 
 class _Summary:
     """Bytes by bucket, and the largest rows: of each bucket, and of all."""
 
     def __init__(self, rows: int, shards: int) -> None:
-        borders = shard_borders(rows, shards)
-        steps = np.linspace(0, shards, shards * max(_BUCKETS_PER_SHARD, _BUCKETS // shards) + 1)
-        self.edges: list[int] = np.unique(np.interp(steps, range(shards + 1), borders).round()).astype(int).tolist()
+        self.edges = _bucket_edges(rows, shards)
         self.cumulative = [0]
         self.largest: dict[int, int] = {}
         self.samples: list[np.ndarray] = []
@@ -74,13 +101,18 @@ class _Summary:
         return list(pairwise(stops))
 
     def add(self, sizes: np.ndarray, first: int) -> None:
-        edges = [edge - first for edge in self.edges if first <= edge <= first + len(sizes)]
-        rows = []
-        for start, stop in pairwise(edges):
-            self.cumulative.append(self.cumulative[-1] + int(sizes[start:stop].sum()))
-            rows.append(start + int(sizes[start:stop].argmax()))
+        inside = self.edges[bisect_left(self.edges, first) : bisect_right(self.edges, first + len(sizes))]
+        edges = np.array(inside) - first
         self.samples.append(sizes[:: self._stride].copy())
-        large = np.flatnonzero(sizes >= _PEAK_RATIO * max(1, np.median(self.samples[-1])))
+        if sizes.strides == (0,):  # all rows have one size
+            self.cumulative += (self.cumulative[-1] + edges[1:] * sizes[0]).tolist()
+            return
+        self.cumulative += (self.cumulative[-1] + np.add.reduceat(sizes, edges[:-1]).cumsum()).tolist()
+        large = np.flatnonzero(sizes >= _PEAK_RATIO * max(1, _median(self.samples[-1])))
+        is_whole = len(inside) == len(self.edges)
+        if is_whole and not len(large):  # in a window, a row may still be far above the median of all
+            return
         if len(large) > _LARGEST:
             large = large[np.argpartition(sizes[large], -_LARGEST)[-_LARGEST:]]
+        rows = [start + int(sizes[start:stop].argmax()) for start, stop in pairwise(edges.tolist())]
         self.largest.update((first + row, int(sizes[row])) for row in [*rows, *large.tolist()])

@@ -1,6 +1,7 @@
 """Row sizes from Arrow's buffers, against sizes counted from the Python values."""
 
 import random
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -127,3 +128,29 @@ def test_media_weighs_its_file_and_is_not_decoded(tmp_path):
     photos = [{"bytes": None, "path": str(on_disk)}, {"bytes": None, "path": str(missing)}, {"bytes": b"12345"}, None]
     dataset = Dataset.from_dict({"photo": photos}, features=Features({"photo": Image()}))
     assert sizes.row_sizes(dataset).tolist() == [1200 + len(str(on_disk)), len(str(missing)), 5, 0]
+
+
+def test_scattered_rows_take_memory_that_follows_their_number():
+    lengths = np.arange(3_000_000) % 7
+    offsets = np.append(0, lengths.cumsum()).astype(np.int32)
+    texts = pa.StringArray.from_buffers(len(lengths), pa.py_buffer(offsets), pa.py_buffer(b"a" * int(offsets[-1])))
+    chosen = np.random.default_rng(0).integers(len(lengths), size=5000)
+    dataset = Dataset(pa.table({"text": texts}), fingerprint="scattered").select(chosen)
+    tracemalloc.start()
+    try:
+        measured = sizes.row_sizes(dataset)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert measured.tolist() == lengths[chosen].tolist()
+    assert peak < 3_000_000
+
+
+def test_media_files_count_in_every_window_or_in_none(tmp_path, monkeypatch):
+    (file := tmp_path / "image").write_bytes(bytes(1000))
+    monkeypatch.setattr(sizes, "_MOST_FILES", 5)
+    monkeypatch.setattr(sizes, "_WINDOW", 6)
+    table = pa.table({"image": [{"bytes": None, "path": str(file)}] * 8})
+    dataset = Dataset(table, fingerprint="media")
+    assert sizes.row_sizes(dataset.select(range(7, -1, -1))).tolist() == [len(str(file))] * 8
+    assert sizes.row_sizes(dataset.select([2, 0])).tolist() == [len(str(file)) + 1000] * 2
