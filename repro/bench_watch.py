@@ -1,6 +1,6 @@
 """Measure what watching costs, beside plain `python`, in one run.
 
-    python repro/bench_watch.py [job] [supervisor] [blocks] [rows] [workers] [maps] [day]
+    python repro/bench_watch.py [part ...]
 
 Run it on an idle machine.
 """
@@ -15,7 +15,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import datasets
 import psutil
+import pyarrow as pa
 from benchmarks import by_name, main
 from side_by_side import cpu_ratio, numbers_on_disk
 
@@ -33,6 +35,31 @@ ds.cleanup_cache_files()
 print(time.monotonic() - started)
 """
 TRIVIAL = "ds.map(lambda row: {'m': row['n'] + 1}, num_proc=2)"
+SELECTED_JOB = """
+import sys, datasets
+ds = datasets.load_from_disk(sys.argv[1])
+ds.select(list(range(0, len(ds), 600))).map(lambda row: {"m": len(row["text"])}, keep_in_memory=True)
+print(1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+REPLAY = """
+import dataclasses, os
+from mapdoctor.injob.probe import state
+from mapdoctor.wire.mailbox import Mailbox
+mailbox = Mailbox(state.active.mailbox.folder)
+ds.map(lambda row: {{"m": 0}}, keep_in_memory=True)
+mailbox.new_events()
+ds.map(lambda row: {{"m": 1}}, keep_in_memory=True)
+sent = [each for each in mailbox.new_events() if hasattr(each, "op") or hasattr(each, "task")]
+record = os.path.join(state.active.options.out, "record.jsonl")
+for number in range({count}):
+    for event in sent:
+        names = {{name: f"{{getattr(event, name)}}.{{number}}" for name in ("op", "task") if hasattr(event, name)}}
+        mailbox.emit(dataclasses.replace(event, t=time.monotonic(), **names))
+    # Real maps never come faster than the supervisor reads them.
+    while number % 200 == 0 and os.path.getsize(mailbox.path("events")) - os.path.getsize(record) > 500_000:
+        time.sleep(0.02)
+"""
+SMALL_MAPS = "for k in range({}): ds.map(lambda row: {{'m': k}}, keep_in_memory=True)"
 
 
 @dataclass
@@ -82,6 +109,12 @@ def job(folder, repeat):
     print(f"  {'plain twice':16} {cpu_ratio(folder, 400_000, TRIVIAL, None, repeat)}")
 
 
+def small(folder, repeat):
+    print("The same ratio for many small maps")
+    for count, rows in ((300, 10), (300, 100), (100, 1000)):
+        print(f"  {count} maps of {rows:5,} rows   {cpu_ratio(folder, rows, SMALL_MAPS.format(count), [], repeat)}")
+
+
 def supervisor(folder, repeat):
     print("A healthy job of 8 workers")
     for name, work in (("sleeping", "time.sleep(0.01)"), ("computing", "{'m': sum(range(100_000))}")):
@@ -118,7 +151,24 @@ def workers(folder, repeat):
 def maps(folder, repeat):
     print("Maps of 1,000 rows in one script")
     for count in (100, 1000):
-        compare(folder, count, 1000, f"for k in range({count}): ds.map(lambda row: {{'m': k}}, keep_in_memory=True)")
+        compare(folder, count, 1000, SMALL_MAPS.format(count))
+
+
+def selected(folder, repeat):
+    print("The job's peak memory, when it maps 50,000 rows selected across 30M texts")
+    text = pa.array(["abcdefgh"] * 1_000_000)
+    table = pa.table({"text": pa.chunked_array([text] * 30)})
+    datasets.Dataset(table, fingerprint="texts").save_to_disk(folder / "texts")
+    (script := folder / "job.py").write_text(SELECTED_JOB)
+    for name, entry_point in (("plain", [sys.executable]), ("watched", [*MAPDOCTOR, "run", "--out", folder / "out"])):
+        peak = subprocess.run([*entry_point, script, folder / "texts"], capture_output=True, check=True).stdout
+        print(f"  {name:8} {int(peak) / 1e6:.0f} MB")
+
+
+def operations(folder, repeat):
+    print("The supervisor, on the events of one small map sent again and again")
+    for count in (50_000,):
+        print(f"  {count:>10,}   {measure(folder, 1000, REPLAY.format(count=count), True)}")
 
 
 def day(folder, repeat):
@@ -140,4 +190,4 @@ def day(folder, repeat):
 
 
 if __name__ == "__main__":
-    main(__doc__, by_name(job, supervisor, blocks, rows, workers, maps, day), repeat=5)
+    main(__doc__, by_name(job, small, supervisor, blocks, rows, workers, maps, selected, operations, day), repeat=5)

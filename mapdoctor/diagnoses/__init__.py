@@ -45,11 +45,8 @@ def diagnose(runs: Sequence[Run], settled: Settled | None = None, block: str | N
     settled = {} if settled is None else settled
     results: list[Finding | Stall] = []
     for run in runs:
-        for operation in run.operations.values():
-            own = settled[operation] if operation in settled else _of_operation(run, operation)
-            if operation.ended and run.now - operation.ended.t > _SETTLING_SECONDS:
-                settled[operation] = [each for each in own if isinstance(each, Finding)]
-            results += own
+        for operation in run.notable_operations.values():
+            results += settled[operation] if settle(run, operation, settled) else _of_operation(run, operation)
     for module in _modules():
         results += module.of_job(runs) if hasattr(module, "of_job") else []
     found = [each for each in results if isinstance(each, Finding)]
@@ -64,6 +61,15 @@ def diagnose(runs: Sequence[Run], settled: Settled | None = None, block: str | N
         return next((index for index, finding in enumerate(findings) if finding.describes(stall)), len(findings))
 
     return Diagnosis(findings, sorted(stalled, key=place))
+
+
+def settle(run: Run, operation: Operation, settled: Settled) -> bool:
+    """Whether the operation's findings are final. If so, `settled` has them."""
+    if operation in settled:
+        return True
+    if operation.is_brief or (operation.ended and run.now - operation.ended.t > _SETTLING_SECONDS):
+        settled[operation] = [each for each in _of_operation(run, operation) if isinstance(each, Finding)]
+    return operation in settled
 
 
 def _order(finding: Finding) -> tuple[int, float]:

@@ -12,6 +12,7 @@ Stack = tuple[Frame, ...]
 Samples = dict[Stack, float]  # seconds
 MOST_BEATS = 200
 MOST_SLOW_CALLS = 24
+BRIEF_SECONDS = 0.3  # no stack is sampled in a task this young
 _MAX_SNAPSHOTS = 6
 _MAX_BARRIER_SNAPSHOTS = 100
 _BARRIER_DEPTH = 3  # innermost frames, among which a wait in torch.distributed shows
@@ -113,7 +114,7 @@ class Task:
                         self.samples_by_row.setdefault(event.row, defaultdict(float))[tuple(stack)] += seconds
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Operation:
     started: events.OperationStarted
     process: Process
@@ -175,6 +176,15 @@ class Operation:
     @property
     def running(self) -> bool:
         return self.ended is None and self.process.alive
+
+    @property
+    def is_brief(self) -> bool:
+        """It ended well, soon and in its own process, so nothing more will be heard of it."""
+        if not self.succeeded or self.seconds >= BRIEF_SECONDS or self.pooled or self.inferred:
+            return False
+        return not (self.snapshots or self.fingerprinted) and all(
+            task.succeeded and not task.snapshots for task in self.tasks
+        )
 
     def actions(self, *names: str) -> list[events.Rebalanced]:
         return [each for each in self.rebalanced if each.action in names]

@@ -104,14 +104,14 @@ def latest_folder() -> Path:
         raise MapdoctorError("there is no earlier run", "name a run folder, or start with `mapdoctor run`") from None
 
 
-def replace_file(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Readers see the old file or the new, and only its owner sees either."""
     descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
         os.replace(temporary, path)
-    except OSError:
+    except Exception:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         raise

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from mapdoctor.record import observations as seen
 from mapdoctor.record.entities import Operation, Process, Samples, Stack, Task
 from mapdoctor.record.owners import FileOwners
+from mapdoctor.record.packing import PackedOperation, Packer
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import ProcessRole
 from mapdoctor.wire.frames import Frame
 
 __all__ = ["Operation", "Process", "Run", "Samples", "Stack", "Task"]
 _PID_REUSE_SECONDS = 5.0  # before that, an event with the id of an ended process is only late
+_NEVER_PACKED = 500  # the first operations of a run, since packing takes time
 
 
 @dataclass(eq=False)
@@ -23,6 +25,7 @@ class Run:
     processes: dict[int, Process] = field(default_factory=dict)
     operations: dict[str, Operation] = field(default_factory=dict)
     open_operations: dict[str, Operation] = field(default_factory=dict)
+    notable_operations: dict[str, Operation] = field(default_factory=dict)  # all but those that are put away
     tasks: dict[str, Task] = field(default_factory=dict)
     limitations: dict[str, events.Limitation] = field(default_factory=dict)
     lines: dict[tuple[str, int], seen.SourceLine] = field(default_factory=dict)
@@ -36,6 +39,7 @@ class Run:
     damaged_lines: int = 0
     file_owners: FileOwners = field(default_factory=FileOwners)
     _calls_by_site: Counter[Frame | None] = field(default_factory=Counter)
+    _packer: Packer = field(default_factory=Packer)
 
     @property
     def seconds(self) -> float:
@@ -89,10 +93,11 @@ class Run:
             self._calls_by_site[operation.site] += 1
             operation.repeat = self._calls_by_site[operation.site]
             self.operations[event.op] = self.open_operations[event.op] = operation
+            self.notable_operations[event.op] = operation
         elif isinstance(event, events.Spawned):
             self._apply_to_process(self._new_process(event.pid), event)
         elif hasattr(event, "op"):
-            if found := self.operations.get(event.op):
+            if found := self._reopened(event.op):
                 found.apply(event)
                 if isinstance(event, events.TaskStarted):
                     self.tasks[event.task] = found.add_task(event, self.process(event.pid))
@@ -108,6 +113,23 @@ class Run:
             self._apply_to_process(self._new_process(event.pid) if is_birth else self.process(event.pid), event)
         else:
             self._apply_to_run(event)
+
+    def put_away(self, operation: Operation) -> None:
+        """For a brief operation with no finding. Reports still list it, and diagnoses no longer visit it."""
+        del self.notable_operations[operation.id]
+        for task in operation.tasks:
+            self.tasks.pop(task.started.task, None)
+        if operation.number > _NEVER_PACKED:
+            self.operations[operation.id] = self._packer.pack(operation)
+
+    def _reopened(self, op: str) -> Operation | None:
+        """The operation that an event is about. It is notable again if it had been put away."""
+        operation = self.operations.get(op)
+        if isinstance(operation, PackedOperation):
+            operation = self.operations[op] = operation.unpacked()
+        if operation:
+            self.notable_operations[op] = operation
+        return operation
 
     def _new_process(self, pid: int) -> Process:
         """In a long job, a new process may get the id of one that has ended."""
@@ -143,7 +165,7 @@ class Run:
                 self.versions |= {"python": event.python, **event.versions}
             case events.Spawned():
                 process.spawned, process.parent = event, event.parent
-                if event.role == ProcessRole.WORKER and (owner := self.operations.get(event.op or "")):
+                if event.role == ProcessRole.WORKER and (owner := self._reopened(event.op or "")):
                     owner.workers.append(process)
             case events.Forked():
                 process.forked = event

@@ -1,5 +1,7 @@
 """report.json. Programs depend on it, so fields may be added but never changed or removed."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 from mapdoctor.diagnoses.analysis import stacks, timing
@@ -12,8 +14,17 @@ from mapdoctor.wire.frames import Frame
 SCHEMA = 1
 
 
-def render(verdict: Verdict) -> dict[str, Any]:
-    numbers = {operation: number for number, (_, operation) in enumerate(verdict.operations)}
+def pieces(verdict: Verdict) -> Iterator[str]:
+    """The file's text. Each operation is one line, made when it is written, since there may be tens of thousands."""
+    yield json.dumps(_head(verdict), indent=1).removesuffix("\n}") + ',\n "operations": ['
+    for number, (run, operation) in enumerate(verdict.operations):
+        yield f"{',' if number else ''}\n  {json.dumps(_operation(run, operation))}"
+    yield "\n ]\n}\n"
+
+
+def _head(verdict: Verdict) -> dict[str, Any]:
+    named = {operation for finding in verdict.findings for operation in finding.operations}
+    numbers = {operation: number for number, (_, operation) in enumerate(verdict.operations) if operation in named}
     first = verdict.runs[0]
     statuses = [run.ended.status for run in verdict.runs if run.ended and run.ended.status is not None]
     return {
@@ -31,7 +42,6 @@ def render(verdict: Verdict) -> dict[str, Any]:
         },
         "findings": [_finding(finding, numbers) for finding in verdict.findings],
         "limitations": [{"what": each.what, "fix": each.remedy} for each in verdict.limitations],
-        "operations": [_operation(run, operation) for run, operation in verdict.operations],
     }
 
 

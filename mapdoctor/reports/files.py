@@ -1,6 +1,5 @@
 """Writes the three report files of a run folder."""
 
-import json
 from pathlib import Path
 
 from mapdoctor.record.folder import replace_file
@@ -10,7 +9,7 @@ from mapdoctor.reports.verdict import Verdict
 
 def write(verdict: Verdict, folder: Path, page: bool = True) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
-    replace_file(folder / "report.json", json.dumps(document.render(verdict), indent=1).encode() + b"\n")
+    replace_file(folder / "report.json", map(str.encode, document.pieces(verdict)))
     replace_file(folder / "report.md", markdown.render(verdict).encode(errors="replace"))
     if page:
         from mapdoctor.reports.page import render

@@ -1,5 +1,6 @@
 """What every report is made from."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -65,7 +66,7 @@ class Verdict:
             return "detached"
         return "finished" if run.ended.status == 0 else "interrupted" if run.signalled else "failed"
 
-    @property
+    @functools.cached_property
     def summary(self) -> str:
         """One line, such as "no problems found in 2 operations (4,000 rows, 3.1 s)"."""
         operations = self.operations

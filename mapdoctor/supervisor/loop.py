@@ -28,6 +28,8 @@ from mapdoctor.wire.mailbox import Abort, Done, Mailbox, Settings
 
 _TICK, _CALM_TICK = 0.15, 0.4
 _FROZEN_SECONDS = 2.0
+_REWRITE_SECONDS = 30.0
+_REWRITE_PAUSE_RATIO = 200  # to the CPU time that the last report took
 
 
 class Supervisor:
@@ -42,9 +44,8 @@ class Supervisor:
         self._enforcer = Enforcer(settings, mailbox, self._observer.tree, self._conclude_hang)
         self._announcer = Announcer(stream or sys.stderr)
         self._settled: diagnoses.Settled = {}
-        self._released = 0
         self._written: object = None
-        self._diagnosed = self._cost = self._latest_due = 0.0
+        self._diagnosed = self._cost = self._latest_due = self._writing_cost = self._rewrite_due = 0.0
         self._complained = False
 
     def supervise(self, sleep: Callable[[float], None], until: Callable[[], bool] = lambda: False) -> Verdict:
@@ -78,6 +79,7 @@ class Supervisor:
         root_was_alive = self._observer.tree.root_is_alive()
         with self._guard():
             self._observer.observe()
+            self._settle_ended()
         while self._observer.requests:
             self._answer(self._observer.requests.pop(0))
         if not root_was_alive and not self.run.ended:
@@ -85,9 +87,11 @@ class Supervisor:
         now = time.monotonic()
         pause = max(0.1, 10 * self._cost) if self._observer.news else max(0.5, 200 * self._cost)
         if now - self._diagnosed >= pause and not self.run.ended:
-            cpu = time.process_time()
+            cpu, self._writing_cost = time.process_time(), 0.0
             verdict = self._speak()
-            self._diagnosed, self._cost, self._observer.news = now, time.process_time() - cpu, False
+            # A report of many operations is slow to write, which must not delay the next diagnosis.
+            self._cost = time.process_time() - cpu - self._writing_cost
+            self._diagnosed, self._observer.news = now, False
             self._act_on_stalls(verdict, now)
         self._act_on_memory(now)
         self._enforcer.follow_up(now)
@@ -128,22 +132,34 @@ class Supervisor:
             self._observer.locate(operation, row)
         if unlocated:
             verdict = Verdict.of([self.run], block, self._settled)
-        for operation in list(self._settled)[self._released :]:
-            for row in (row for finding in self._settled[operation] for row in finding.rows[:3]):
+        return verdict
+
+    def _settle_ended(self) -> None:
+        """Each finished operation is diagnosed once, so that a tick's work does not grow with their number."""
+        ended, self._observer.ended = self._observer.ended, []
+        for operation in dict.fromkeys(ended):
+            if not diagnoses.settle(self.run, operation, self._settled):
+                self._observer.ended.append(operation)
+                continue
+            findings = self._settled[operation]
+            for row in (row for finding in findings for row in finding.rows[:3]):
                 if row not in operation.origins:
                     self._observer.locate(operation, row)
             self._observer.release(operation)
-        self._released = len(self._settled)
-        return verdict
+            if operation.is_brief and not findings:
+                del self._settled[operation]
+                self.run.put_away(operation)
 
     def _speak(self) -> Verdict:
         verdict = self._verdict()
         # Figures change all the time, so they alone bring a new report only now and then.
         state = [(each.key, each.severity, each.confidence, each.rows[:1]) for each in verdict.findings]
-        state_and_age = (state, bool(state) and self.run.seconds // 30)
-        if state_and_age != self._written:
-            self._written = state_and_age
+        if state != self._written or (state and self.run.seconds >= self._rewrite_due):
+            self._written, cpu = state, time.process_time()
             self._write(verdict, page=bool(verdict.loud))
+            cost = time.process_time() - cpu
+            self._writing_cost += cost
+            self._rewrite_due = self.run.seconds + max(_REWRITE_SECONDS, _REWRITE_PAUSE_RATIO * cost)
         if self._settings.entry_point != "attach":
             self._announcer.news(verdict)
         return verdict

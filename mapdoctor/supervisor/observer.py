@@ -18,7 +18,7 @@ from mapdoctor.wire import debug, events, heartbeat, limits
 from mapdoctor.wire.enums import EntryPoint, Phase
 from mapdoctor.wire.mailbox import Mailbox, Settings
 
-_URGENT = (events.Exited, events.OperationEnded, events.Rebalanced, events.Limitation, events.Captured)
+_URGENT = (events.Exited, events.Rebalanced, events.Limitation, events.Captured)
 _UNHOOKED_AFTER_SECONDS = 4.0
 _CALM_AGE_SECONDS = 8.0
 _CALM_CALL_SECONDS = 0.3
@@ -37,6 +37,7 @@ class Observer:
     def __init__(self, settings: Settings, mailbox: Mailbox, recorder: Recorder, spy: PySpy) -> None:
         self.tree = Tree(settings.root, settings.entry_point != EntryPoint.RUN, settings.helpers)
         self.requests: list[events.Event] = []  # those events that the loop has to answer
+        self.ended: list[Operation] = []  # those that the loop has yet to settle
         self.news = False  # something happened that may change the findings
         self._settings = settings
         self._mailbox = mailbox
@@ -137,6 +138,9 @@ class Observer:
             self._operations[event.op] = OperationWatchdog(operation, self._recorder, self.tree, time.monotonic())
         elif isinstance(event, events.OperationEnded):
             self._operations.pop(event.op, None)
+            if ended := self._run.operations.get(event.op):
+                self.ended.append(ended)
+                self.news |= not ended.is_brief
         elif isinstance(event, events.TaskStarted) and event.task in self._run.tasks:
             task, operation = self._run.tasks[event.task], self._run.operations[event.op]
             self._tasks[event.task] = TaskWatchdog(task, operation, self._recorder, self.tree)

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import stacks, timing
+from mapdoctor.record.entities import BRIEF_SECONDS
 from mapdoctor.record.observations import Profile
 from mapdoctor.record.roles import role_of, task_frames
 from mapdoctor.record.run import Operation
@@ -18,7 +19,6 @@ from mapdoctor.wire.mailbox import Mailbox
 _SHORTEST_GAP, _LONGEST_GAP = 3.0, 60.0
 _CLOSE_BURSTS = 6  # on suspicion, for each operation and each minute
 _MOST_STACKS = 40
-_YOUNG_TASK_SECONDS = 0.3  # it is not sampled before this age
 _CLOSE_GAP = 0.7  # seconds between two bursts on suspicion
 _MOST_CANDIDATES = 8
 _LONG_CALL_SECONDS = 0.3  # a burst that starts this late in a call is counted for its row
@@ -58,7 +58,7 @@ class Profiler:
             for each in tasks
             if each not in busy
             and not each.held
-            and now - each.task.started.t > _YOUNG_TASK_SECONDS
+            and now - each.task.started.t > BRIEF_SECONDS
             and each.reading.phase != Phase.YIELDED
         ]
         if not ready or self._spy.problem or len(busy) > 1:

@@ -25,7 +25,7 @@ EXPLANATIONS = {
 def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
     for run in runs:
         earlier = {_subject(each): (each, "the previous run") for each in run.previous}
-        for operation in run.operations.values():
+        for operation in run.notable_operations.values():
             if now := operation.fingerprinted:
                 before, when = earlier.get(_subject(now), (None, ""))
                 earlier[_subject(now)] = (now, "an earlier call")

@@ -22,7 +22,7 @@ _POOL_FILES = ("/multiprocessing/pool.py", "/multiprocess/pool.py")
 
 def of_job(runs: Sequence[Run]) -> Iterator[Finding | Stall]:
     for run in runs:
-        in_operation = {operation.process for operation in run.operations.values() if not operation.succeeded}
+        in_operation = {operation.process for operation in run.notable_operations.values() if not operation.succeeded}
         pools: dict[Process, list[Process]] = {}
         for process in list(run.processes.values()):
             if stalls.is_plain_worker(process):
@@ -46,7 +46,7 @@ def _has_operation_at(run: Run, process: Process, snapshot: ProcessSnapshot, unf
         and any(
             snapshot in each.snapshots
             or any(snapshot in task.snapshots for task in each.tasks if task.last and task.last.phase != Phase.YIELDED)
-            for each in run.operations.values()
+            for each in run.notable_operations.values()
             if each.process is process and not each.kind.is_lazy
         )
     ) or any(snapshot in stalls.snapshots_in_stall(task) for task in run.tasks.values() if task.process is process)

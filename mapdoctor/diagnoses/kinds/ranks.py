@@ -38,7 +38,7 @@ def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
         for snapshot in process.barrier_snapshots
     ]
     for run in runs if waits else []:
-        for operation in run.operations.values():
+        for operation in run.notable_operations.values():
             begin = run.clock(operation.started.t)
             during = {
                 process: snapshot

@@ -81,7 +81,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
 def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
     for run in runs:
         by_line: dict[object, list[Operation]] = {}
-        for operation in run.operations.values():
+        for operation in run.notable_operations.values():
             if operation.succeeded and operation.workers and operation.kind.is_transform and not operation.paused:
                 by_line.setdefault((operation.site, operation.process), []).append(operation)
         for operations in by_line.values():

@@ -29,7 +29,7 @@ def rendered(folder, content):
     verdict = Verdict.of([run_folder.load(folder)])
     assert markdown.render(verdict) and page.render(verdict) and terminal.summary_lines(verdict, folder)
     terminal.verdict_lines(verdict), terminal.progress_lines(verdict)
-    return json.loads(json.dumps(document.render(verdict), allow_nan=False))
+    return json.loads(json.dumps(json.loads("".join(document.pieces(verdict))), allow_nan=False))
 
 
 def fields(value, path=""):
