@@ -5,10 +5,10 @@ an exception's message.
 """
 
 import contextlib
-import os
 import sys
-import time
 from collections.abc import Iterator
+
+from mapdoctor.wire.unmocked import os, time
 
 FILE = "debug.log"
 _MAX_BYTES = 5_000_000

@@ -5,13 +5,13 @@ A *task* is one run of one worker over a range of its rows. Rows are indices in 
 Times are `time.monotonic()`, which all processes of a machine share.
 """
 
-import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mapdoctor.wire.enums import Action, FileOwner, OperationKind, ProcessRole, StageName
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.options import Options
+from mapdoctor.wire.unmocked import time
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from mapdoctor.wire import debug
 from mapdoctor.wire.enums import Phase
+from mapdoctor.wire.unmocked import open
 
 # Indices of the doubles at the start of the file.
 CALLS = 0  # finished calls of the user's function, plus UNDER_WAY during one that is not timed

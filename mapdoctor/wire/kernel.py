@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 
+from mapdoctor.wire.unmocked import open
+
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_PTRACER = 1, 36, 0x59616D61
 _FUTEX = {"x86_64": "202", "aarch64": "98"}
 

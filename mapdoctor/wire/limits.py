@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mapdoctor.wire.unmocked import open
+
 _CGROUPS = "/sys/fs/cgroup"
 
 

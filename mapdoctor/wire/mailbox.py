@@ -4,7 +4,6 @@ Nothing here blocks or raises for the job: with the supervisor gone or the disk 
 """
 
 import contextlib
-import os
 import signal
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -12,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from mapdoctor.wire import codec, debug, events
 from mapdoctor.wire.enums import EndReason, EntryPoint
 from mapdoctor.wire.options import Options
+from mapdoctor.wire.unmocked import open, os
 
 T = TypeVar("T")
 

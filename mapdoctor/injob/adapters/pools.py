@@ -1,14 +1,15 @@
 """Reports the processes that `multiprocessing` and `multiprocess` start, and their ends, which only a parent sees."""
 
 import functools
-import os
 import sys
 from typing import Any
 
 from mapdoctor.injob.probe import operations
 from mapdoctor.injob.probe.state import Probe
+from mapdoctor.injob.probe.tracebacks import own_frames_hidden
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import ProcessRole
+from mapdoctor.wire.unmocked import os
 
 _POOL_LOOPS = ("worker", "_process_worker")
 
@@ -26,7 +27,8 @@ def _hook(probe: Probe, module: str) -> None:
     def report_start(original: Any) -> Any:
         def wrapper(self: Any, process: Any) -> None:
             is_worker = getattr(getattr(process, "_target", None), "__name__", "") in _POOL_LOOPS
-            original(self, process)
+            with own_frames_hidden:
+                original(self, process)
             with probe.guard():
                 operation = operations.current()
                 role = ProcessRole.WORKER if is_worker else ProcessRole.OTHER
@@ -42,7 +44,8 @@ def _hook(probe: Probe, module: str) -> None:
     def report_exit(original: Any) -> Any:
         def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
             known = self.returncode is not None
-            status = original(self, *args, **kwargs)
+            with own_frames_hidden:
+                status = original(self, *args, **kwargs)
             if status is not None and not known:
                 probe.mailbox.emit(events.Exited(self.pid, status, -status in vars(self).get("_signals_sent", ())))
             return status
@@ -52,7 +55,8 @@ def _hook(probe: Probe, module: str) -> None:
     def note_request(original: Any) -> Any:
         def wrapper(self: Any, number: int) -> None:
             vars(self).setdefault("_signals_sent", set()).add(number)
-            original(self, number)
+            with own_frames_hidden:
+                original(self, number)
 
         return wrapper
 

@@ -2,20 +2,41 @@
 
 import contextlib
 import faulthandler
-import os
 import signal
+import weakref
+from collections.abc import Callable
 
 from mapdoctor.injob.probe.state import Probe
 from mapdoctor.wire import kernel
 from mapdoctor.wire.mailbox import STACK_SIGNAL
+from mapdoctor.wire.unmocked import os
 
 _file: tuple[int, int] | None = None  # the stack file's descriptor, and the process that opened it
-_catching_crashes = False
+_crash_file: "weakref.ref[_CrashFile] | None" = None
+
+
+class _CrashFile:
+    """faulthandler holds this until the job sends crashes elsewhere, so its life shows whose they are."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+
+def _catching_crashes() -> bool:
+    return bool(_crash_file and _crash_file())
+
+
+def _enabled_by_job(original: Callable[[], bool]) -> Callable[[], bool]:
+    """A job that enables faulthandler only if it is off must see it as off."""
+    return lambda: original() and not _catching_crashes()
 
 
 def open_to(probe: Probe) -> int | None:
     """Returns the descriptor to which stacks are written, if there is one."""
-    global _file, _catching_crashes
+    global _file, _crash_file
     pid = os.getpid()
     if _file and _file[1] == pid:
         return _file[0]
@@ -28,20 +49,23 @@ def open_to(probe: Probe) -> int | None:
     except OSError:
         return None
     faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
-    # A JVM needs its own SIGSEGV handler, and a user who enabled faulthandler wants the stack on stderr.
-    if _catching_crashes or not (faulthandler.is_enabled() or signal.SIGSEGV in kernel.caught_signals("self")):
-        faulthandler.enable(descriptor, all_threads=False)
-        _catching_crashes = True
+    if not _file:
+        probe.patches.wrap(faulthandler, "is_enabled", _enabled_by_job)
+    # A JVM needs its own SIGSEGV handler, and a user who enabled faulthandler has said where the stack goes.
+    if _catching_crashes() or not (faulthandler.is_enabled() or signal.SIGSEGV in kernel.caught_signals("self")):
+        file = _CrashFile(descriptor)
+        faulthandler.enable(file, all_threads=False)
+        _crash_file = weakref.ref(file)
     _file = (descriptor, pid)
     return descriptor
 
 
 def close() -> None:
-    global _file, _catching_crashes
+    global _file
     if _file:
         faulthandler.unregister(STACK_SIGNAL)
-        if _catching_crashes:
+        if _catching_crashes():
             faulthandler.disable()
         with contextlib.suppress(OSError):
             os.close(_file[0])
-    _file, _catching_crashes = None, False
+    _file = None

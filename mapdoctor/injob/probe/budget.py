@@ -1,6 +1,6 @@
 """How much time and memory the probe may use for what it computes inside the job. What does not fit is left out."""
 
-import time
+from mapdoctor.wire.unmocked import time
 
 SECONDS = 5.0  # for each of an operation's two computations: its row sizes, and the digests of its function's values
 MEASURED_ROWS = 100_000_000

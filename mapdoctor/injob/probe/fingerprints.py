@@ -1,7 +1,6 @@
 """Digests of what went into a fingerprint, which can later show why a long map missed the cache."""
 
 import hashlib
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from mapdoctor.injob.probe.captured import Capture, estimated_bytes
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode.code import digest_of
 from mapdoctor.wire import events
+from mapdoctor.wire.unmocked import time
 
 _LONG_SECONDS = 1.0
 _SHARE_TO_SPEND = 0.05

@@ -4,6 +4,7 @@ It is taken in the parent with no I/O, which would let other threads move, and w
 """
 
 import _thread
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from mapdoctor.wire.frames import stack_of
 
 _MOST_THREADS = 64
 _MOST_NAMES = 100
+_OWN_REFERENCES = 3  # to a frame's locals: from the frame, from our variable, and as the argument of getrefcount
 _snapshot: list[ThreadAtFork] = []
 
 
@@ -23,7 +25,10 @@ def take_snapshot() -> None:
     global _snapshot
     known = dict(getattr(threading, "_active", {}))  # threading.enumerate() takes a lock
     _snapshot = []
-    for ident, frame in list(sys._current_frames().items())[-_MOST_THREADS:]:
+    frames = sys._current_frames()
+    # A frame that holds itself is a cycle, which would keep all its callers and their locals alive.
+    frames[_thread.get_ident()] = sys._getframe(1)
+    for ident, frame in list(frames.items())[-_MOST_THREADS:]:
         thread, forking = known.get(ident), ident == _thread.get_ident()
         name, native_id = (thread.name, thread.native_id) if thread else (f"thread-{ident}", None)
         locked = {} if forking else dict(_taken_locks(frame))
@@ -47,12 +52,25 @@ def named_values(frame: FrameType) -> Iterator[tuple[str, Any]]:
     """The globals, locals and attributes of `self` that a frame of the user's code names."""
     code = frame.f_code
     if is_user_file(code.co_filename):
-        scopes = [frame.f_globals, frame.f_locals]
+        scopes = [frame.f_globals, locals_of(frame)]
         if "self" in scopes[1]:
             scopes.append(_attributes(scopes[1]["self"]))
         for name in (code.co_names + code.co_varnames + code.co_freevars)[:_MOST_NAMES]:
             for scope in scopes:
                 yield name, scope.get(name)
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Up to Python 3.12, reading `f_locals` leaves a copy in the frame, which would keep deleted variables alive."""
+    code, stored = frame.f_code, frame.f_locals
+    found = dict(stored)
+    is_copy = sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED
+    # A debugger or profiler writes the copy back to the variables, and the job may hold it from `locals()`.
+    is_traced = frame.f_trace or sys.gettrace() or sys.getprofile() or threading.gettrace() or threading.getprofile()
+    if is_copy and not is_traced and sys.getrefcount(stored) <= _OWN_REFERENCES:
+        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
+            stored.pop(name, None)
+    return found
 
 
 def _attributes(owner: Any) -> dict[str, Any]:

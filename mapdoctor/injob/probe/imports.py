@@ -1,8 +1,11 @@
-"""Calls back once a module has been imported, without importing it. Loaded at start-up, so it needs only `sys`."""
+"""Calls back once a module is imported, without importing it. Loaded at start-up, so it needs next to nothing."""
 
 from __future__ import annotations
 
 import sys
+
+from mapdoctor.injob.probe.tracebacks import own_frames_hidden
+from mapdoctor.wire import unmocked  # noqa: F401  (it must make its copies before the job can mock anything)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +40,8 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._real
-        self._real.exec_module(module)
+        with own_frames_hidden:
+            self._real.exec_module(module)
         callbacks = _waiting.get(name, [])
         while callbacks:  # a callback may add another
             try:

@@ -1,6 +1,5 @@
 """Which files are not the user's: for the probe's own use, and in the form that the supervisor needs."""
 
-import os
 import sys
 
 import mapdoctor
@@ -8,6 +7,7 @@ from mapdoctor.injob.probe.state import Probe
 from mapdoctor.injob.usercode import ownership
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import FileOwner
+from mapdoctor.wire.unmocked import os
 
 _last_check_in: events.CheckedIn | None = None
 _reported: object = None  # a forked worker inherits this, so it does not repeat what its parent has said

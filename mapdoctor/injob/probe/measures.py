@@ -14,6 +14,7 @@ from mapdoctor.injob.probe.tasks import preview
 from mapdoctor.wire import debug, events
 from mapdoctor.wire.mailbox import Layout, Segment
 from mapdoctor.wire.shards import shard_borders
+from mapdoctor.wire.unmocked import open
 
 _PEAK_RATIO = 4
 _LARGEST = 16
@@ -35,7 +36,8 @@ def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -
     if mapping is not None:
         layout.mapped = True
         if mapping.nbytes < shutil.disk_usage(operation.mailbox.folder).free * _DISK_SHARE:
-            mapping.tofile(operation.mailbox.path("indices", operation.id))
+            with open(operation.mailbox.path("indices", operation.id), "wb") as file:  # not the job's mock of `open`
+                mapping.tofile(file)
     is_plain_table = layout == Layout([Segment(len(dataset), None, 0, None)])  # a row is then found by its index alone
     if not is_plain_table:
         operation.mailbox.post(layout, operation.id)

@@ -2,12 +2,11 @@
 
 import contextlib
 import linecache
-import os
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from threading import get_native_id
 from typing import Any
 
 from mapdoctor.injob.probe import state
@@ -16,6 +15,7 @@ from mapdoctor.wire import debug, events
 from mapdoctor.wire.enums import Action, OperationKind, StageName
 from mapdoctor.wire.frames import Frame, stack_of, stack_of_traceback
 from mapdoctor.wire.options import Options
+from mapdoctor.wire.unmocked import os, time
 
 _SLOW_START_SECONDS = 0.5
 _here = threading.local()
@@ -40,6 +40,10 @@ def _attach(mailbox: str, op: str, options: Options) -> OperationRef:
     return OperationRef(mailbox, op, options)
 
 
+def do_nothing(*_: Any) -> None:
+    pass
+
+
 class Operation:
     def __init__(self, probe: state.Probe, kind: OperationKind, dataset: Any = None) -> None:
         self.probe = probe
@@ -54,12 +58,13 @@ class Operation:
         self.hashing = 0.0
         self.hash_failed = False
         self.shards: int | None = None  # known once the work has begun
-        self.measure: Callable[[Any], None] = lambda sizes: None
-        self.weigh: Callable[[], None] = lambda: None
+        self.measure: Callable[[Any], None] = do_nothing
+        self.weigh: Callable[[], None] = do_nothing
         self.function = ""  # its name
         self.may_resume = False
         self.deviations: list[int | str] = []  # from stock's result: dropped rows, and digests of rows that may differ
         self._pid = os.getpid()
+        self._outer: Operation | None = None
 
     @property
     def wants_engine(self) -> bool:
@@ -85,7 +90,7 @@ class Operation:
                 self._pid,
                 self.kind,
                 self.callers,
-                thread=threading.get_native_id(),
+                thread=get_native_id(),
                 options=self.options,
                 blocks=list(self.probe.blocks),
                 barrier_timeout=_barrier_timeout(),
@@ -113,26 +118,27 @@ class Operation:
     def collected(self) -> None:
         self.mailbox.emit(events.Stage(self.id, StageName.COLLECTED))
 
+    def release(self) -> None:
+        """Let go of all that is the job's, so that it is freed when it would be without the probe."""
+        self.dataset, self.measure, self.weigh = None, do_nothing, do_nothing
+
     def end(self, error: BaseException | None) -> None:
+        self.release()
         if os.getpid() == self._pid:
             self.mailbox.emit(events.OperationEnded(self.id, failure_of(error, self.options)))
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        outer, _here.operation = current(), self
-        try:
-            yield
-        except BaseException as error:
+    def __enter__(self) -> None:
+        self._outer, _here.operation = current(), self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _here.operation = outer = self._outer
+        self._outer = hang = None
+        if error is not None:
             # While it unwinds, datasets may replace our HangError with a TimeoutError of its own.
             hang, self.probe.hang = self.probe.hang, None if outer is None else self.probe.hang
-            self.end(hang or error)
-            if hang and error is not hang:
-                raise hang from None
-            raise
-        else:
-            self.end(None)
-        finally:
-            _here.operation = outer
+        self.end(hang or error)
+        if hang and error is not hang:
+            raise hang from None
 
 
 def current() -> Operation | None:
@@ -145,7 +151,7 @@ def failure_of(error: BaseException | None, options: Options) -> events.Failure 
     if error is None:
         return None
     # Builders wrap what the user's generator raised.
-    if type(error).__name__ == "DatasetGenerationError" and error.__cause__:
+    if type(error).__name__ == "DatasetGenerationError" and error.__cause__ is not None:
         error = error.__cause__
     failure = events.Failure(type(error).__name__, stack_of_traceback(error.__traceback__))
     if options.show_data:

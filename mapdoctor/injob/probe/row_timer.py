@@ -5,10 +5,10 @@ mark that they run, and the few that are timed stand for them.
 """
 
 import math
-import time
 from typing import Any
 
 from mapdoctor.wire.heartbeat import CALLS, ENTERED, FUNCTION_SECONDS, LAST_TIMED, UNDER_WAY, WRITE_SECONDS
+from mapdoctor.wire.unmocked import time
 
 _QUICK_SECONDS = 100e-6  # for a row, with all that datasets does around the call
 _UNTIMED_CALLS = 250

@@ -1,12 +1,12 @@
 """Starts and stops the probe in this process."""
 
-import os
 import sys
 
 from mapdoctor.injob.adapters import pools
 from mapdoctor.injob.probe import access, forks, imports, libraries, state
 from mapdoctor.wire import debug, events
 from mapdoctor.wire.mailbox import Mailbox, Settings
+from mapdoctor.wire.unmocked import os
 
 _LIBRARIES = ("datasets", "multiprocess", "pyarrow", "tokenizers", "transformers", "torch")
 _fork_hooks_registered = False

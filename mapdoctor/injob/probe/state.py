@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from mapdoctor.wire import events
 from mapdoctor.wire.errors import HangError
 from mapdoctor.wire.mailbox import Mailbox, Settings
 from mapdoctor.wire.options import Options
+from mapdoctor.wire.unmocked import os
 
 _serial = itertools.count(1)
 
@@ -37,7 +37,7 @@ class Probe:
 
     @property
     def options(self) -> Options:
-        return next(reversed(self.blocks.values()), self.settings.options)
+        return [self.settings.options, *self.blocks.values()][-1]  # in one step, since other threads open blocks
 
     def when_imported(self, name: str, install: Callable[[], None]) -> None:
         def guarded() -> None:

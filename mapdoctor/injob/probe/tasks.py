@@ -2,18 +2,18 @@
 
 import contextlib
 import inspect
-import os
 import reprlib
 import threading
-import time
 import types
 from collections.abc import Callable, Generator, Iterator
+from threading import get_native_id
 from typing import Any
 
 from mapdoctor.injob.probe import state
 from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.probe.operations import OperationRef, failure_of
 from mapdoctor.injob.probe.row_timer import RowTimer
+from mapdoctor.injob.probe.tracebacks import hide_own_frames
 from mapdoctor.wire import events, limits
 from mapdoctor.wire.heartbeat import (
     CALLS,
@@ -25,6 +25,7 @@ from mapdoctor.wire.heartbeat import (
     Heartbeat,
     HeartbeatReading,
 )
+from mapdoctor.wire.unmocked import os, time
 
 
 class _Here(threading.local):
@@ -59,13 +60,14 @@ class Task:
         self.options = operation_ref.options
         self.id = state.new_id()
         self.started = events.TaskStarted(self.id, operation_ref.op, os.getpid(), **details)
-        self.started.thread = threading.get_native_id()
+        self.started.thread = get_native_id()
         self.heartbeat = Heartbeat(probe.mailbox.path("heartbeat", self.id))
         self.slots: Any = self.heartbeat.slots
         self.costs = events.Costs(self.id)
         self.counts_writes = False  # it has no function, so rows count as done when written
         self.is_async = False
-        self._costs_due = time.monotonic() + 1
+        self.times_rows = self.times_gathering = False  # only where rows are dear enough not to notice
+        self.costs_due = time.monotonic() + 1
         self._row_timer: RowTimer | None = None
 
     @property
@@ -84,8 +86,8 @@ class Task:
     def send_costs(self, force: bool = False) -> None:
         """Ever more rarely, so that a long task's record stays short."""
         now = time.monotonic()
-        if force or now >= self._costs_due:
-            self.costs.t, self._costs_due = now, now + (now - self.started.t) / 2
+        if force or now >= self.costs_due:
+            self.costs.t, self.costs_due = now, now + (now - self.started.t) / 2
             self.probe.mailbox.emit(self.costs)
 
     def end(self, error: BaseException | None = None) -> None:
@@ -103,34 +105,40 @@ class Task:
             time.process_time() - started.cpu,
             max(0.0, limits.run_queue_seconds() - started.waited),
         )
-        row = started.start + reading.running_row(started.step, started.rows) if error and reading.entered else None
+        has_failed = error is not None and reading.entered
+        row = started.start + reading.running_row(started.step, started.rows) if has_failed else None
         self.send_costs(force=True)
         self.probe.mailbox.emit(events.TaskEnded(self.id, progress, failure_of(error, self.options), row))
 
     def run(self, shard: Iterator[Any]) -> Iterator[Any]:
         """Pass on what a shard generator yields. Its last item is marked done."""
-        outer, here.task = here.task, self
         self.start()
         ended = False
         try:
-            for item in shard:
+            while (item := self._next_of(shard)) is not None:
                 self.between_calls()
                 if item[1] and not ended:
                     # Now, because the pool may end this worker as soon as the result arrives.
                     ended = True
                     self.end()
-                here.task = outer
                 yield item
-                here.task = self
         except BaseException as error:
+            hide_own_frames()
             if not ended:
                 ended = True
                 self.end(None if isinstance(error, GeneratorExit) else error)
             raise
         finally:
-            here.task = outer
             if not ended:
                 self.end()
+
+    def _next_of(self, shard: Iterator[Any]) -> Any:
+        """The task is this thread's only while its shard runs, since any thread may resume or close a generator."""
+        outer, here.task = here.task, self
+        try:
+            return next(shard, None)
+        finally:
+            here.task = outer
 
     def timed(self, function: Any, size_of: Callable[[Any], int] | None = None, is_plain: bool = False) -> Any:
         """Wrap the user's function. `size_of` gives the rows of a call from its first argument, if they vary."""
@@ -148,11 +156,12 @@ class Task:
             rows = size_of(args[0]) if size_of and args else 0
             slots[ENTERED] = entered = clock()
             result = function(*args, **kwargs)
-            costs.last_call = clock() - entered
+            costs.last_call = seconds = clock() - entered
             slots[ENTERED] = 0.0
-            slots[FUNCTION_SECONDS] += costs.last_call
+            slots[FUNCTION_SECONDS] += seconds
             slots[CALLS] += count
-            slots[DONE] += rows
+            if rows:
+                slots[DONE] += rows
             return result
 
         return call_on_batch
@@ -199,6 +208,8 @@ class Task:
 
         @types.coroutine
         def stepped(steps: Any, row: int) -> Generator[Any, Any, Any]:
+            if not hasattr(steps, "send"):  # a function that is only marked as async may return a future
+                steps = steps.__await__()
             resume, value = steps.send, None
             while True:
                 show(row)
@@ -206,6 +217,8 @@ class Task:
                     awaited = resume(value)
                 except StopIteration as finished:
                     return finished.value
+                finally:
+                    value = None  # An error that is thrown in would hold this frame, and this frame the error.
                 show(next(iter(under_way)))
                 try:
                     resume, value = steps.send, (yield awaited)

@@ -3,19 +3,21 @@
 import functools
 import inspect
 import itertools
+import numbers
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from mapdoctor.injob.adapters.datasets import storage
-from mapdoctor.injob.probe import captured, fingerprints, measures, operations, state
+from mapdoctor.injob.probe import captured, fingerprints, forks, measures, operations, state
 from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.probe.tracebacks import own_frames_hidden
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.frames import stack_of
+from mapdoctor.wire.unmocked import time
 
 _REORDERING_CALLS = ("shuffle", "sort", "train_test_split", "shard", "select")
 
@@ -36,33 +38,41 @@ def install(probe: state.Probe, datasets: Any) -> None:
 def _operation(probe: state.Probe, kind: str, announce: Callable[..., None], original: Any) -> Any:
     signature = inspect.signature(original)
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Operation, dict[str, Any]] | None:
         outer = operations.current()
         is_filters_own_map = kind == "map" and outer and outer.kind == "filter" and outer.shards is None
         if state.active is not probe or is_filters_own_map:
-            return original(*args, **kwargs)
+            return None
         try:
             arguments = signature.bind(*args, **kwargs).arguments
         except TypeError:
-            arguments = None  # stock raises its own TypeError
-        operation = None
-        if arguments is not None:
-            with probe.guard():
-                candidate = Operation(probe, OperationKind(kind))
-                announce(candidate, arguments)
-                operation = candidate
-        if operation is None or arguments is None:
-            return original(*args, **kwargs)
-        with operation.running():
-            result = original(*args, **kwargs)
-            if operation.deviations:
-                from mapdoctor.injob.engine import stock
+            return None  # stock raises its own TypeError
+        with probe.guard():
+            operation = Operation(probe, OperationKind(kind))
+            try:
+                announce(operation, arguments)
+            except BaseException:
+                operation.release()
+                raise
+            return operation, arguments
+        return None
 
-                result._fingerprint = stock.own_fingerprint(result._fingerprint, operation.deviations)
-            if kind in ("map", "filter"):
-                with probe.guard():
-                    _after_transform(operation, arguments, result)
-            return result
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with own_frames_hidden:
+            begun = begin(args, kwargs)
+            if begun is None:
+                return original(*args, **kwargs)
+            operation, arguments = begun
+            with operation:
+                result = original(*args, **kwargs)
+                if operation.deviations:
+                    from mapdoctor.injob.engine import stock
+
+                    result._fingerprint = stock.own_fingerprint(result._fingerprint, operation.deviations)
+                if kind in ("map", "filter"):
+                    with probe.guard():
+                        _after_transform(operation, arguments, result)
+                return result
 
     return wrapper
 
@@ -71,11 +81,11 @@ def _announce_transform(operation: Operation, arguments: dict[str, Any]) -> None
     dataset = operation.dataset = arguments["self"]
     function, columns = arguments.get("function"), storage.column_kinds(dataset._info.features)
     capture = captured.Capture(function, arguments.get("fn_kwargs"))
-    named = arguments.get("input_columns") or capture.words()
+    named = _column_names(arguments.get("input_columns")) or capture.words()
     in_files = bool(dataset.cache_files or arguments.get("cache_file_name")) and not arguments.get("keep_in_memory")
 
     def weigh() -> None:
-        operation.weigh = lambda: None
+        operation.weigh = operations.do_nothing
         weights = [(name, type(each).__name__, captured.estimated_bytes(each)) for name, each in capture.values.items()]
         if not dataset.cache_files:
             weights.append(("the dataset itself", "Dataset", dataset.data.nbytes))
@@ -94,24 +104,31 @@ def _announce_transform(operation: Operation, arguments: dict[str, Any]) -> None
         split=str(dataset.split) if dataset.split is not None else None,
         key=_key_in_dict(dataset),
         columns=columns,
-        mentioned=[name for name in columns if name in ([named] if isinstance(named, str) else named)],
+        mentioned=[name for name in columns if name in named],
         is_async=inspect.iscoroutinefunction(function),
         on_disk=in_files or operation.kind == "save",
         reordered_by=storage.reordering_of(dataset),
     )
 
 
+def _column_names(value: Any) -> list[Any]:
+    """Other iterables are left alone, since reading one may use it up."""
+    if isinstance(value, str):
+        return [value]
+    return list(value) if isinstance(value, list | tuple) else []
+
+
 def _key_in_dict(dataset: Any) -> str | None:
-    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 8):
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 8):
         if frame.f_code.co_filename.endswith("/dataset_dict.py") and isinstance(
-            owner := frame.f_locals.get("self"), dict
+            owner := forks.locals_of(frame).get("self"), dict
         ):
             return next((str(key) for key, each in owner.items() if each is dataset), None)
     return None
 
 
 def _whole(value: Any) -> int:
-    return max(0, int(value)) if hasattr(value, "__index__") else 0
+    return max(0, int(value)) if isinstance(value, numbers.Integral) else 0
 
 
 def _announce_builder(operation: Operation, arguments: dict[str, Any]) -> None:
@@ -140,7 +157,8 @@ def _after_transform(operation: Operation, arguments: dict[str, Any], result: An
 def _timed_hashing(original: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         operation, started = operations.current(), time.monotonic()
-        fingerprint = original(*args, **kwargs)
+        with own_frames_hidden:
+            fingerprint = original(*args, **kwargs)
         if operation and operation.shards is None:
             operation.hashed(time.monotonic() - started)
             operation.weigh_if_slow(operation.hashing)
@@ -160,7 +178,8 @@ def _noting_failed_hash(original: Any) -> Any:
 
 def _noting_sources(probe: state.Probe, original: Any) -> Any:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
+        with own_frames_hidden:
+            result = original(self, *args, **kwargs)
         with probe.guard():
             storage.note_builder(self)
         return result
@@ -170,7 +189,8 @@ def _noting_sources(probe: state.Probe, original: Any) -> Any:
 
 def _noting_reordering(probe: state.Probe, original: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
+        with own_frames_hidden:
+            result = original(*args, **kwargs)
         with probe.guard():
             stack = stack_of(sys._getframe())
             if call := next((frame for frame in reversed(stack) if is_user_file(frame.file)), None):

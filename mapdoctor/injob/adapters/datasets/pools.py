@@ -5,7 +5,6 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.patches import Overlay
 from mapdoctor.injob.probe.tasks import Assigned
 from mapdoctor.wire.enums import Action
+from mapdoctor.wire.unmocked import time
 
 
 def install(probe: state.Probe, datasets: Any) -> None:

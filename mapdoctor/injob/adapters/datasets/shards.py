@@ -5,13 +5,13 @@ The user's function is wrapped only here, after the fingerprint is made.
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from mapdoctor.injob.adapters.datasets import costs, storage
 from mapdoctor.injob.probe import operations, state, tasks
 from mapdoctor.injob.probe.tasks import Task
+from mapdoctor.injob.probe.tracebacks import own_frames_hidden
 from mapdoctor.wire.enums import Action
 
 Begin = Callable[..., Task]
@@ -41,7 +41,8 @@ def _shard(probe: state.Probe, watch: Callable[..., Iterator[Any]], original: An
                     operation.begin()
                     _notice_unpooled(operation)
                 return watch(begin, original, *args, **kwargs)
-        return original(*args, **kwargs)
+        with own_frames_hidden:
+            return original(*args, **kwargs)
 
     return wrapper
 
@@ -67,29 +68,27 @@ def _map_shard(begin: Begin, original: Any, **kwargs: Any) -> Iterator[Any]:
     task = begin(kwargs.get("rank"), start=kwargs.get("offset", 0), rows=rows, step=1 if is_row_filter else step)
     if is_row_filter:
         predicate, *settings = function.args
-        counted = task.counted(predicate, one_argument=not any(settings[:4]) and not kwargs.get("fn_kwargs"))
-        masks = functools.partial(_on_plain_columns(function.func), counted, *settings, **function.keywords)
+        _, with_indices, with_rank, input_columns = settings[:4]
+        only_row = _takes_only_row(with_indices, with_rank, input_columns, kwargs.get("fn_kwargs"))
+        masks = functools.partial(function.func, task.counted(predicate, only_row), *settings, **function.keywords)
         kwargs["function"] = task.timed_batches(masks, count=False)
     else:
-        more_arguments = any(map(kwargs.get, ("with_indices", "with_rank", "input_columns", "fn_kwargs")))
-        kwargs["function"] = task.timed(function, is_plain=not more_arguments and storage.is_read_lazily(shard))
-    return costs.with_row_costs(shard, task.run(original(**kwargs)))
+        only_row = _takes_only_row(*map(kwargs.get, ("with_indices", "with_rank", "input_columns", "fn_kwargs")))
+        kwargs["function"] = task.timed(function, is_plain=only_row and storage.is_read_lazily(shard))
+    costs.choose_row_costs(task, shard)
+    return task.run(original(**kwargs))
 
 
-def _on_plain_columns(masks: Any) -> Any:
-    """A filter's loop reads every column of a lazy batch for each row. A dict is quicker, which pays for the count."""
-    lazy = sys.modules["datasets"].formatting.formatting.LazyBatch
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return masks(*(dict(each) if type(each) is lazy else each for each in args), **kwargs)
-
-    return call
+def _takes_only_row(with_indices: Any, with_rank: Any, input_columns: Any, fn_kwargs: Any) -> bool:
+    """Only for the defaults. An empty list of columns, for example, passes no row at all."""
+    return with_indices is False and with_rank is False and input_columns is None and not fn_kwargs
 
 
 def _save_shard(begin: Begin, original: Any, **kwargs: Any) -> Iterator[Any]:
     task = begin(kwargs.get("job_id"), rows=len(kwargs["shard"]), step=0)
     task.counts_writes = True
-    return costs.with_row_costs(kwargs["shard"], task.run(original(**kwargs)))
+    costs.choose_row_costs(task, kwargs["shard"])
+    return task.run(original(**kwargs))
 
 
 def _build_shard(begin: Begin, original: Any, builder: Any, **kwargs: Any) -> Iterator[Any]:
@@ -105,6 +104,10 @@ def _build_shard(begin: Begin, original: Any, builder: Any, **kwargs: Any) -> It
     def run() -> Iterator[Any]:
         if inspect.ismethod(generate) and name not in vars(builder):
             vars(builder)[name] = watched
-        yield from original(builder, **kwargs)
+        try:
+            yield from original(builder, **kwargs)
+        finally:
+            if vars(builder).get(name) is watched:
+                del vars(builder)[name]
 
     return task.run(run())

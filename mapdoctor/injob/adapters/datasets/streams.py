@@ -1,5 +1,6 @@
 """Hooks around streaming maps and filters. Each pass over one is an operation with a single task."""
 
+import atexit
 import functools
 import inspect
 import sys
@@ -10,12 +11,15 @@ from typing import Any
 from mapdoctor.injob.probe import captured, operations, state
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tasks import Task
+from mapdoctor.injob.probe.tracebacks import hide_own_frames, own_frames_hidden
 from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.heartbeat import ASIDE, YIELDED
+from mapdoctor.wire.unmocked import os
 
 # Where each function was handed to `map`. Iterables are copied freely, but keep their function.
 _declared: "weakref.WeakKeyDictionary[Any, list[Frame]]" = weakref.WeakKeyDictionary()
+_open: dict[Task, Operation] = {}  # the passes that have not ended. They hold nothing of the job's
 
 
 def install(probe: state.Probe, datasets: Any) -> None:
@@ -30,12 +34,13 @@ def install(probe: state.Probe, datasets: Any) -> None:
 
 
 def _noting_call(probe: state.Probe, original: Any) -> Any:
-    def wrapper(dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        function = args[0] if args else kwargs.get("function")
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        function = args[1] if len(args) > 1 else kwargs.get("function")
         if inspect.isfunction(function) or isinstance(function, functools.partial):
             with probe.guard():
                 _declared[function] = operations.user_callers(probe)
-        return original(dataset, *args, **kwargs)
+        with own_frames_hidden:
+            return original(*args, **kwargs)
 
     return wrapper
 
@@ -47,25 +52,47 @@ def _streamed(probe: state.Probe, original: Any) -> Any:
             with probe.guard():
                 watched = _watch(probe, iterable)
         if watched is None:
-            yield from original(iterable, *args, **kwargs)
+            with own_frames_hidden:
+                yield from original(iterable, *args, **kwargs)
             return
         operation, task, view = watched
-        slots, error = task.slots, None
+        slots = task.slots
         task.start()
+        _open[task] = operation
         try:
             for item in original(view, *args, **kwargs):
                 slots[ASIDE] = YIELDED  # the consumer's time is not the map's
                 yield item
                 slots[ASIDE] = 0.0
-        except BaseException as raised:
-            error = None if isinstance(raised, GeneratorExit) else raised
-            raise
-        finally:
+        except BaseException as error:
+            hide_own_frames()
             if not sys.is_finalizing():
-                task.end(error)
-                operation.end(error)
+                _end(task, None if isinstance(error, GeneratorExit) else error)
+            raise
+        _end(task, None)
 
     return wrapper
+
+
+def _end(task: Task, error: BaseException | None) -> None:
+    if operation := _open.pop(task, None):
+        task.end(error)
+        operation.end(error)
+
+
+def _end_half_read() -> None:
+    for task in list(_open):
+        if task.slots[ASIDE] == YIELDED:
+            _end(task, None)
+
+
+@functools.cache
+def _end_half_read_at_exit(pid: int) -> None:
+    """Once in each process. A forked worker skips `atexit`, but runs the finalizers of the package that started it."""
+    atexit.register(_end_half_read)
+    for package in ("multiprocessing", "multiprocess"):
+        if util := sys.modules.get(f"{package}.util"):
+            util.Finalize(None, _end_half_read, exitpriority=0)
 
 
 def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | None:
@@ -73,6 +100,7 @@ def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | N
     inner = function.func if isinstance(function, functools.partial) else function
     if str(getattr(inner, "__module__", "")).startswith("datasets."):
         return None  # renaming a column and the like
+    _end_half_read_at_exit(os.getpid())
     operation = Operation(probe, OperationKind.STREAM)
     if inspect.isfunction(function) or isinstance(function, functools.partial):
         operation.callers = _declared.get(function, operation.callers)

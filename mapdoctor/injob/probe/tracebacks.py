@@ -1,0 +1,45 @@
+"""Takes the hooks' frames out of tracebacks, so that an error reads as it does under plain `python`.
+
+A bare `raise` and the end of a `with` block do not add their frame again. Python 3.10 keeps the outermost one.
+"""
+
+from __future__ import annotations
+
+import sys
+
+_PACKAGES = ("mapdoctor.injob.probe.", "mapdoctor.injob.adapters.")
+
+
+def hide_own_frames(error: BaseException | None = None) -> None:
+    """Of this error or the one being handled, and of the errors that led to it."""
+    waiting, seen = [sys.exc_info()[1] if error is None else error], set()
+    while waiting:
+        each = waiting.pop()
+        if each is not None and id(each) not in seen:
+            seen.add(id(each))
+            _hide(each)
+            waiting += [each.__cause__, each.__context__]
+
+
+def _hide(error: BaseException) -> None:
+    kept, entry = [], error.__traceback__
+    while entry is not None:
+        if not str(entry.tb_frame.f_globals.get("__name__")).startswith(_PACKAGES):
+            kept.append(entry)
+        entry = entry.tb_next
+    for outer in reversed(kept):
+        outer.tb_next, entry = entry, outer
+    BaseException.with_traceback(error, entry)  # a frozen dataclass refuses an assignment
+
+
+class _OwnFramesHidden:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            hide_own_frames(error)
+
+
+# For `with`. A hook that runs for each row or batch calls `hide_own_frames` from `except`, which costs nothing.
+own_frames_hidden = _OwnFramesHidden()

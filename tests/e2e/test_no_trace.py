@@ -1,0 +1,19 @@
+"""A job cannot tell `mapdoctor run` from `python` by lifetimes, tracebacks, threads, mocks or odd arguments."""
+
+from pathlib import Path
+
+PROGRAM = str(Path(__file__).parents[1] / "programs" / "observant.py")
+SEED = "1"
+
+
+def test_a_job_that_looks_for_the_probe_sees_what_it_sees_under_python(jobs):
+    plain = jobs.python(PROGRAM, SEED).wait()
+    watched = jobs.run(PROGRAM, SEED).wait()
+
+    assert plain.status == 0, plain.stderr
+    lines = plain.stdout.splitlines()
+    assert {"alive after map [False, False]", "alive in a thread False", "crash stack True"} <= set(lines)
+    assert watched.stdout.splitlines() == lines, watched.stderr
+    assert watched.status == 0
+    half_read = watched.report["operations"][-1]
+    assert (half_read["kind"], half_read["rows_done"]) == ("stream", 1)
