@@ -68,9 +68,11 @@ def of_class(reach: Reach, kind: type) -> list[Any]:
         return [str(kind.__module__), kind.__qualname__]
     found: list[Any] = [kind.__name__, type(kind), kind.__bases__]
     for name, value in sorted(vars(kind).items()):
+        if name in BOOKKEEPING:
+            continue
         if issubclass(type(value), types.FunctionType | staticmethod | classmethod | property):
             found += [name, value]
-        elif name not in BOOKKEEPING and not contents.is_native_member(value):
+        elif not contents.is_native_member(value):
             found.append(reach.part(f"{kind.__name__}.{name}", value, NAMED_LEVELS))
     subclasses: tuple[type, ...] = tuple(type.__subclasses__(kind))
     reach.add_if_named(kind.__name__, {"__subclasses__": subclasses, "__doc__": vars(kind).get("__doc__")})

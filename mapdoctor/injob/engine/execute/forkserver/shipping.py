@@ -4,6 +4,7 @@ Libraries are imported there. The user's own modules are not: they arrive as the
 top level never runs twice. Whether all of it arrived is for the caller to check, by comparing digests.
 """
 
+import builtins
 import concurrent.futures
 import contextlib
 import functools
@@ -169,7 +170,7 @@ def _unpack(path: str) -> Any:
         made = [name for name in outlines if name == "__main__" or name not in sys.modules]
         for name in made:
             sys.modules[name] = types.ModuleType(name)
-            vars(sys.modules[name]).update(outlines[name][0])
+            vars(sys.modules[name]).update(outlines[name][0], __builtins__=builtins)
         for _ in range(count):
             module, name, value = load()
             vars(sys.modules[module])[name] = value
