@@ -102,7 +102,7 @@ def job(folder, repeat):
         ("map, 2 workers", 1_000_000, TRIVIAL),
         ("map, no pool", 1_000_000, "ds.map(lambda row: {'m': row['n'] + 1})"),
         ("batched map", 10_000_000, "ds.map(lambda batch: {'m': batch['n']}, batched=True, num_proc=2)"),
-        ("filter", 3_000_000, "ds.filter(lambda row: row['n'] % 2, num_proc=2)"),
+        ("filter", 500_000, "ds.filter(lambda row: row['n'] % 2, num_proc=2)"),
         ("streaming map", 200_000, "sum(1 for _ in ds.to_iterable_dataset().map(lambda row: {'m': row['n'] + 1}))"),
     ):
         print(f"  {name:16} {cpu_ratio(folder, rows, work, [], repeat)}")
