@@ -5,7 +5,6 @@ an exception's message.
 """
 
 import contextlib
-import sys
 from collections.abc import Iterator
 
 from mapdoctor.wire.unmocked import os, time
@@ -39,13 +38,6 @@ def log_error(doing: str, error: BaseException) -> None:
         place = f" at {os.path.basename(traceback.tb_frame.f_code.co_filename)}:{traceback.tb_lineno}"
         traceback = traceback.tb_next
     log(f"passed over {type(error).__name__}{place} while {doing}")
-
-
-def log_internal_error(doing: str, error: BaseException) -> None:
-    """For an error that is a bug in mapdoctor. The tests ask for its traceback."""
-    log_error(doing, error)
-    if os.environ.get("_MAPDOCTOR_STRICT"):
-        sys.excepthook(type(error), error, error.__traceback__)
 
 
 @contextlib.contextmanager

@@ -83,11 +83,6 @@ class Phase(Word):
     STOPPED = "stopped"  # its process is suspended
     DEBUGGER = "debugger"
 
-    @property
-    def is_paused(self) -> bool:
-        """The user holds the task still on purpose."""
-        return self in (Phase.STOPPED, Phase.DEBUGGER)
-
 
 class ProcessRole(Word):
     WORKER = "worker"  # of a pool
