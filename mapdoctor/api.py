@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
@@ -73,9 +74,29 @@ class Watch:
 
     @contextlib.contextmanager
     def _block(self) -> Iterator[None]:
+        name, pid = state.new_id(), os.getpid()
+        with _lock:
+            scope = self._open(name)
+        if scope is None:
+            yield
+            return
+        failure = None
+        aborts = scope.probe.blocks[name].on_hang == "abort"
+        with interruption.allowed(scope.probe) if aborts else contextlib.nullcontext():
+            try:
+                yield
+            except BaseException as error:
+                failure = error
+                raise
+            finally:
+                if os.getpid() == pid:  # a forked child may leave the block too
+                    with _lock:
+                        self._report = _close(scope, name, failure)
+                    display_in_notebook(self._report)
+
+    def _open(self, name: str) -> "_Outer | _Inner | None":
         boot.start_now()
         options = resolve(self._given, state.active.options if state.active else None)
-        name, pid = state.new_id(), os.getpid()
         outer = state.active
         own_folder = options.out and (
             not outer
@@ -88,21 +109,37 @@ class Watch:
             debug.log_error("starting a watch() block", error)
             process.say(f"cannot watch this block ({error}); the job goes on")
             self._report = empty_report(str(error))
-            yield
-            return
+            return None
         scope.probe.blocks[name] = options
-        failure = None
-        with interruption.allowed(scope.probe) if options.on_hang == "abort" else contextlib.nullcontext():
-            try:
-                yield
-            except BaseException as error:
-                failure = error
-                raise
-            finally:
-                if os.getpid() == pid:  # a forked child may leave the block too
-                    del scope.probe.blocks[name]
-                    self._report = scope.close(failure)
-                    display_in_notebook(self._report)
+        return scope
+
+
+_lock = threading.RLock()  # Blocks in several threads share one run, so they open and close one at a time.
+_outlived: "_Outer | None" = None  # a run whose own block has ended before the blocks that joined it
+
+
+def _close(scope: "_Outer | _Inner", name: str, failure: BaseException | None) -> Report:
+    """The last block to end also ends the run, whichever block began it."""
+    global _outlived
+    blocks = scope.probe.blocks
+    del blocks[name]
+    if isinstance(scope, _Outer) and blocks:
+        _outlived, scope = scope, _Inner(scope.probe, name, None)
+    try:
+        return scope.close(failure)
+    finally:
+        if _outlived and not blocks:
+            run, _outlived = _outlived, None
+            run.close(failure)
+
+
+def _after_fork_in_child() -> None:
+    """The thread that holds the lock does not exist in the child, and the run is the parent's to end."""
+    global _lock, _outlived
+    _lock, _outlived = threading.RLock(), None
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
 def _read_report(mailbox: Mailbox, name: str, folder: Path | None, answered: bool) -> Report:

@@ -6,7 +6,7 @@ import json
 import psutil
 import pytest
 import scripts
-from jobs import wait_until
+from jobs import ROOT, wait_until
 
 import mapdoctor
 
@@ -133,3 +133,9 @@ def test_bad_options_name_the_cause(tmp_path, monkeypatch):
         pass
     with pytest.raises(mapdoctor.MapdoctorError, match="once the watch"):
         _ = mapdoctor.watch().report
+
+
+def test_blocks_in_several_threads_share_a_run_until_the_last_one_ends(jobs):
+    job = jobs.python(ROOT / "tests/programs/watches_in_threads.py").wait(60)
+    assert job.stdout.splitlines() == ["True", "0 1", "True True"], job.stderr
+    assert "no report" not in job.stderr
