@@ -13,6 +13,8 @@ import sys
 import time
 from collections.abc import Iterator
 
+import psutil
+
 from mapdoctor.injob import boot
 from mapdoctor.record import folder as run_folder
 from mapdoctor.supervisor import process
@@ -83,6 +85,8 @@ def launch(command: list[str], program: str, options: Options) -> int:
     debug.log_to(folder)
     settings = Settings(EntryPoint.RUN, os.getpid(), str(folder), options, program, process.identity_of(command))
     mailbox = process.open_mailbox(settings)
+    # A shell's children become ours when it execs us, as `tee` does with `> >(tee log)`. They are not the job's.
+    inherited = kernel.descendants(os.getpid())
     kernel.adopt_orphans()
     signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that has no handler
     job_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
@@ -90,7 +94,7 @@ def launch(command: list[str], program: str, options: Options) -> int:
         cleanup.callback(process.remove_mailbox, mailbox)
         supervisor = cleanup.enter_context(contextlib.closing(process.SupervisorProcess()))
         witness = cleanup.enter_context(contextlib.closing(_Witness(command[1:])))
-        settings.helpers = [supervisor.pid, witness.pid]
+        settings.helpers = [supervisor.pid, witness.pid, *inherited]
         with _own_writes():
             mailbox.post(settings)
             supervisor.supervise(mailbox)
@@ -130,27 +134,47 @@ def _fill_closed_streams() -> None:
 
 
 def _wait(job: int, mailbox: Mailbox, supervisor: process.SupervisorProcess, witness: _Witness) -> int:
-    status = None
+    status = stop_request = None
     while status is None or signal.sigpending() & _ENDING:
+        if stop_request and status is None and _is_stopped(job):  # A job may catch the signal and go on, or end.
+            _stop_with(job, stop_request)
+            stop_request = None
         number = signal.sigwait({*_PASSED_ON, signal.SIGCHLD})
         if number == signal.SIGCHLD:
             status = _reap().get(job, status)
             continue
         arrived = time.monotonic()
         if number in process.STOPPING_SIGNALS:
-            os.kill(os.getpid(), number)  # It stays pending until the job has it too, unless SIGCONT cancels it.
+            stop_request = number
+        elif number == signal.SIGCONT:
+            stop_request = None
         if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:
             with _own_writes():
                 mailbox.emit(events.Signalled(signal.Signals(number).name))
                 supervisor.wait_for(mailbox, "snapshot", _SNAPSHOT_SECONDS)
         if status is None:
             _pass_on(job, number, witness.saw(number, arrived))
-        if number in process.STOPPING_SIGNALS:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})  # The launcher stops here, as the shell expects.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {number})
-        elif status is None and number in signal.sigpending() and witness.saw(number, time.monotonic()):
+        if status is None and number in signal.sigpending() and witness.saw(number, time.monotonic()):
             _discard(number)  # `timeout` signals its child, and then the whole group
     return status
+
+
+def _is_stopped(job: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(job).status() == psutil.STATUS_STOPPED
+    return False
+
+
+def _stop_with(job: int, number: int) -> None:
+    """Stop until SIGCONT, because the shell waits for the launcher and not for the job."""
+    if signal.SIGCONT in signal.sigpending():
+        return  # A stop signal would cancel it.
+    os.kill(os.getpid(), number)  # It stays pending, and from now on SIGCONT cancels it.
+    if _is_stopped(job):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+        signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+    else:
+        _discard(number)
 
 
 def _pass_on(job: int, number: int, sent_to_group: bool) -> None:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import signal
+import sys
 import termios
 
 import pytest
@@ -12,6 +13,7 @@ from jobs import MAPDOCTOR, ROOT, wait_until
 # Blocks its signals and collects them one by one. SIGWINCH, passed on in turn after them, ends the count.
 COUNTER = """
 import signal
+import sys
 wanted = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH}
 signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
 print("ready")
@@ -110,3 +112,15 @@ def test_a_stop_signal_stops_the_job_and_sigcont_continues_it(jobs):
 def test_waiting_for_any_child_does_not_meet_the_supervisor(jobs):
     job = jobs.python(ROOT / "tests/programs/waits_for_children.py").wait(30)
     assert (job.status, job.stdout) == (0, "1\n1\n"), job.stderr
+
+
+def test_a_job_that_catches_a_stop_signal_ends_with_its_own_status(jobs):
+    job = jobs.python(ROOT / "tests/programs/catches_stop_signal.py", *MAPDOCTOR, "run", "--out", "out", "--").wait(30)
+    assert job.stdout == "7\n", job.stderr
+
+
+def test_abort_spares_a_child_that_the_launcher_inherited(jobs):
+    hangs = "import datasets, time; datasets.Dataset.from_dict({'x': [1]}).map(lambda row: time.sleep(60))"
+    run = [*MAPDOCTOR, "run", "--out", "out", "--on-hang", "abort", "--stall-after", "1", "--"]
+    job = jobs.python(ROOT / "tests/programs/starts_a_neighbour.py", *run, sys.executable, "-c", hangs).wait(40)
+    assert (job.status, job.stdout) == (124, "the neighbour read to the end\n"), job.stderr
