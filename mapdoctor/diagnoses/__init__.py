@@ -67,7 +67,10 @@ def settle(run: Run, operation: Operation, settled: Settled) -> bool:
     """Whether the operation's findings are final. If so, `settled` has them."""
     if operation in settled:
         return True
-    if operation.is_brief or (operation.ended and run.now - operation.ended.t > _SETTLING_SECONDS):
+    is_brief = operation.is_brief
+    if is_brief and not operation.rebalanced:
+        settled[operation] = []  # It had no fault, and no time to lose.
+    elif is_brief or (operation.ended and run.now - operation.ended.t > _SETTLING_SECONDS):
         settled[operation] = [each for each in _of_operation(run, operation) if isinstance(each, Finding)]
     return operation in settled
 

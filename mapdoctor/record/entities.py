@@ -161,6 +161,10 @@ class Operation:
         return max(0.0, self.until - self.started.t)
 
     @property
+    def rows_done_by_tasks(self) -> int:
+        return sum(task.progress.done for task in self.tasks)
+
+    @property
     def inferred(self) -> bool:
         """Known from stacks alone, so its totals are estimates."""
         return not self.process.hooked

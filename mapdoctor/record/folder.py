@@ -122,8 +122,8 @@ class RecordWriter:
         self.folder = folder
         self._pending: list[bytes] = []
 
-    def add(self, event: Event) -> None:
-        self._pending.append(codec.encode(event))
+    def add(self, event: Event, line: bytes | None = None) -> None:
+        self._pending.append(line or codec.encode(event))
 
     def flush(self) -> None:
         lines, self._pending = self._pending, []

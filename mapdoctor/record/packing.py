@@ -18,14 +18,22 @@ _WINDOW_BITS, _MEMORY_LEVEL = 12, 4  # small, because zlib's setup would cost mo
 class PackedOperation(Operation):
     """Reads like the operation that it was made from. The fields that are not kept are unpacked when they are read."""
 
-    __slots__ = ("_data", "_example")
+    __slots__ = ("_data", "_example", "_rows_done")
     _data: bytes
     _example: bytes
+    _rows_done: int
 
     def __init__(self, operation: Operation, data: bytes, example: bytes) -> None:
         self._data, self._example = data, example
+        done, rows = operation.rows_done_by_tasks, operation.started.rows
+        self._rows_done = rows if rows is not None and rows == done else done  # one number in memory, not two
         for name in _KEPT:
             setattr(self, name, getattr(operation, name))
+
+    @property
+    def rows_done_by_tasks(self) -> int:
+        """Reports add this up over all operations, so it is not packed."""
+        return self._rows_done
 
     def __getattr__(self, name: str) -> Any:
         if name not in _PACKED:

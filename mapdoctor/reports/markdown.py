@@ -1,5 +1,6 @@
 """report.md, to paste into a bug report."""
 
+import heapq
 import re
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from mapdoctor.reports.document import status_of
 from mapdoctor.reports.terminal import frame_text, printable
 from mapdoctor.reports.verdict import Verdict
 
+_MOST_FINDINGS = 40
 _MOST_OPERATIONS = 15
 _MOST_WORKERS = 16
 
@@ -33,8 +35,10 @@ def _table(head: list[str], rows: list[list[object]]) -> list[str]:
 def render(verdict: Verdict) -> str:
     run = verdict.runs[0]
     lines = [f"# mapdoctor: {_text(verdict.summary)}", "", f"Job: {_text(run.header.program)} ({verdict.outcome})", ""]
-    for finding in verdict.findings:
+    for finding in verdict.findings[:_MOST_FINDINGS]:
         lines += _finding(finding)
+    if (rest := len(verdict.findings) - _MOST_FINDINGS) > 0:
+        lines += [f"report.json has {units.count(rest, 'more finding')}.", ""]
     if verdict.limitations:
         unseen = [f"{each.what}. Fix: {each.remedy}" if each.remedy else each.what for each in verdict.limitations]
         lines += ["## What mapdoctor could not see", "", *(f"- {_text(each)}" for each in unseen), ""]
@@ -63,8 +67,8 @@ def _finding(finding: Finding) -> Iterator[str]:
 
 def _operations(verdict: Verdict) -> Iterator[str]:
     operations = [operation for _, operation in verdict.operations]
-    named = [finding.operations[0] for finding in verdict.loud if finding.operations]
-    longest = sorted(operations, key=lambda each: (each not in named, -each.seconds))[:_MOST_OPERATIONS]
+    named = dict.fromkeys(finding.operations[0] for finding in verdict.loud[:_MOST_FINDINGS] if finding.operations)
+    longest = set(heapq.nsmallest(_MOST_OPERATIONS, operations, key=lambda each: (each not in named, -each.seconds)))
     if not operations:
         return
     yield from ["## Operations", ""]
@@ -72,7 +76,7 @@ def _operations(verdict: Verdict) -> Iterator[str]:
     yield from _table(head, [_row(operation) for operation in operations if operation in longest])
     if len(operations) > len(longest):
         yield from [f"{units.count(len(operations) - len(longest), 'shorter one')} can be found in report.json.", ""]
-    for operation in dict.fromkeys(each for each in named if each.pooled and each.tasks):
+    for operation in (each for each in named if each.pooled and each.tasks):
         tasks = sorted(operation.tasks, key=lambda task: (task.succeeded, -task.seconds))[:_MOST_WORKERS]
         rows: list[list[object]] = []
         for task in sorted(tasks, key=lambda task: task.worker):

@@ -25,7 +25,7 @@ class Verdict:
         findings, stalls = diagnose(runs, settled, block)
         return cls(runs, findings, block, stalls)
 
-    @property
+    @functools.cached_property
     def operations(self) -> list[tuple[Run, Operation]]:
         """In the order in which they began. Opening a builder counts only where something was found in it."""
         named = {operation for finding in self.findings for operation in finding.operations}
@@ -36,7 +36,8 @@ class Verdict:
             if (operation.kind != OperationKind.OPEN or operation in named)
             and (self.block is None or self.block in operation.started.blocks)
         ]
-        return sorted(pairs, key=lambda pair: pair[0].clock(pair[1].started.t))
+        pairs.sort(key=lambda pair: pair[0].clock(pair[1].started.t))
+        return pairs
 
     @property
     def loud(self) -> list[Finding]:

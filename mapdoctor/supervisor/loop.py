@@ -1,6 +1,7 @@
 """The supervisor's loop: observe, diagnose, speak, act."""
 
 import contextlib
+import gc
 import os
 import select
 import shutil
@@ -240,6 +241,7 @@ def _next_mailbox(parent_lives: Callable[[], bool]) -> str | None:
 def serve(parent: int) -> None:
     """Supervise each run whose mailbox is named on stdin, one after another, for as long as the parent lives."""
     process.outlive_signals()
+    gc.freeze()  # What the imports made stays for ever, so the collector need not walk it again and again.
     parent_lives = process.liveness_of(parent)
     while folder := _next_mailbox(parent_lives):
         mailbox = Mailbox(folder)

@@ -5,6 +5,7 @@ import time
 
 from mapdoctor.diagnoses.analysis import stalls
 from mapdoctor.record import observations as seen
+from mapdoctor.record.entities import BRIEF_SECONDS
 from mapdoctor.record.run import Operation, Process
 from mapdoctor.supervisor.collect import fallback, origins, procfs
 from mapdoctor.supervisor.collect.pyspy import PySpy
@@ -22,6 +23,7 @@ _URGENT = (events.Exited, events.Rebalanced, events.Limitation, events.Captured)
 _UNHOOKED_AFTER_SECONDS = 4.0
 _CALM_AGE_SECONDS = 8.0
 _CALM_CALL_SECONDS = 0.3
+_CALM_BRIEF_OPERATIONS = 20  # in a row
 _PREVIEW_AFTER_SECONDS = 1.0  # in one call
 _MOST_PREVIEWS = 10_000
 _SCAN_SECONDS = 1.0
@@ -52,7 +54,8 @@ class Observer:
         self._first_seen: dict[int, float] = {}
         self._previews: dict[tuple[str, int], str] = {}
         self._oom_kills = limits.oom_kills()
-        self._scan_due = self._memory_due = self._unhooked_due = 0.0
+        self._scan_due = self._memory_due = self._unhooked_due = self._last_end = 0.0
+        self._brief_in_a_row = 0
 
     def observe(self) -> None:
         self._read_events()
@@ -77,8 +80,10 @@ class Observer:
             self._recorder.keep(self._spy.problem)
 
     def is_calm(self, now: float) -> bool:
-        """Work is under way, every task is past its start, and none is in a long call."""
+        """Work is under way, no task is in a long call, and each is past its start or follows many brief ones."""
         tasks = self._tasks.values()
+        if self._brief_in_a_row >= _CALM_BRIEF_OPERATIONS and now - self._last_end < BRIEF_SECONDS:
+            return all(now - each.since < _CALM_CALL_SECONDS for each in tasks)
         return bool(tasks) and all(
             now - each.task.started.t > _CALM_AGE_SECONDS and now - each.since < _CALM_CALL_SECONDS for each in tasks
         )
@@ -115,10 +120,10 @@ class Observer:
             self._mailbox.discard(kind, operation.id)
 
     def _read_events(self) -> None:
-        for event in self._mailbox.new_events():
-            self._take(event)
+        for event, line in self._mailbox.new_events_with_lines():
+            self._take(event, line)
 
-    def _take(self, event: events.Event) -> None:
+    def _take(self, event: events.Event, line: bytes | None = None) -> None:
         if isinstance(event, events.Cell):
             self._recorder.sources.add_cell(event.file, event.text)
             return
@@ -127,7 +132,7 @@ class Observer:
             return
         if isinstance(event, events.TaskEnded) and event.task in self._tasks:
             self._drop_watchdog(self._tasks[event.task], event)
-        self._recorder.keep(event)
+        self._recorder.keep(event, line)
         self.news |= isinstance(event, _URGENT)
         if isinstance(event, events.CheckedIn):
             self._spy.try_again()
@@ -140,7 +145,10 @@ class Observer:
             self._operations.pop(event.op, None)
             if ended := self._run.operations.get(event.op):
                 self.ended.append(ended)
-                self.news |= not ended.is_brief
+                is_brief = ended.is_brief
+                self.news |= not is_brief
+                self._brief_in_a_row = self._brief_in_a_row + 1 if is_brief else 0
+                self._last_end = event.t
         elif isinstance(event, events.TaskStarted) and event.task in self._run.tasks:
             task, operation = self._run.tasks[event.task], self._run.operations[event.op]
             self._tasks[event.task] = TaskWatchdog(task, operation, self._recorder, self.tree)

@@ -51,10 +51,12 @@ class Recorder:
         debug.log(f"supervising process {settings.root} for {settings.entry_point}, with mapdoctor {__version__}")
         self._recall_previous_run()
 
-    def keep(self, event: events.Event) -> None:
+    def keep(self, event: events.Event, line: bytes | None = None) -> None:
+        """`line` is the event as the job sent it, which saves encoding it again."""
         if isinstance(event, events.CheckedIn):  # every spawned worker names the same paths
             known = self.run.file_owners.paths
             event.libraries = {path: owner for path, owner in event.libraries.items() if known.get(path) != owner}
+            line = None
         self.run.label(event)
         for frames, whole_functions in _frames_in(event):
             for source in self.sources.describe(frames, whole_functions):
@@ -66,7 +68,7 @@ class Recorder:
         elif isinstance(event, events.Fingerprinted):
             self._remember(event)
         self.run.apply(event)
-        self._writer.add(event)
+        self._writer.add(event, line)
 
     def glimpse(self, event: seen.Beat | seen.IdlePeriod) -> None:
         """Update the run, but not yet the record. `settle` records the event, unless a newer one has replaced it."""

@@ -98,6 +98,9 @@ class Mailbox:
                 os.close(descriptor)
 
     def new_events(self) -> list[events.Event]:
+        return [event for event, _ in self.new_events_with_lines()]
+
+    def new_events_with_lines(self) -> list[tuple[events.Event, bytes]]:
         try:
             with open(self.path("events"), "rb") as file:
                 file.seek(self._read_to)
@@ -108,7 +111,7 @@ class Mailbox:
         found = []
         for line in lines:
             with debug.ignoring("reading an event of the job", ValueError):
-                found.append(codec.decode(line, events.KINDS))
+                found.append((codec.decode(line, events.KINDS), line))
         return found
 
     def post(self, message: object, name: object = "") -> None:

@@ -185,7 +185,7 @@ def finished_unseen(operation: Operation) -> int:
 
 
 def rows_done(operation: Operation) -> int:
-    done = sum(task.progress.done for task in operation.tasks)
+    done = operation.rows_done_by_tasks
     done += finished_unseen(operation) * (operation.started.rows or 0) // (operation.started.num_proc or 1)
     return min(done, operation.started.rows or done)
 

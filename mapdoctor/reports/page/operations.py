@@ -1,5 +1,7 @@
 """The list of operations. Each row opens into its charts, and is open from the start where something was found."""
 
+import functools
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -21,6 +23,7 @@ _GROUPED_FROM = 13  # operations; then the calls from one line share a row
 _MOST_ROWS = 60
 _MOST_OPEN = 3
 _MOST_DETAILED = 24
+_MOST_READ = 40  # of a row's calls: this many of the first, and as many of the rest
 _DETAIL_BYTES = 2_500_000  # no more rows get charts once they have taken this much
 
 
@@ -30,9 +33,19 @@ class _Row:
     findings: list[Finding]  # of the one to draw
     urgency: tuple[int, bool, float]  # the lowest value is shown first
 
-    @property
+    @functools.cached_property
     def seconds(self) -> float:
-        return sum(operation.seconds for _, operation in self.members)
+        return _seconds(self.members)
+
+    @functools.cached_property
+    def parts(self) -> Counter[str]:
+        """Where the time went. The longest calls are added up, and an even sample stands for the others."""
+        rest = self.members[_MOST_READ:]
+        sample = rest[:: math.ceil(len(rest) / _MOST_READ) or 1]
+        scale = _seconds(rest) / (_seconds(sample) or 1)
+        parts = _parts(self.members[:_MOST_READ])
+        parts.update({name: scale * seconds for name, seconds in _parts(sample).items()})
+        return parts
 
     @property
     def loud(self) -> bool:
@@ -61,7 +74,7 @@ def operations(verdict: Verdict) -> Html | None:
         guarded(processes, verdict),
         (drawn[row] for row in rows if row in drawn),
         tag("p.muted", f"report.json has {units.count(len(rest), 'more operation')}: {seconds}.") if rest else None,
-        None if verdict.loud else _key(verdict),
+        None if verdict.loud else _key(list(drawn)),
     )
 
 
@@ -79,15 +92,24 @@ def _rows(verdict: Verdict) -> list[_Row]:
         return first_named.get(pair[1], len(verdict.findings)), pair[1].succeeded, -pair[1].seconds
 
     groups: dict[object, list[tuple[Run, Operation]]] = defaultdict(list)
-    for run, operation in pairs:
-        groups[(operation.site, operation.name) if len(pairs) >= _GROUPED_FROM else operation].append((run, operation))
-    ordered = [sorted(members, key=urgency) for members in groups.values()]
-    return [_Row(members, found[members[0][1]], urgency(members[0])) for members in ordered]
+    for pair in pairs:
+        operation = pair[1]
+        groups[(operation.site, operation.name) if len(pairs) >= _GROUPED_FROM else operation].append(pair)
+    for members in groups.values():
+        # Three stable sorts give the order of `urgency` without a tuple in memory for each operation.
+        members.sort(key=lambda pair: -pair[1].seconds)
+        members.sort(key=lambda pair: pair[1].succeeded)
+        members.sort(key=lambda pair: first_named.get(pair[1], len(verdict.findings)))
+    return [_Row(members, found[members[0][1]], urgency(members[0])) for members in groups.values()]
 
 
 def _is_timed(run: Run) -> bool:
     """Without the probe in the job, as under `attach`, nothing tells the phases apart."""
     return run.header.entry_point != EntryPoint.ATTACH
+
+
+def _seconds(members: list[tuple[Run, Operation]]) -> float:
+    return sum(operation.seconds for _, operation in members)
 
 
 def _parts(members: list[tuple[Run, Operation]]) -> Counter[str]:
@@ -97,9 +119,9 @@ def _parts(members: list[tuple[Run, Operation]]) -> Counter[str]:
     return parts
 
 
-def _key(verdict: Verdict) -> Html | None:
+def _key(rows: list[_Row]) -> Html | None:
     """The colours of the rows' bars, for a page on which no chart is open to explain them."""
-    parts = _parts(verdict.operations)
+    parts = sum((row.parts for row in rows), Counter[str]())
     seen = [(name, meaning) for name, meaning in timing.PARTS.items() if parts[name] > sum(parts.values()) / 200]
     return legend(seen) if seen else None
 
@@ -127,7 +149,7 @@ def _cells(row: _Row, longest: float, several_nodes: bool) -> Html:
         tag("span", tag("b", shortened(first.name, 80)), " ", tag("small", " · ".join(filter(None, facts)))),
         _state(row),
         tag("span.time", units.duration(row.seconds)),
-        bar(_parts(row.members), row.seconds / longest if longest else 0.0),
+        bar(row.parts, row.seconds / longest if longest else 0.0),
     )
 
 
@@ -139,7 +161,9 @@ def _state(row: _Row) -> Html:
     if operation.ended and operation.ended.failure:
         return tag("span.state.error", f"raised {shortened(operation.ended.failure.type, 40)}")
     if operation.succeeded and operation.kind.is_transform and operation.started.rows:
-        ran = any(each.tasks or each.rebalanced for _, each in row.members)
+        ran = any(each.rows_done_by_tasks for _, each in row.members) or any(
+            each.tasks or each.rebalanced for _, each in row.members[:_MOST_READ]
+        )
         return tag("span.state.unsure", "" if ran or not _is_timed(row.members[0][0]) else "from the cache")
     return tag("span.state.unsure", "" if operation.ended else "not finished")
 

@@ -6,7 +6,9 @@ import tracemalloc
 
 from records import CALL, DEFINITION, PARENT
 
+from mapdoctor.diagnoses.analysis import units
 from mapdoctor.record import observations as seen
+from mapdoctor.record import packing
 from mapdoctor.record.packing import PackedOperation
 from mapdoctor.record.run import Run
 from mapdoctor.reports import document, markdown, page
@@ -65,3 +67,17 @@ def test_a_late_event_reaches_a_packed_operation():
     operation = run.notable_operations["op509"]
     assert operation is run.operations["op509"]
     assert (operation.origins[3].position, operation.tasks[0].progress.done) == (8, 960)
+
+
+def test_the_page_and_the_markdown_unpack_no_more_as_operations_grow():
+    def cost(count):
+        verdict = Verdict.of([run_of(count, put_away=True)])
+        before = packing._fields_of.cache_info().misses
+        text = page.render(verdict) + markdown.render(verdict)
+        assert f"{count:,} calls" in text and f"{960 * count:,} rows" in text
+        assert f"your function: {units.duration(0.05 * count)}" in text
+        return packing._fields_of.cache_info().misses - before, len(text)
+
+    (_, small), (unpacked, large) = cost(1000), cost(3000)
+    assert unpacked < 150
+    assert large < small + 200
