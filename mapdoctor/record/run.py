@@ -13,7 +13,7 @@ from mapdoctor.wire.frames import Frame
 
 __all__ = ["Operation", "Process", "Run", "Samples", "Stack", "Task"]
 _PID_REUSE_SECONDS = 5.0  # before that, an event with the id of an ended process is only late
-_NEVER_PACKED = 500  # the first operations of a run, since packing takes time
+_PACKED_FROM = 2000  # operations in a run. Packing takes time, and fewer than these take little memory
 
 
 @dataclass(eq=False)
@@ -39,6 +39,7 @@ class Run:
     damaged_lines: int = 0
     file_owners: FileOwners = field(default_factory=FileOwners)
     _calls_by_site: Counter[Frame | None] = field(default_factory=Counter)
+    _to_pack: list[Operation] = field(default_factory=list)
     _packer: Packer = field(default_factory=Packer)
 
     @property
@@ -119,8 +120,12 @@ class Run:
         del self.notable_operations[operation.id]
         for task in operation.tasks:
             self.tasks.pop(task.started.task, None)
-        if operation.number > _NEVER_PACKED:
-            self.operations[operation.id] = self._packer.pack(operation)
+        self._to_pack.append(operation)
+        if len(self.operations) >= _PACKED_FROM:
+            for each in dict.fromkeys(self._to_pack):
+                if each.id not in self.notable_operations:  # A late event may have reopened it.
+                    self.operations[each.id] = self._packer.pack(each)
+            self._to_pack.clear()
 
     def _reopened(self, op: str) -> Operation | None:
         """The operation that an event is about. It is notable again if it had been put away."""

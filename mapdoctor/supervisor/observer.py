@@ -82,11 +82,15 @@ class Observer:
     def is_calm(self, now: float) -> bool:
         """Work is under way, no task is in a long call, and each is past its start or follows many brief ones."""
         tasks = self._tasks.values()
-        if self._brief_in_a_row >= _CALM_BRIEF_OPERATIONS and now - self._last_end < BRIEF_SECONDS:
+        if self._all_are_brief(now):
             return all(now - each.since < _CALM_CALL_SECONDS for each in tasks)
         return bool(tasks) and all(
             now - each.task.started.t > _CALM_AGE_SECONDS and now - each.since < _CALM_CALL_SECONDS for each in tasks
         )
+
+    def _all_are_brief(self, now: float) -> bool:
+        """Many brief operations have followed one another until just now, so the next is likely one too."""
+        return self._brief_in_a_row >= _CALM_BRIEF_OPERATIONS and now - self._last_end < BRIEF_SECONDS
 
     def snapshot(self) -> None:
         now = time.monotonic()
@@ -247,7 +251,10 @@ class Observer:
 
     def _read_heartbeats(self) -> None:
         nested = len(self._run.open_operations) > 1
+        all_are_brief = self._all_are_brief(time.monotonic())
         for name, watchdog in list(self._tasks.items()):
+            if all_are_brief and watchdog.task.started.t > self._last_end:
+                continue  # It has only just begun. If it lasts, the next tick reads it.
             if reading := heartbeat.read(self._mailbox.path("heartbeat", name)):
                 covered = nested and self._has_operation_inside(watchdog.task.process, watchdog.operation)
                 now = time.monotonic()

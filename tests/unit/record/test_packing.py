@@ -4,6 +4,7 @@ import gc
 import json
 import tracemalloc
 
+import pytest
 from records import CALL, DEFINITION, PARENT
 
 from mapdoctor.diagnoses.analysis import units
@@ -14,6 +15,11 @@ from mapdoctor.record.run import Run
 from mapdoctor.reports import document, markdown, page
 from mapdoctor.reports.verdict import Verdict
 from mapdoctor.wire import events
+
+
+@pytest.fixture(autouse=True)
+def pack_early(monkeypatch):
+    monkeypatch.setattr("mapdoctor.record.run._PACKED_FROM", 500)
 
 
 def add_maps(run, numbers, put_away):
@@ -81,3 +87,11 @@ def test_the_page_and_the_markdown_unpack_no_more_as_operations_grow():
     (_, small), (unpacked, large) = cost(1000), cost(3000)
     assert unpacked < 150
     assert large < small + 200
+
+
+def test_packing_begins_late_and_then_takes_the_earlier_operations_too():
+    run = run_of(499, put_away=True)
+    run.apply(seen.Origin("op7", 3, position=8))
+    assert not any(isinstance(each, PackedOperation) for each in run.operations.values())
+    add_maps(run, [499], put_away=True)
+    assert [op for op, each in run.operations.items() if not isinstance(each, PackedOperation)] == ["op7"]
