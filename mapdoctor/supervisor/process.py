@@ -39,6 +39,8 @@ _FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "fuse", "wekafs", "panfs", "9p")
 _ANSWER_SECONDS = 20.0
 _POLL_SECONDS = 0.003
+_MOST_WAITS_FOR_END = 4
+_WORKING_SHARE = 0.05  # of a core; a supervisor that only watches takes less
 
 
 def identity_of(command: list[str]) -> str:
@@ -123,6 +125,11 @@ class SupervisorProcess:
     def is_alive(self) -> bool:
         return self._handle is not None and _lives(self._handle)
 
+    def _cpu_seconds(self) -> float:
+        with contextlib.suppress(psutil.Error):
+            return sum(self._handle.cpu_times()[:2]) if self._handle else 0.0
+        return 0.0
+
     def _send(self, number: int) -> None:
         with contextlib.suppress(psutil.Error):
             if self._handle:
@@ -146,7 +153,12 @@ class SupervisorProcess:
 
     def wait_for(self, mailbox: Mailbox, name: str, seconds: float = _ANSWER_SECONDS) -> bool:
         self.wake()
-        answered = wait_for(mailbox, name, self.is_alive, seconds)
+        # report.json lists every operation. With very many, or on a busy machine, one wait is too short to write it.
+        for _ in range(_MOST_WAITS_FOR_END if name == "end" else 1):
+            cpu = self._cpu_seconds()
+            answered = wait_for(mailbox, name, self.is_alive, seconds)
+            if answered or self._cpu_seconds() - cpu < _WORKING_SHARE * seconds:
+                break
         self._busy = not (answered and name == "end")
         return answered
 
@@ -172,7 +184,8 @@ def wait_for(mailbox: Mailbox, name: str, is_alive: Callable[[], bool], seconds:
     while is_alive() and time.monotonic() < deadline and not mailbox.fetch(Done, name):
         time.sleep(_POLL_SECONDS)
     answered = mailbox.fetch(Done, name) is not None
-    if not answered:
+    if answered:
+        mailbox.discard("Done", name)
+    else:
         debug.log(f"the supervisor did not answer {name!r}: it {'is too slow' if is_alive() else 'has ended'}")
-    mailbox.discard("Done", name)
     return answered
