@@ -1,6 +1,7 @@
 """What every report is made from."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -78,6 +79,13 @@ class Verdict:
         if not operations:
             return f"{found}; no datasets operation was seen"
         rows = units.count(sum(timing.rows_done(operation) for _, operation in operations), "row")
-        busy = timing.union((run.clock(each.started.t), run.clock(each.until)) for run, each in operations)
-        seconds = units.duration(sum(stop - start for start, stop in busy))
+        seconds = units.duration(self._busy_seconds())
         return f"{found} in {units.count(len(operations), 'operation')} ({rows}, {seconds})"
+
+    def _busy_seconds(self) -> float:
+        """The time in which any operation ran. They come in order, so no list of spans has to be held."""
+        seconds, reached = 0.0, -math.inf
+        for run, operation in self.operations:
+            start, stop = max(reached, run.clock(operation.started.t)), run.clock(operation.until)
+            seconds, reached = seconds + max(0.0, stop - start), max(reached, stop)
+        return seconds
