@@ -64,6 +64,12 @@ def largest_column(table: pa.Table, row: int) -> str:
     return str(table.column_names[weights.index(max(weights))]) if weights else ""
 
 
+def common_size(table: pa.Table) -> int | None:
+    """The size of every row, if the types fix it."""
+    widths = [_fixed_width(kind) for kind in table.schema.types]
+    return None if None in widths else sum(filter(None, widths))
+
+
 def table_sizes(table: pa.Table, rows_in_all: int = 0) -> np.ndarray:
     """Read-only where all rows have one size.
 

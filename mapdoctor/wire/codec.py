@@ -25,10 +25,16 @@ def plain(value: Any) -> Any:
         return list(value) if _SCALARS.issuperset(map(type, value)) else [plain(item) for item in value]
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value):
-        fields = _fields(typing.cast(Any, type(value)))
-        return {key: plain(item) for name, key, default in fields if (item := getattr(value, name)) != default}
-    return value
+    return _add_fields({}, value) if dataclasses.is_dataclass(value) else value
+
+
+def _add_fields(found: dict[str, Any], value: Any) -> dict[str, Any]:
+    kind: Any = type(value)
+    for name, key, default in _fields(kind):
+        item = getattr(value, name)
+        if item is not default and item != default:
+            found[key] = item if type(item) in _SCALARS else plain(item)
+    return found
 
 
 @functools.cache
@@ -50,7 +56,7 @@ def tag_of(kind: type) -> str:
 
 
 def encode(message: Any) -> bytes:
-    return _to_json({"is": tag_of(type(message)), **plain(message)}).encode() + b"\n"
+    return _to_json(_add_fields({"is": tag_of(type(message))}, message)).encode() + b"\n"
 
 
 def decode(line: bytes, kinds: Mapping[str, type]) -> Any:

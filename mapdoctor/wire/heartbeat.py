@@ -4,14 +4,13 @@ A store costs tens of nanoseconds and needs no thread, lock or system call.
 """
 
 import mmap
-import os
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mapdoctor.wire import debug
 from mapdoctor.wire.enums import Phase
-from mapdoctor.wire.unmocked import open
+from mapdoctor.wire.unmocked import os
 
 # Indices of the doubles at the start of the file.
 CALLS = 0  # finished calls of the user's function, plus UNDER_WAY during one that is not timed
@@ -45,10 +44,13 @@ class Heartbeat:
 
 
 def map_file(path: str, size: int, create: bool) -> mmap.mmap:
-    with open(path, "xb+" if create else "rb+", buffering=0) as file:
+    descriptor = os.open(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0), 0o600)
+    try:
         if create:
-            file.write(bytes(size))  # real blocks: a store into a hole on a full disk is a SIGBUS
-        return mmap.mmap(file.fileno(), size)
+            os.write(descriptor, bytes(size))  # real blocks: a store into a hole on a full disk is a SIGBUS
+        return mmap.mmap(descriptor, size)
+    finally:
+        os.close(descriptor)
 
 
 def _map(path: str | None) -> mmap.mmap | None:

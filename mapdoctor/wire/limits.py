@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mapdoctor.wire import unmocked
 from mapdoctor.wire.unmocked import open
 
 _CGROUPS = "/sys/fs/cgroup"
@@ -78,5 +79,12 @@ def oom_kills(root: str = _CGROUPS) -> int | None:
 
 def run_queue_seconds(thread: str = "thread-self") -> float:
     """How long a thread, named by its folder in /proc, has been ready to run with no core free."""
-    words = _words(f"/proc/{thread}/schedstat")
+    try:  # Each task reads this twice, and a text file takes longer to set up than to read.
+        descriptor = unmocked.os.open(f"/proc/{thread}/schedstat", os.O_RDONLY)
+        try:
+            words = unmocked.os.read(descriptor, 128).split()
+        finally:
+            unmocked.os.close(descriptor)
+    except OSError:
+        return 0.0
     return int(words[1]) / 1e9 if len(words) > 1 else 0.0

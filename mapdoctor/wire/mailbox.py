@@ -83,19 +83,25 @@ class Layout:
 class Mailbox:
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        self._prefix = os.path.join(folder, "")
         self._read_to = 0
 
     def path(self, kind: str, name: object = "") -> str:
-        return os.path.join(self.folder, f"{kind}-{name}")
+        return f"{self._prefix}{kind}-{name}"
 
-    def emit(self, event: events.Event) -> None:
+    def emit(self, *sent: events.Event) -> None:
+        self._append(self.path("events"), b"".join(map(codec.encode, sent)))
+
+    def _append(self, path: str, data: bytes) -> None:
         # One append is atomic on a local disk. No descriptor is kept, because jobs close and reuse them.
-        with debug.ignoring("sending an event to the supervisor", OSError):
-            descriptor = os.open(self.path("events"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
             try:
-                os.write(descriptor, codec.encode(event))
+                os.write(descriptor, data)
             finally:
                 os.close(descriptor)
+        except OSError as error:
+            debug.log_error("sending a message to the supervisor", error)
 
     def new_events(self) -> list[events.Event]:
         return [event for event, _ in self.new_events_with_lines()]
@@ -121,6 +127,10 @@ class Mailbox:
             with open(f"{path}.{os.getpid()}", "wb") as file:
                 file.write(codec.encode(message))
             os.replace(file.name, path)
+
+    def post_once(self, message: object, name: object) -> None:
+        """A cheaper `post`, for a name that is never used again. `fetch` takes a part of a message for none."""
+        self._append(self.path(type(message).__name__, name), codec.encode(message))
 
     def fetch(self, kind: type[T], name: object = "") -> T | None:
         try:

@@ -40,7 +40,7 @@ def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -
                 mapping.tofile(file)
     is_plain_table = layout == Layout([Segment(len(dataset), None, 0, None)])  # a row is then found by its index alone
     if not is_plain_table:
-        operation.mailbox.post(layout, operation.id)
+        operation.mailbox.post_once(layout, operation.id)
     if event:
         operation.mailbox.emit(event)
 
@@ -49,7 +49,10 @@ def _measure(
     operation: Operation, layout: Layout, sizes: np.ndarray | None, mapping: np.ndarray | None
 ) -> events.Sizes:
     dataset, deadline = operation.dataset, budget.Deadline()
-    table, summary = dataset.data.table, _Summary(len(dataset), operation.shards or 1)
+    table = dataset.data.table
+    if mapping is None and (size := arrow_sizes.common_size(table)) is not None:
+        return events.Sizes(operation.id, [0, len(dataset)], [0, len(dataset) * size], size)
+    summary = _Summary(len(dataset), operation.shards or 1)
     if sizes is None and mapping is None:
         for first, last in summary.windows():  # so that the parent never holds a size for every row
             deadline.check()
@@ -106,9 +109,6 @@ class _Summary:
         inside = self.edges[bisect_left(self.edges, first) : bisect_right(self.edges, first + len(sizes))]
         edges = np.array(inside) - first
         self.samples.append(sizes[:: self._stride].copy())
-        if sizes.strides == (0,):  # all rows have one size
-            self.cumulative += (self.cumulative[-1] + edges[1:] * sizes[0]).tolist()
-            return
         self.cumulative += (self.cumulative[-1] + np.add.reduceat(sizes, edges[:-1]).cumsum()).tolist()
         large = np.flatnonzero(sizes >= _PEAK_RATIO * max(1, _median(self.samples[-1])))
         is_whole = len(inside) == len(self.edges)

@@ -13,6 +13,7 @@ from mapdoctor.injob.probe import state
 from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.probe.operations import OperationRef, failure_of
 from mapdoctor.injob.probe.row_timer import RowTimer
+from mapdoctor.injob.probe.time_sampler import TimeSampler
 from mapdoctor.injob.probe.tracebacks import hide_own_frames
 from mapdoctor.wire import events, limits
 from mapdoctor.wire.heartbeat import (
@@ -68,33 +69,30 @@ class Task:
         self.is_async = False
         self.times_rows = self.times_gathering = False  # only where rows are dear enough not to notice
         self.costs_due = time.monotonic() + 1
-        self._row_timer: RowTimer | None = None
+        self.encoding = TimeSampler()
+        self.row_timer: RowTimer | None = None
 
     @property
     def in_function(self) -> bool:
         return bool(self.slots[ENTERED] or self.slots[CALLS] % 1)
-
-    def between_calls(self) -> None:
-        if self._row_timer:
-            self._row_timer.between_calls()
 
     def start(self) -> None:
         started = self.started
         started.t, started.cpu, started.waited = time.monotonic(), time.process_time(), limits.run_queue_seconds()
         self.probe.mailbox.emit(started)
 
-    def send_costs(self, force: bool = False) -> None:
+    def send_costs(self) -> None:
         """Ever more rarely, so that a long task's record stays short."""
         now = time.monotonic()
-        if force or now >= self.costs_due:
+        if now >= self.costs_due:
             self.costs.t, self.costs_due = now, now + (now - self.started.t) / 2
             self.probe.mailbox.emit(self.costs)
 
     def end(self, error: BaseException | None = None) -> None:
         if os.getpid() != self.started.pid:
             return
-        if self._row_timer and not self.slots[ENTERED]:
-            self._row_timer.settle(time.monotonic())
+        if self.row_timer and not self.slots[ENTERED]:
+            self.row_timer.settle(time.monotonic())
         started, reading = self.started, HeartbeatReading.of(self.slots)
         progress = events.Progress(
             reading.rows_done(started.step, started.rows),
@@ -107,8 +105,8 @@ class Task:
         )
         has_failed = error is not None and reading.entered
         row = started.start + reading.running_row(started.step, started.rows) if has_failed else None
-        self.send_costs(force=True)
-        self.probe.mailbox.emit(events.TaskEnded(self.id, progress, failure_of(error, self.options), row))
+        self.costs.t = time.monotonic()
+        self.probe.mailbox.emit(self.costs, events.TaskEnded(self.id, progress, failure_of(error, self.options), row))
 
     def run(self, shard: Iterator[Any]) -> Iterator[Any]:
         """Pass on what a shard generator yields. Its last item is marked done."""
@@ -116,7 +114,8 @@ class Task:
         ended = False
         try:
             while (item := self._next_of(shard)) is not None:
-                self.between_calls()
+                if self.row_timer:
+                    self.row_timer.between_calls()
                 if item[1] and not ended:
                     # Now, because the pool may end this worker as soon as the result arrives.
                     ended = True
@@ -146,8 +145,8 @@ class Task:
             return self._timed_async(function, size_of)
         if self.started.step != 1:
             return self.timed_batches(function, size_of)
-        self._row_timer = RowTimer(self.slots, has_consumer=self.started.rows is None)  # only a stream has no length
-        return self._row_timer.wrap(self._previewed(function), is_plain)
+        self.row_timer = RowTimer(self.slots, has_consumer=self.started.rows is None)  # only a stream has no length
+        return self.row_timer.wrap(self._previewed(function), is_plain)
 
     def timed_batches(self, function: Any, size_of: Callable[[Any], int] | None = None, count: bool = True) -> Any:
         slots, clock, costs = self.slots, time.monotonic, self.costs

@@ -38,15 +38,22 @@ def install(probe: state.Probe, datasets: Any) -> None:
 def _operation(probe: state.Probe, kind: str, announce: Callable[..., None], original: Any) -> Any:
     signature = inspect.signature(original)
 
+    @functools.lru_cache(maxsize=64)  # binding is slow, and depends only on the form of the call
+    def positional_names(count: int, keywords: tuple[str, ...]) -> list[str]:
+        signature.bind(*range(count), **dict.fromkeys(keywords))
+        return list(signature.parameters)[:count]
+
     def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Operation, dict[str, Any]] | None:
         outer = operations.current()
         is_filters_own_map = kind == "map" and outer and outer.kind == "filter" and outer.shards is None
         if state.active is not probe or is_filters_own_map:
             return None
         try:
-            arguments = signature.bind(*args, **kwargs).arguments
+            positional = positional_names(len(args), tuple(kwargs))
         except TypeError:
             return None  # stock raises its own TypeError
+        arguments = dict(zip(positional, args))
+        arguments.update((name, value) for name, value in kwargs.items() if name in signature.parameters)
         with probe.guard():
             operation = Operation(probe, OperationKind(kind))
             try:
@@ -80,13 +87,17 @@ def _operation(probe: state.Probe, kind: str, announce: Callable[..., None], ori
 def _announce_transform(operation: Operation, arguments: dict[str, Any]) -> None:
     dataset = operation.dataset = arguments["self"]
     function, columns = arguments.get("function"), storage.column_kinds(dataset._info.features)
-    capture = captured.Capture(function, arguments.get("fn_kwargs"))
-    named = _column_names(arguments.get("input_columns")) or capture.words()
+    fn_kwargs, named = arguments.get("fn_kwargs"), _column_names(arguments.get("input_columns"))
+    # Only findings about decoding ask which columns the function names. A filter reads its rows in batches.
+    is_decoding_timed = arguments.get("batched") or operation.kind == "filter" or storage.has_dear_column(columns)
+    if is_decoding_timed and not named:
+        named = list(captured.Capture(function, fn_kwargs).words())
     in_files = bool(dataset.cache_files or arguments.get("cache_file_name")) and not arguments.get("keep_in_memory")
 
     def weigh() -> None:
         operation.weigh = operations.do_nothing
-        weights = [(name, type(each).__name__, captured.estimated_bytes(each)) for name, each in capture.values.items()]
+        values = captured.Capture(function, fn_kwargs).values
+        weights = [(name, type(each).__name__, captured.estimated_bytes(each)) for name, each in values.items()]
         if not dataset.cache_files:
             weights.append(("the dataset itself", "Dataset", dataset.data.nbytes))
         operation.mailbox.emit(events.Captured(operation.id, sorted(weights, key=lambda each: -each[2])[:3]))

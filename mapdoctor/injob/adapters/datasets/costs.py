@@ -1,10 +1,15 @@
-"""Hooks that time what `datasets` does around the user's function: gathering, decoding, encoding and writing."""
+"""Hooks that time what `datasets` does around the user's function: gathering, decoding, encoding and writing.
+
+They run for each batch. A hook names its arguments where it can, since passing on `*args` costs several times as much.
+"""
 
 import functools
+import inspect
+import sys
 from typing import Any
 
 from mapdoctor.injob.adapters.datasets import storage
-from mapdoctor.injob.probe import state
+from mapdoctor.injob.probe import forks, state
 from mapdoctor.injob.probe.tasks import Task, here
 from mapdoctor.injob.probe.tracebacks import hide_own_frames
 from mapdoctor.wire.heartbeat import ASIDE, CALLS, DECODE_SECONDS, DECODING, DONE, ENTERED, WRITE_SECONDS, WRITING
@@ -17,7 +22,6 @@ def install(probe: state.Probe, datasets: Any) -> None:
     wrap, writers = probe.patches.wrap, datasets.arrow_writer
     for name in _WRITES:
         wrap(writers.ArrowWriter, name, _timed_write)
-    wrap(writers.OptimizedTypedSequence, "__init__", _naming_column)
     wrap(writers.OptimizedTypedSequence, "__arrow_array__", _timed_encoding)
     wrap(datasets.formatting.formatting.LazyBatch, "format", _timed_decoding)
     wrap(datasets.formatting.formatting.LazyRow, "format", functools.partial(_timed_decoding, is_per_row=True))
@@ -26,7 +30,7 @@ def install(probe: state.Probe, datasets: Any) -> None:
 
 def choose_row_costs(task: Task, shard: Any) -> None:
     """Each row is timed only where rows are dear enough not to notice."""
-    task.times_rows = bool(set(storage.column_kinds(shard._info.features).values()) - {"text", "other"})
+    task.times_rows = storage.has_dear_column(storage.column_kinds(shard._info.features))
     task.times_gathering = storage.has_mapping(shard)
 
 
@@ -40,7 +44,8 @@ def _timed_write(original: Any) -> Any:
             if task is None or (slots := task.slots)[ASIDE] or (slots[ENTERED] and not task.is_async) or not args:
                 return original(*args, **kwargs)
             started = clock()
-            task.between_calls()
+            if task.row_timer:
+                task.row_timer.between_calls()
             slots[ASIDE] = WRITING
             try:
                 return original(*args, **kwargs)
@@ -57,42 +62,59 @@ def _timed_write(original: Any) -> Any:
             hide_own_frames()
             raise
 
-    return wrapper
-
-
-def _naming_column(original: Any) -> Any:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+    # Each `write_batch` calls `write_table`, and two methods that flush buffers.
+    def flush(self: Any) -> Any:
+        task = here.task
         try:
-            original(self, *args, **kwargs)
+            return original(self) if task is None or task.slots[ASIDE] else wrapper(self)
         except BaseException:
             hide_own_frames()
             raise
-        self._column_name = kwargs.get("col")
 
-    return wrapper
+    def write_table(self: Any, pa_table: Any, writer_batch_size: Any = None) -> Any:
+        task = here.task
+        write = original if task is None or task.slots[ASIDE] else wrapper
+        try:
+            return write(self, pa_table, writer_batch_size)
+        except BaseException:
+            hide_own_frames()
+            raise
+
+    return next((each for each in (flush, write_table) if _parameters(each) == _parameters(original)), wrapper)
+
+
+def _parameters(function: Any) -> list[tuple[str, Any, Any]]:
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    return [(each.name, each.kind, each.default) for each in parameters]
 
 
 def _timed_encoding(original: Any) -> Any:
+    """Timing is cheap, and finding the column's name is not. So every call is timed, and a sample is named."""
     clock = time.monotonic
 
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        task, column = here.task, getattr(self, "_column_name", None)
+    def wrapper(self: Any, type: Any = None) -> Any:  # Arrow's protocol fixes these arguments
+        task, started = here.task, clock()
         try:
-            if task is None or not isinstance(column, str) or task.slots[ASIDE] != WRITING:
-                return original(self, *args, **kwargs)
-            costs, started = task.costs, clock()
-            if column not in costs.returned:
-                costs.returned[column] = _type_of_values(getattr(self, "data", None))
-                task.send_costs()
-            try:
-                return original(self, *args, **kwargs)
-            finally:
-                costs.encode[column] = costs.encode.get(column, 0.0) + clock() - started
+            array = original(self, type)
         except BaseException:
             hide_own_frames()
             raise
+        if task is None or task.slots[ASIDE] != WRITING:
+            return array
+        if seconds := task.encoding.add(clock() - started):
+            _charge_column(task, forks.locals_of(sys._getframe(1)).get("col"), self, seconds)
+        return array
 
     return wrapper
+
+
+def _charge_column(task: Task, column: Any, sequence: Any, seconds: float) -> None:
+    if isinstance(column, str):
+        costs = task.costs
+        costs.encode[column] = costs.encode.get(column, 0.0) + seconds
+        if column not in costs.returned:
+            costs.returned[column] = _type_of_values(getattr(sequence, "data", None))
+        task.send_costs()
 
 
 def _type_of_values(values: Any) -> str:
@@ -111,9 +133,12 @@ def _timed_decoding(original: Any, is_per_row: bool = False) -> Any:
     def wrapper(self: Any, key: Any) -> Any:
         task = here.task
         try:
-            if task is None or (is_per_row and not task.times_rows) or task.slots[ASIDE] or not task.in_function:
+            if task is None or (is_per_row and not task.times_rows):
                 return original(self, key)
-            slots, started = task.slots, clock()
+            slots = task.slots
+            if slots[ASIDE] or not (slots[ENTERED] or task.in_function):  # a timed call needs only the first test
+                return original(self, key)
+            started = clock()
             slots[ASIDE] = DECODING
             try:
                 return original(self, key)

@@ -26,6 +26,11 @@ def column_kinds(features: Any) -> dict[str, str]:
     return {str(name): kind_of(feature) for name, feature in list((features or {}).items())[:200]}
 
 
+def has_dear_column(kinds: dict[str, str]) -> bool:
+    """Whether decoding one row may take long."""
+    return not {"text", "other"}.issuperset(kinds.values())
+
+
 def has_mapping(dataset: Any) -> bool:
     return dataset._indices is not None
 
