@@ -148,6 +148,9 @@ class Observer:
         elif isinstance(event, events.OperationEnded):
             self._operations.pop(event.op, None)
             if ended := self._run.operations.get(event.op):
+                # A signal's handler may raise while a task reports its end, but no task outlives its own caller.
+                for left in [each for each in ended.tasks if each.process is ended.process and not each.ended]:
+                    self._take(events.TaskEnded(left.started.task, left.progress, event.failure, t=event.t))
                 self.ended.append(ended)
                 is_brief = ended.is_brief
                 self.news |= not is_brief

@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from mapdoctor.injob import boot
 from mapdoctor.wire import debug
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Done, Mailbox, Settings
+from mapdoctor.wire.unmocked import time
 
 # Not `-m`, which would let files in the job's folder hide the modules that the supervisor needs.
 # It forks and leaves its parent, so that `os.wait()` in a watched process meets only that process's own children.

@@ -5,6 +5,7 @@ an exception's message.
 """
 
 import contextlib
+import signal
 from collections.abc import Iterator
 
 from mapdoctor.wire.unmocked import os, time
@@ -40,10 +41,22 @@ def log_error(doing: str, error: BaseException) -> None:
     log(f"passed over {type(error).__name__}{place} while {doing}")
 
 
+def is_from_signal_handler(error: BaseException) -> bool:
+    """The job's handler, such as one for a timeout, may raise in the middle of our code. That error must go on."""
+    handlers = (signal.getsignal(number) for number in range(1, signal.NSIG))
+    codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_code not in codes:
+        traceback = traceback.tb_next
+    return traceback is not None
+
+
 @contextlib.contextmanager
 def ignoring(doing: str, *expected: type[BaseException]) -> Iterator[None]:
     """Like `contextlib.suppress`, but the error is logged. `doing` completes "while ..."."""
     try:
         yield
     except expected as error:
+        if is_from_signal_handler(error):
+            raise
         log_error(doing, error)

@@ -5,6 +5,7 @@ import gc
 import os
 import random
 import re
+import resource
 import signal
 import sys
 import threading
@@ -117,7 +118,8 @@ def threads():
 
 
 def mocks():
-    for name in ("time.monotonic", "time.time", "time.process_time", "os.getpid", "os.urandom", "builtins.open"):
+    clocks = ("time.monotonic", "time.time", "time.process_time")
+    for name in (*clocks, "os.getpid", "os.urandom", "builtins.open", "shutil.disk_usage"):
         data = numbers()
         module, attribute = name.split(".")
         with mock.patch(name, wraps=getattr(sys.modules[module], attribute)) as spy:
@@ -164,6 +166,51 @@ def random_arguments(draw):
         print("drawn", method, outcome, seen)
 
 
+def timeout_inside_a_hook():
+    """The handler runs where the probe asks for the function's name. Plain Python raises a moment later."""
+
+    def on_alarm(*_):
+        raise TimeoutError
+
+    class Timed:
+        def __getattr__(self, name):
+            if sys._getframe(1).f_globals["__name__"].startswith(("mapdoctor", "inspect")) and not raised:
+                raised.append(name)
+                signal.raise_signal(signal.SIGALRM)
+            raise AttributeError(name)
+
+        def __call__(self, row):
+            if not raised:
+                signal.raise_signal(signal.SIGALRM)
+
+    raised = []
+    signal.signal(signal.SIGALRM, on_alarm)
+    try:
+        numbers().map(Timed(), new_fingerprint="timed")
+    except TimeoutError:
+        print("timeout arrived")
+
+
+def descriptors():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (150, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    stream = numbers().to_iterable_dataset().map(Thing())
+    passes = [iter(stream) for _ in range(160)]
+    print("open streams", len([next(each) for each in passes]))
+    with open(__file__):
+        print("opened a file")
+
+
+def crash_after_closing_everything():
+    def child():
+        os.closerange(3, 100)
+        files = [os.open("data.txt", os.O_WRONLY | os.O_CREAT) for _ in range(50)]
+        signal.raise_signal(signal.SIGSEGV)
+        return files
+
+    fork(child)
+    print("bytes in the data file", os.path.getsize("data.txt"))
+
+
 def crash():
     with open("crash.txt", "w") as file:
         if not faulthandler.is_enabled():
@@ -183,6 +230,9 @@ if __name__ == "__main__":
     threads()
     mocks()
     random_arguments(random.Random(int(sys.argv[1])))
+    timeout_inside_a_hook()
+    descriptors()
+    crash_after_closing_everything()
     crash()
     half_read = iter(numbers().to_iterable_dataset().map(Thing()))
     print(next(half_read))

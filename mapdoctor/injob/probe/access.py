@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import fcntl
 import signal
 import weakref
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from mapdoctor.wire import kernel
 from mapdoctor.wire.mailbox import STACK_SIGNAL
 from mapdoctor.wire.unmocked import os
 
+_HIGH_DESCRIPTOR = 900
 _file: tuple[int, int] | None = None  # the stack file's descriptor, and the process that opened it
 _crash_file: "weakref.ref[_CrashFile] | None" = None
 
@@ -34,6 +36,16 @@ def _enabled_by_job(original: Callable[[], bool]) -> Callable[[], bool]:
     return lambda: original() and not _catching_crashes()
 
 
+def _open_out_of_the_way(path: str) -> int:
+    """A job that closes all descriptors gets the low numbers back, and a crash must not be written into its files."""
+    low = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        lowest = min(_HIGH_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") * 9 // 10)
+        return fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, lowest)
+    finally:
+        os.close(low)
+
+
 def open_to(probe: Probe) -> int | None:
     """Returns the descriptor to which stacks are written, if there is one."""
     global _file, _crash_file
@@ -45,7 +57,7 @@ def open_to(probe: Probe) -> int | None:
     if not _file and signal.getsignal(STACK_SIGNAL) != signal.SIG_DFL:
         return None
     try:
-        descriptor = os.open(probe.mailbox.path("stacks", pid), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        descriptor = _open_out_of_the_way(probe.mailbox.path("stacks", pid))
     except OSError:
         return None
     faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)

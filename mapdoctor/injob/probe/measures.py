@@ -1,7 +1,6 @@
 """Sums up an operation's rows for the supervisor: their sizes, and where they are stored."""
 
 import functools
-import shutil
 from bisect import bisect_left, bisect_right
 from itertools import pairwise
 
@@ -14,7 +13,7 @@ from mapdoctor.injob.probe.tasks import preview
 from mapdoctor.wire import debug, events
 from mapdoctor.wire.mailbox import Layout, Segment
 from mapdoctor.wire.shards import shard_borders
-from mapdoctor.wire.unmocked import open
+from mapdoctor.wire.unmocked import open, os
 
 _PEAK_RATIO = 4
 _LARGEST = 16
@@ -35,7 +34,8 @@ def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -
         event = _measure(operation, layout, sizes, mapping)
     if mapping is not None:
         layout.mapped = True
-        if mapping.nbytes < shutil.disk_usage(operation.mailbox.folder).free * _DISK_SHARE:
+        disk = os.statvfs(operation.mailbox.folder)
+        if mapping.nbytes < disk.f_bavail * disk.f_frsize * _DISK_SHARE:
             with open(operation.mailbox.path("indices", operation.id), "wb") as file:  # not the job's mock of `open`
                 mapping.tofile(file)
     is_plain_table = layout == Layout([Segment(len(dataset), None, 0, None)])  # a row is then found by its index alone

@@ -8,7 +8,7 @@ from typing import Any
 
 from mapdoctor.injob.probe import imports
 from mapdoctor.injob.probe.patches import Patches
-from mapdoctor.wire import events
+from mapdoctor.wire import debug, events
 from mapdoctor.wire.errors import HangError
 from mapdoctor.wire.mailbox import Mailbox, Settings
 from mapdoctor.wire.options import Options
@@ -54,6 +54,8 @@ class Probe:
         except HangError:
             raise
         except Exception as error:
+            if debug.is_from_signal_handler(error):
+                raise
             if os.environ.get("_MAPDOCTOR_STRICT"):
                 sys.excepthook(type(error), error, error.__traceback__)
             if not self._complained:

@@ -110,9 +110,9 @@ class Task:
 
     def run(self, shard: Iterator[Any]) -> Iterator[Any]:
         """Pass on what a shard generator yields. Its last item is marked done."""
-        self.start()
         ended = False
         try:
+            self.start()
             while (item := self._next_of(shard)) is not None:
                 if self.row_timer:
                     self.row_timer.between_calls()

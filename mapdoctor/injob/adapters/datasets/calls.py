@@ -58,8 +58,8 @@ def _operation(probe: state.Probe, kind: str, announce: Callable[..., None], ori
             operation = Operation(probe, OperationKind(kind))
             try:
                 announce(operation, arguments)
-            except BaseException:
-                operation.release()
+            except BaseException as error:
+                operation.end(error)
                 raise
             return operation, arguments
         return None

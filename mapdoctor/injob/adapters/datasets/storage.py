@@ -1,13 +1,13 @@
 """What a `Dataset` holds, and where its rows came from."""
 
 import contextlib
-import os
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.mailbox import Layout, Segment
+from mapdoctor.wire.unmocked import os
 
 _MEDIA = ("Image", "Audio", "Video", "Pdf", "Nifti")
 _reorderings: dict[int, Frame] = {}  # by the id of the mapping's Arrow table, which copies of a Dataset share

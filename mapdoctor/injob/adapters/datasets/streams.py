@@ -12,11 +12,13 @@ from mapdoctor.injob.probe import captured, operations, state
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tasks import Task
 from mapdoctor.injob.probe.tracebacks import hide_own_frames, own_frames_hidden
+from mapdoctor.wire import events
 from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.heartbeat import ASIDE, YIELDED
 from mapdoctor.wire.unmocked import os
 
+_MOST_OPEN = 64  # passes that are watched at once, since each heartbeat takes one of the job's descriptors
 # Where each function was handed to `map`. Iterables are copied freely, but keep their function.
 _declared: "weakref.WeakKeyDictionary[Any, list[Frame]]" = weakref.WeakKeyDictionary()
 _open: dict[Task, Operation] = {}  # the passes that have not ended. They hold nothing of the job's
@@ -81,9 +83,9 @@ def _end(task: Task, error: BaseException | None) -> None:
 
 
 def _end_half_read() -> None:
+    """Also a pass that is in the middle of a row: at exit, Python freezes the daemon thread that reads it."""
     for task in list(_open):
-        if task.slots[ASIDE] == YIELDED:
-            _end(task, None)
+        _end(task, None)
 
 
 @functools.cache
@@ -100,6 +102,9 @@ def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | N
     inner = function.func if isinstance(function, functools.partial) else function
     if str(getattr(inner, "__module__", "")).startswith("datasets."):
         return None  # renaming a column and the like
+    if len(_open) >= _MOST_OPEN:
+        probe.mailbox.emit(events.Limitation(f"only {_MOST_OPEN} streams are watched at once, and more were open"))
+        return None
     _end_half_read_at_exit(os.getpid())
     operation = Operation(probe, OperationKind.STREAM)
     if inspect.isfunction(function) or isinstance(function, functools.partial):
