@@ -1,3 +1,4 @@
+import compileall
 import os
 import resource
 import signal
@@ -5,7 +6,7 @@ import signal
 import pytest
 from forked import in_child  # noqa: F401  (a fixture)
 from hypothesis import settings
-from jobs import Jobs
+from jobs import ROOT, Jobs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -14,6 +15,12 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None)
+
+
+def pytest_sessionstart(session):
+    """The tests start mapdoctor some thousand times, also where Python is told to keep no bytecode."""
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(ROOT / "mapdoctor", quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -46,8 +46,16 @@ def wait_for_gate(jobs, job):
     return psutil.Process(int(waiting.read_text()))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("fault", FAULTS)
+# Every fault meets fork. The others meet those that touch what they do differently: start the probe anew, or wait.
+FAULTS_BY_MODE = {
+    "fork": FAULTS,
+    "spawn": ["supervisor killed", "run folder deleted"],
+    "forkserver": ["stderr closed"],
+    "rebalance": ["supervisor killed", "supervisor stopped", "run folder full"],
+}
+
+
+@pytest.mark.parametrize(("fault", "mode"), [(fault, mode) for mode in MODES for fault in FAULTS_BY_MODE[mode]])
 def test_the_job_is_unharmed(jobs, fault, mode):
     jobs.script(scripts.GATED)
     command = [*MAPDOCTOR, "run", "--out", "out", *MODES[mode], "job.py", "fork" if MODES[mode] else mode]

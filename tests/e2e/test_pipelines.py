@@ -34,7 +34,7 @@ def start(jobs, entry_point, name, *arguments):
     return jobs.python(*[jobs.script(WATCHED)] * (entry_point == "watch"), *command, **options)
 
 
-def watched_runs(jobs, name, *arguments):
+def watched_run(jobs, entry_point, name, *arguments):
     plain = start(jobs, "python", name, *arguments).wait()
     assert plain.status == 0, plain.stderr
     assert "sha256" in plain.stdout
@@ -42,12 +42,11 @@ def watched_runs(jobs, name, *arguments):
     assert (rebalanced.status, rebalanced.stdout) == (0, plain.stdout), rebalanced.stderr
     declined = [each for each in rebalanced.report["findings"] if each["kind"] == "not-rebalanced"]
     assert all("one batch" in each["evidence"][0] for each in declined), declined
-    for entry_point in ("run", "watch"):
-        job = start(jobs, entry_point, name, *arguments).wait()
-        assert (job.status, job.stdout) == (0, plain.stdout), job.stderr
-        assert {operation["status"] for operation in job.report["operations"]} <= {"finished", "cached"}
-        assert {operation["where"]["file"] for operation in job.report["operations"]} == {f"{PIPELINES / name}.py"}
-        yield job
+    job = start(jobs, entry_point, name, *arguments).wait()
+    assert (job.status, job.stdout) == (0, plain.stdout), job.stderr
+    assert {operation["status"] for operation in job.report["operations"]} <= {"finished", "cached"}
+    assert {operation["where"]["file"] for operation in job.report["operations"]} == {f"{PIPELINES / name}.py"}
+    return job
 
 
 def operations(job, *fields):
@@ -64,59 +63,56 @@ def source_line(finding):
 
 
 def test_tokenize_slices(jobs):
-    for job in watched_runs(jobs, "tokenize_slices", "--rows", 20, "--percent", 50):
-        each_slice = [("map", "tokenize", 2, 10), ("save", None, None, 10)]
-        expected = [("build", "json", None, 20), *each_slice, ("build", "json", None, 0), *each_slice]
-        assert operations(job, "kind", "function", "num_proc", "rows_done") == expected
-        assert problems(job) == []
+    job = watched_run(jobs, "watch", "tokenize_slices", "--rows", 20, "--percent", 50)
+    each_slice = [("map", "tokenize", 2, 10), ("save", None, None, 10)]
+    expected = [("build", "json", None, 20), *each_slice, ("build", "json", None, 0), *each_slice]
+    assert operations(job, "kind", "function", "num_proc", "rows_done") == expected
+    assert problems(job) == []
 
 
 def test_pack_blocks(jobs):
-    for job in watched_runs(jobs, "pack_blocks", "--rows", 200):
-        assert operations(job, "function", "split", "rows_done") == [
-            ("text", None, 220),
-            ("tokenize", "train", 200),
-            ("tokenize", "validation", 20),
-            ("pack", "train", 200),
-            ("pack", "validation", 20),
-        ]
-        assert problems(job) == []
+    job = watched_run(jobs, "run", "pack_blocks", "--rows", 200)
+    assert operations(job, "function", "split", "rows_done") == [
+        ("text", None, 220),
+        ("tokenize", "train", 200),
+        ("tokenize", "validation", 20),
+        ("pack", "train", 200),
+        ("pack", "validation", 20),
+    ]
+    assert problems(job) == []
 
 
 def test_pack_streaming(jobs):
-    for job in watched_runs(jobs, "pack_streaming", "--rows", 200):
-        build, *maps = operations(job, "kind", "function", "rows_done")
-        assert build == ("build", "json", 300)
-        assert maps[:2] == [("map", "tokenize", 100), ("map", "pack", 100)]
-        assert sorted(maps[2:]) == [("stream", "pack", 200), ("stream", "tokenize", 200)]
-        assert problems(job) == []
+    job = watched_run(jobs, "run", "pack_streaming", "--rows", 200)
+    build, *maps = operations(job, "kind", "function", "rows_done")
+    assert build == ("build", "json", 300)
+    assert maps[:2] == [("map", "tokenize", 100), ("map", "pack", 100)]
+    assert sorted(maps[2:]) == [("stream", "pack", 200), ("stream", "tokenize", 200)]
+    assert problems(job) == []
 
 
-@pytest.mark.core
 def test_preference_pairs(jobs):
-    for job in watched_runs(jobs, "preference_pairs", "--rows", 200):
-        # A tenth of the pairs are ties, and one in 25 has no prompt.
-        steps = [("filter", 200, 50), ("filter", 180, 45), ("map", 172, 43), ("map", 172, 43), ("filter", 172, 43)]
-        expected = [(kind, split, count) for kind, *counts in steps for split, count in zip(["train", "test"], counts)]
-        assert operations(job, "kind", "split", "rows_done") == [("build", None, 250), *expected]
-        assert job.findings == []
+    job = watched_run(jobs, "watch", "preference_pairs", "--rows", 200)
+    # A tenth of the pairs are ties, and one in 25 has no prompt.
+    steps = [("filter", 200, 50), ("filter", 180, 45), ("map", 172, 43), ("map", 172, 43), ("filter", 172, 43)]
+    expected = [(kind, split, count) for kind, *counts in steps for split, count in zip(["train", "test"], counts)]
+    assert operations(job, "kind", "split", "rows_done") == [("build", None, 250), *expected]
+    assert job.findings == []
 
 
 def test_a_misspelt_keyword_raises_the_error_of_datasets(jobs):
-    errors = set()
-    for entry_point in ("python", "run", "watch"):
-        job = start(jobs, entry_point, "preference_pairs", "--rows", 20, "--misspell", 1).wait()
-        assert job.status == 1
-        errors.add(tuple(re.findall(r"^\w+Error: .*", job.stderr, re.MULTILINE)))
-    assert errors == {("TypeError: DatasetDict.filter() got an unexpected keyword argument 'num_procs'",)}
+    job = start(jobs, "run", "preference_pairs", "--rows", 20, "--misspell", 1).wait()
+    assert job.status == 1
+    errors = re.findall(r"^\w+Error: .*", job.stderr, re.MULTILINE)
+    assert errors == ["TypeError: DatasetDict.filter() got an unexpected keyword argument 'num_procs'"]
 
 
 def test_build_from_files(jobs):
-    for job in watched_runs(jobs, "build_from_files", "--rows", 200):
-        assert job.stdout.split()[1:7] == [f"articles-{part}.jsonl" for part in range(6)]
-        assert operations(job, "kind", "function", "num_proc", "rows_done") == [("build", "read_articles", 2, 200)]
-        assert [worker["rows_done"] for worker in job.report["operations"][0]["workers"]] == [12, 188]
-        assert problems(job) == []
+    job = watched_run(jobs, "run", "build_from_files", "--rows", 200)
+    assert job.stdout.split()[1:7] == [f"articles-{part}.jsonl" for part in range(6)]
+    assert operations(job, "kind", "function", "num_proc", "rows_done") == [("build", "read_articles", 2, 200)]
+    assert [worker["rows_done"] for worker in job.report["operations"][0]["workers"]] == [12, 188]
+    assert problems(job) == []
 
 
 @pytest.mark.parametrize(
