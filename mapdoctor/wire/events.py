@@ -80,6 +80,7 @@ class Failure:
     type: str
     stack: list[Frame] = field(default_factory=list)
     message: str | None = None  # only with show_data
+    mentions: list[str] = field(default_factory=list)  # which of a few known words its message has, such as "fork"
 
 
 @dataclass(slots=True)

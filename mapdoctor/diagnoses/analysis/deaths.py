@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import phrases
 from mapdoctor.record.roles import own_frames
-from mapdoctor.record.run import Process, Run
+from mapdoctor.record.run import Process, Run, Task
 from mapdoctor.wire.frames import Frame
 
 _CRASHES = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, -signal.SIGILL, -signal.SIGFPE}
@@ -62,6 +62,11 @@ def death_of(run: Run, process: Process) -> Death | None:
     crash_stack = own_frames(gone.crash_stack) if gone else []
     death = Death(status, at, crash_stack, gone.oom_kill if gone else None)
     return death if status is not None or death.crashed or death.killed else None
+
+
+def was_cut_off(task: Task) -> bool:
+    """Whether it never reported an end, or ended by trying to exit its process."""
+    return task.ended is None or (task.ended.failure is not None and task.ended.failure.type == "SystemExit")
 
 
 def reruns_script(run: Run, method: str, callers: list[Frame]) -> bool:

@@ -1,11 +1,11 @@
-"""Workers that died or raised."""
+"""Workers that died."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from mapdoctor.diagnoses import faults
 from mapdoctor.diagnoses.analysis import deaths, outliers, phrases, stacks, stalls, units
-from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
+from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.roles import (
     task_frames,
@@ -25,14 +25,6 @@ EXPLANATIONS = {
         "count of OOM kills and the memory trend tell whether memory ran out.",
         "For memory: smaller batches, a lower `num_proc` or a higher limit. For a crash: check what the line passes "
         "to native code. `--rebalance` retries the row, and `--on-bad-row skip` drops one that keeps killing workers.",
-    ),
-    "worker-raised": Explanation(
-        CANNOT_FINISH,
-        "an exception that stock hides until the other shards end",
-        "When a worker raises, the progress bar goes on, and the exception appears only after every other shard has "
-        "finished. It is a note where no pool hid it, or where your code caught it and the job succeeded.",
-        "The probe sees the exception in the worker, with its row. Its message is recorded only with `--show-data`.",
-        "Stop the job and correct the function. With `--rebalance` the exception arrives at once.",
     ),
     "missing-main-guard": Explanation(
         CANNOT_FINISH,
@@ -54,7 +46,9 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
         return
     engine_is_running = operation.running and stalls.runs_in_engine(operation)
     tasks = [task for task in operation.tasks if not task.discarded]
-    dead = [(task, death) for task in tasks if _cut_off(task) and (death := deaths.death_of(run, task.process))]
+    dead = [
+        (task, death) for task in tasks if deaths.was_cut_off(task) and (death := deaths.death_of(run, task.process))
+    ]
     dead = [(task, death) for task, death in dead if not _left_half_read(operation, task, death)]
     if engine_is_running:
         dead = [(task, death) for task, death in dead if run.now - death.at >= _ENGINE_ANSWERS_SECONDS]
@@ -62,18 +56,6 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
         yield _died(run, operation, sorted(dead, key=lambda each: each[1].at))
     elif not operation.tasks:
         yield from _died_starting(run, operation)
-    raised = [task for task in tasks if stalls.has_failed(task) and not _cut_off(task)]
-    # The engine raises a real error at once, so one that it has not raised may still turn out not to count.
-    if raised and not engine_is_running:
-        yield from _raised(run, operation, sorted(raised, key=lambda task: task.until))
-
-
-def _failure_type(task: Task) -> str:
-    return task.ended.failure.type if task.ended and task.ended.failure else ""
-
-
-def _cut_off(task: Task) -> bool:
-    return task.ended is None or _failure_type(task) == "SystemExit"
 
 
 def _left_half_read(operation: Operation, task: Task, death: deaths.Death) -> bool:
@@ -161,41 +143,3 @@ def _died_starting(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
     finding = faults.worker_died(f"a process of {operation.name}", death, where, "before its first row", evidence)
     fix = finding.fix if death.killed or death.crashed else "see its traceback on stderr"
     yield replace(finding, fix=fix, explains=_SYMPTOMS)
-
-
-def _raised(run: Run, operation: Operation, tasks: list[Task]) -> Iterator[Finding]:
-    first = tasks[0]
-    assert first.ended and first.ended.failure
-    failure, hidden = first.ended.failure, operation.until - first.until
-    same = [task for task in tasks if _failure_type(task) == failure.type and task.ended and task.ended.row is not None]
-    calls = [stalls.call_of(operation, task, task.ended.row) for task in same if task.ended]
-    rows, batch = [row for rows, _ in calls for row in rows], calls[0][1] if calls else None
-    if operation.succeeded or not (operation.pooled or rows or batch):
-        return
-    evidence = phrases.message(failure)
-    if operation.running and any(task.running for task in operation.tasks):
-        evidence.append("the map has failed, but datasets will say so only when every other shard has ended")
-    elif operation.pooled and hidden > 1:
-        evidence.append(f"datasets kept it back for {units.duration(hidden)}, until the other shards had ended")
-    if not calls and not operation.kind.makes_rows:
-        evidence.append("it came from datasets, while reading the rows or writing what the function returned")
-    if operation.kind.makes_rows:
-        evidence.append(phrases.builder_position(operation, first))
-    caught = run.ended is not None and run.ended.status == 0
-    place = f" on {phrases.call(rows, batch)}" if rows or batch else ""
-    at_once = (
-        f"; with {phrases.rebalance_flag(operation)} it arrives at once" if phrases.can_rebalance(operation) else ""
-    )
-    yield Finding(
-        "worker-raised",
-        Severity.ERROR if operation.pooled and not caught else Severity.NOTE,
-        Confidence.PROVED,
-        f"{phrases.subject(operation, [first])[0]} raised {failure.type}{place}",
-        stacks.blamed_line(operation, failure.stack),
-        evidence or ["the traceback is the job's own"],
-        ("stop the job, and " if operation.running else "") + f"handle or avoid the {failure.type}{place}{at_once}",
-        rows,
-        batch,
-        hidden,
-        explains=("straggler", "num-proc"),
-    )

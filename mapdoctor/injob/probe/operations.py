@@ -154,9 +154,10 @@ def failure_of(error: BaseException | None, options: Options) -> events.Failure 
     if type(error).__name__ == "DatasetGenerationError" and error.__cause__ is not None:
         error = error.__cause__
     failure = events.Failure(type(error).__name__, stack_of_traceback(error.__traceback__))
-    if options.show_data:
-        with contextlib.suppress(Exception):
-            failure.message = str(error)[:300]
+    with contextlib.suppress(Exception):
+        message = str(error)
+        failure.mentions = [word for word in ("fork", "cuda", "initializ") if word in message.lower()]
+        failure.message = message[:300] if options.show_data else None
     return failure
 
 
