@@ -175,6 +175,7 @@ class Origin(Event):
     data_position: int | None = None
     data_line: int | None = None  # counted from 1
     preview: str | None = None  # only with show_data
+    media_file: str | None = None  # the path of an image, sound or video that the row holds
 
 
 @dataclass(slots=True)
