@@ -13,6 +13,7 @@ Samples = dict[Stack, float]  # seconds
 MOST_BEATS = 200
 MOST_SLOW_CALLS = 24
 BRIEF_SECONDS = 0.3  # no stack is sampled in a task this young
+_MOST_ROUTINE_BURSTS = 6
 _MAX_SNAPSHOTS = 6
 _MAX_BARRIER_SNAPSHOTS = 100
 _BARRIER_DEPTH = 3  # innermost frames, among which a wait in torch.distributed shows
@@ -61,6 +62,7 @@ class Task:
     samples: Samples = field(default_factory=lambda: defaultdict(float))
     samples_by_row: dict[int, Samples] = field(default_factory=dict)
     latest_stack: list[Frame] = field(default_factory=list)  # the commonest of the last burst of samples
+    routine_bursts: list[seen.Profile] = field(default_factory=list)  # the latest, after its first call
     discarded: bool = False  # the engine threw its work away, so its exception or death does not count
 
     @property
@@ -108,6 +110,8 @@ class Task:
                 self.slow_calls = sorted([*self.slow_calls, event], key=lambda call: -call.seconds)[:MOST_SLOW_CALLS]
             case seen.Profile() if event.stacks:
                 self.latest_stack = max(event.stacks, key=lambda sample: sample[1])[0]
+                if event.calls and event.calls[0]:
+                    self.routine_bursts = [*self.routine_bursts, event][-_MOST_ROUTINE_BURSTS:]
                 for stack, seconds in event.stacks:
                     self.samples[tuple(stack)] += seconds
                     if event.row is not None:
@@ -131,6 +135,7 @@ class Operation:
     rebalanced: list[events.Rebalanced] = field(default_factory=list)
     origins: dict[int, seen.Origin] = field(default_factory=dict)
     repeat: int = 1  # how many operations its line had begun by then
+    outer: str | None = None  # the operation whose function called it
     paused: float = 0.0
     until: float = 0.0  # when it ended, or was last seen
 
@@ -242,6 +247,16 @@ class Operation:
         for task in self.tasks:
             if task.process is process and not task.ended and _adds_to(task.snapshots, snapshot, task.last):
                 task.snapshots = _with_latest(task.snapshots, snapshot)
+
+
+@dataclass
+class Repeats:
+    """The totals of the finished maps or filters that one line called, from one operation or from none."""
+
+    first: Operation
+    count: int = 0
+    seconds: float = 0.0
+    rows: int = 0
 
 
 def _with_latest(

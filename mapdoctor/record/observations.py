@@ -4,9 +4,10 @@ Fields may be added, with a default, but never changed: released records must st
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mapdoctor.wire import codec, events
-from mapdoctor.wire.enums import EntryPoint, Phase
+from mapdoctor.wire.enums import EntryPoint, Phase, Word
 from mapdoctor.wire.events import Event, Fingerprinted, Progress
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.options import Options
@@ -139,6 +140,38 @@ class Profile(Event):
     task: str
     stacks: list[tuple[list[Frame], float]]
     row: int | None = None  # set when the task spent most of the burst in this one call
+    # Only for a routine burst, which is aimed at no call and so shows what is usual:
+    calls: tuple[int, int] | None = None  # how many the task had finished before it, and after it
+    read: int = 0  # bytes that the task's thread read meanwhile. Mapped Arrow files do not count
+
+
+class Access(Word):
+    """What a call into `datasets` was doing."""
+
+    ROW = "row"
+    ROW_VALUES = "row-values"  # making a row's Python objects, which costs as much in a batch
+    BATCH = "batch"
+    COLUMN = "column"
+    LAZY_COLUMN = "lazy-column"
+    DECODING = "decoding"
+    HASHING = "hashing"  # for an operation that is about to start
+    OTHER = "other"
+
+
+class DatasetsCall(NamedTuple):
+    line: Frame  # the user's
+    entry: Frame  # the outermost function of `datasets`, without a line
+    hot: Frame  # its innermost line
+    access: Access
+
+
+@dataclass(slots=True)
+class OutsideProfile(Event):
+    """Where a process was in `datasets` while it ran no task. These are totals, which replace the earlier ones."""
+
+    pid: int
+    seconds: float  # that the samples stand for, in `datasets` or not
+    calls: list[tuple[DatasetsCall, float]]
 
 
 @dataclass(slots=True)

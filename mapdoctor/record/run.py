@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from mapdoctor.record import observations as seen
-from mapdoctor.record.entities import Operation, Process, Samples, Stack, Task
+from mapdoctor.record.entities import Operation, Process, Repeats, Samples, Stack, Task
 from mapdoctor.record.owners import FileOwners
 from mapdoctor.record.packing import PackedOperation, Packer
 from mapdoctor.wire import events
@@ -33,6 +33,8 @@ class Run:
     versions: dict[str, str] = field(default_factory=dict)
     previous: list[events.Fingerprinted] = field(default_factory=list)
     memory: seen.MemoryLeft | None = None
+    outside: dict[int, seen.OutsideProfile] = field(default_factory=dict)  # by process
+    repeats: dict[str | None, dict[Frame, Repeats]] = field(default_factory=dict)  # by outer operation, and by line
     job: int | None = None
     signalled: events.Signalled | None = None
     ended: events.JobEnded | None = None
@@ -93,6 +95,7 @@ class Run:
             operation = Operation(event, self.process(event.pid), len(self.operations) + 1, until=event.t)
             self._calls_by_site[operation.site] += 1
             operation.repeat = self._calls_by_site[operation.site]
+            operation.outer = self._outer_of(event)
             self.operations[event.op] = self.open_operations[event.op] = operation
             self.notable_operations[event.op] = operation
         elif isinstance(event, events.Spawned):
@@ -104,6 +107,7 @@ class Run:
                     self.tasks[event.task] = found.add_task(event, self.process(event.pid))
                 elif isinstance(event, events.OperationEnded):
                     self.open_operations.pop(event.op, None)
+                    self._count_repeat(found)
         elif hasattr(event, "task"):
             if task := self.tasks.get(event.task):
                 task.apply(event)
@@ -114,6 +118,26 @@ class Run:
             self._apply_to_process(self._new_process(event.pid) if is_birth else self.process(event.pid), event)
         else:
             self._apply_to_run(event)
+
+    def _outer_of(self, inner: events.OperationStarted) -> str | None:
+        """The operation that has a task running in the same thread."""
+        for outer in reversed(self.open_operations.values()):
+            if outer.kind.is_lazy:  # A stream's task also runs while its consumer does something else.
+                function = outer.started.definition
+                callers = {(frame.file, frame.function) for frame in inner.callers}
+                if function is None or (function.file, function.function) not in callers:
+                    continue
+            for task in outer.tasks:
+                if not task.ended and (task.started.pid, task.started.thread) == (inner.pid, inner.thread):
+                    return outer.id
+        return None
+
+    def _count_repeat(self, operation: Operation) -> None:
+        if operation.site and operation.kind.is_transform:
+            repeats = self.repeats.setdefault(operation.outer, {}).setdefault(operation.site, Repeats(operation))
+            repeats.count += 1
+            repeats.seconds += operation.seconds
+            repeats.rows += operation.started.rows or 0
 
     def put_away(self, operation: Operation) -> None:
         """For a brief operation with no finding. Reports still list it, and diagnoses no longer visit it."""
@@ -179,6 +203,8 @@ class Run:
             case seen.ProcessSeen():
                 process.parent, process.python, process.rank = process.parent or event.parent, event.python, event.rank
                 process.rank_source = event.rank_source
+            case seen.OutsideProfile():
+                self.outside[event.pid] = event
             case seen.ProcessGone():
                 process.gone = event
             case seen.ProcessSnapshot():

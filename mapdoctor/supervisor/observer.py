@@ -11,6 +11,7 @@ from mapdoctor.supervisor.collect import fallback, origins, procfs
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.collect.tree import Tree
 from mapdoctor.supervisor.collect.unhooked import Sample, Unhooked
+from mapdoctor.supervisor.outside_profiler import OutsideProfiler
 from mapdoctor.supervisor.profiler import Profiler
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.snapshot_scheduler import SnapshotScheduler
@@ -48,6 +49,7 @@ class Observer:
         self._spy = spy
         self._snapshot_scheduler = SnapshotScheduler(recorder, spy, mailbox, self.tree)
         self._profiler = Profiler(recorder, spy, mailbox)
+        self._outside_profiler = OutsideProfiler(recorder, spy, mailbox)
         self._tasks: dict[str, TaskWatchdog] = {}
         self._operations: dict[str, OperationWatchdog] = {}
         self._unhooked: dict[int, Unhooked] = {}
@@ -76,6 +78,7 @@ class Observer:
         others = [each for pid in self.tree if pid not in working and (each := self._run.process(pid)).python]
         self.news |= self._snapshot_scheduler.take_due(tasks, list(self._operations.values()), others, now)
         self._profiler.update([each for each in tasks if each.task.process.checked_in and each.pid in self.tree], now)
+        self._outside_profiler.update(others, now)
         if self._spy.problem and self._spy.problem.what not in self._run.limitations and self._run.operations:
             self._recorder.keep(self._spy.problem)
 
@@ -100,6 +103,7 @@ class Observer:
 
     def finish(self) -> None:
         self._profiler.finish()
+        self._outside_profiler.finish()
         self._read_events()
         self._notice_ends()
 

@@ -9,6 +9,7 @@ from mapdoctor.record.entities import BRIEF_SECONDS
 from mapdoctor.record.observations import Profile
 from mapdoctor.record.roles import role_of, task_frames
 from mapdoctor.record.run import Operation
+from mapdoctor.supervisor.collect import procfs
 from mapdoctor.supervisor.collect.pyspy import Burst, PySpy
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import TaskWatchdog
@@ -34,6 +35,12 @@ class _Running:
     watchdog: TaskWatchdog
     row: int | None  # the long call that it is aimed at
     since: float
+    counters: tuple[int, int] | None  # of a routine burst: the task's calls and bytes read when it began
+
+
+def _counters(watchdog: TaskWatchdog) -> tuple[int, int]:
+    thread = watchdog.task.started.thread or watchdog.pid
+    return int(watchdog.reading.calls), procfs.bytes_read(watchdog.pid, thread)
 
 
 class Profiler:
@@ -71,7 +78,7 @@ class Profiler:
             self._start(suspect, 1, now)
         elif now - max(self._last_routine, self._last_close) > min(_LONGEST_GAP, max(_SHORTEST_GAP, age / 3)):
             self._last_routine = now
-            self._start(min(ready, key=lambda each: sum(each.task.samples.values())), 1 if age < 2 else 2, now)
+            self._start(min(ready, key=lambda each: sum(each.task.samples.values())), 1 if age < 2 else 2, now, True)
 
     def finish(self) -> None:
         for running in self._running:
@@ -99,11 +106,12 @@ class Profiler:
                 return each
         return None
 
-    def _start(self, watchdog: TaskWatchdog, seconds: int, now: float) -> None:
+    def _start(self, watchdog: TaskWatchdog, seconds: int, now: float, is_routine: bool = False) -> None:
         output = self._mailbox.path("profile", f"{watchdog.pid}.{now}")
         if burst := self._spy.burst(watchdog.pid, seconds, output):
             in_long_call = now - watchdog.since > _LONG_CALL_SECONDS
-            self._running.append(_Running(burst, watchdog, watchdog.row if in_long_call else None, watchdog.since))
+            row, counters = watchdog.row if in_long_call else None, _counters(watchdog) if is_routine else None
+            self._running.append(_Running(burst, watchdog, row, watchdog.since, counters))
 
     def _collect(self, running: _Running) -> None:
         self._running.remove(running)
@@ -115,6 +123,10 @@ class Profiler:
         total = stacks.pooled_samples({tuple(task_frames(stack)): seconds} for stack, seconds in own)
         top = sorted(((list(stack), seconds) for stack, seconds in total.items() if stack), key=lambda each: -each[1])
         if top:
-            self._recorder.keep(Profile(task.started.task, top[:_MOST_STACKS], running.row))
+            profile = Profile(task.started.task, top[:_MOST_STACKS], running.row)
+            if running.counters:
+                (calls_before, read_before), (calls, read) = running.counters, _counters(running.watchdog)
+                profile.calls, profile.read = (calls_before, calls), max(0, read - read_before)
+            self._recorder.keep(profile)
         if not sampled and task.running:
             self._spy.dump(running.watchdog.pid)  # unlike a burst, a dump says why py-spy failed

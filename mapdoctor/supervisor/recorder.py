@@ -58,9 +58,7 @@ class Recorder:
             event.libraries = {path: owner for path, owner in event.libraries.items() if known.get(path) != owner}
             line = None
         self.run.label(event)
-        for frames, whole_functions in _frames_in(event):
-            for source in self.sources.describe(frames, whole_functions):
-                self.keep(source)
+        self.describe(event)
         if isinstance(event, seen.Beat | seen.IdlePeriod):
             self._unrecorded.pop(_subject(event), None)
         elif isinstance(event, events.TaskEnded) and not event.failure:
@@ -69,6 +67,12 @@ class Recorder:
             self._remember(event)
         self.run.apply(event)
         self._writer.add(event, line)
+
+    def describe(self, event: events.Event) -> None:
+        """Record the source text that the event points at."""
+        for frames, whole_functions in _frames_in(event):
+            for source in self.sources.describe(frames, whole_functions):
+                self.keep(source)
 
     def glimpse(self, event: seen.Beat | seen.IdlePeriod) -> None:
         """Update the run, but not yet the record. `settle` records the event, unless a newer one has replaced it."""
@@ -160,6 +164,8 @@ def _frames_in(event: events.Event) -> Iterator[tuple[list[Frame], bool]]:
             yield user_frames(failure.stack), True
         case seen.ProcessGone():
             yield user_frames(event.crash_stack)[-1:], True
+        case seen.OutsideProfile():
+            yield [call.line for call, _ in event.calls], False
         case seen.Profile():
             yield [frame for stack, _ in event.stacks for frame in user_frames(stack)], True
         case seen.ProcessSnapshot():

@@ -1,12 +1,18 @@
 """Reading stacks: which thread does the work, and which lines are hot."""
 
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
-from mapdoctor.record.roles import own_frames, task_frames, user_frame
+from mapdoctor.record.roles import FrameRole, own_frames, role_of, task_frames, user_frame
 from mapdoctor.record.run import Operation, Samples, Task
 from mapdoctor.wire.frames import Frame
+
+# The functions of `datasets` that call the mapped function.
+_FUNCTION_CALLERS = ("apply_function", "apply_function_on_filtered_inputs", "get_indices_from_mask_function")
+_PACKAGE = re.compile(r".*/(site|dist)-packages/[^/]+/")
 
 
 def has_frame(stack: Sequence[Frame], file: str, *functions: str) -> bool:
@@ -54,6 +60,34 @@ def hot_lines(operation: Operation, samples: Samples | None = None) -> list[tupl
         if frame := user_frame(stack):
             by_line[frame] += seconds
     return [(frame, by_line[frame] / total) for frame in sorted(by_line, key=lambda each: -by_line[each]) if total > 0]
+
+
+def library_hot_lines(operation: Operation, samples: Samples | None = None) -> list[tuple[Frame, float]]:
+    """The lines of a mapped function that is a library's, with their shares of the sampled time, hottest first.
+
+    A sample counts for its innermost line in the package of that function. Samples in the user's code are left out.
+    """
+    if samples is None:
+        samples = pooled_samples(task.samples for task in operation.tasks)
+    total = sum(samples.values())
+    by_line: dict[Frame, float] = defaultdict(float)
+    for stack, seconds in samples.items():
+        if not user_frame(stack) and (frame := _library_line(stack)):
+            by_line[frame] += seconds
+    return [(frame, by_line[frame] / total) for frame in sorted(by_line, key=lambda each: -by_line[each]) if total > 0]
+
+
+def _library_line(stack: Sequence[Frame]) -> Frame | None:
+    for caller, function in itertools.pairwise(stack):
+        if (
+            role_of(caller).is_datasets
+            and caller.function in _FUNCTION_CALLERS
+            and role_of(function) is FrameRole.LIBRARY
+        ):
+            package = _PACKAGE.match(function.file)
+            folder = package[0] if package else function.file
+            return [frame for frame in stack if frame.file.startswith(folder)][-1]
+    return None
 
 
 def hottest_line(operation: Operation, samples: Samples | None = None) -> Frame | None:

@@ -97,6 +97,12 @@ def running_threads(pid: int) -> int:
     return sum(stat.rpartition(") ")[2].startswith("R") for stat in stats)
 
 
+def bytes_read(pid: int, tid: int) -> int:
+    """All that the thread has read by system calls, also from the page cache."""
+    found = re.match(r"rchar: (\d+)", _text(f"/proc/{pid}/task/{tid}/io"))
+    return int(found[1]) if found else 0
+
+
 def shows_waits(pid: int) -> bool:
     return bool(_NAMES and _text(f"/proc/{pid}/syscall"))
 

@@ -1,0 +1,108 @@
+"""Samples the job's main processes between operations, so that time in `datasets` is seen wherever it is spent."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from mapdoctor.diagnoses.analysis import outside
+from mapdoctor.record.observations import DatasetsCall, OutsideProfile
+from mapdoctor.record.run import Process
+from mapdoctor.supervisor.collect.pyspy import Burst, PySpy
+from mapdoctor.supervisor.recorder import Recorder
+from mapdoctor.wire.mailbox import Mailbox
+
+_BURST_SECONDS = 3
+_FIRST_AFTER_SECONDS = 1.0  # outside operations. Most scripts reach their first map sooner, and cost nothing
+_GAP_SHARE, _LONGEST_GAP = 0.25, 30.0  # of the time that a process has spent outside operations
+_MOST_PROCESSES = 2  # ranks run the same code, so a few stand for all
+_MOST_CALLS = 60
+_RECORD_RATIO = 1.5  # the totals are recorded again once they cover this much more time
+_POLL_SECONDS = 0.003
+
+
+@dataclass
+class _Followed:
+    seen: float  # the time of the last tick
+    seconds: float = 0.0  # outside operations, in all
+    covered: float = 0.0  # the part of that which earlier bursts stand for
+    recorded: float = 0.0  # the part which the record has
+    burst: Burst | None = None
+    burst_from: float = 0.0  # `seconds` when the burst began
+    calls: dict[DatasetsCall, float] = field(default_factory=lambda: defaultdict(float))
+
+
+class OutsideProfiler:
+    """A burst stands for the pause before it too. Pauses grow, so a long job is sampled a tenth of the time."""
+
+    def __init__(self, recorder: Recorder, spy: PySpy, mailbox: Mailbox) -> None:
+        self._recorder = recorder
+        self._spy = spy
+        self._mailbox = mailbox
+        self._followed: dict[int, _Followed] = {}
+
+    def update(self, processes: list[Process], now: float) -> None:
+        """`processes` are those that live and run no task now."""
+        run = self._recorder.run
+        waiting = {each.process for each in run.open_operations.values() if each.workers}
+        free = {each.pid for each in processes if _is_main(each) and each not in waiting}
+        for pid in sorted(free):
+            if pid not in self._followed and len(self._followed) < _MOST_PROCESSES:
+                self._followed[pid] = _Followed(now)
+        for pid, followed in list(self._followed.items()):
+            if pid in free:
+                followed.seconds += now - followed.seen
+            followed.seen = now
+            if followed.burst:
+                if followed.burst.is_over():
+                    self._collect(pid, followed, followed.burst)
+            elif not run.process(pid).alive:
+                self._record(pid, self._followed.pop(pid))
+            elif pid in free and _is_due(followed):
+                followed.burst_from = followed.seconds
+                followed.burst = self._spy.burst(pid, _BURST_SECONDS, self._mailbox.path("profile", f"{pid}.outside"))
+
+    def finish(self) -> None:
+        for followed in self._followed.values():
+            if followed.burst:
+                followed.burst.hurry()
+        for pid, followed in self._followed.items():
+            if burst := followed.burst:
+                while not burst.is_over():
+                    time.sleep(_POLL_SECONDS)
+                self._collect(pid, followed, burst)
+            self._record(pid, followed)
+
+    def _collect(self, pid: int, followed: _Followed, burst: Burst) -> None:
+        run = self._recorder.run
+        pause, sampled = followed.burst_from - followed.covered, followed.seconds - followed.burst_from
+        # A burst that was cut short has too few samples to stand for a whole pause.
+        weight = 1 + pause / max(sampled, _BURST_SECONDS)
+        for stack, seconds in burst.stacks():
+            if call := outside.call_outside_operations(run.file_owners.labelled(stack)):
+                followed.calls[call] += weight * seconds
+        for call in sorted(followed.calls, key=lambda each: -followed.calls[each])[_MOST_CALLS:]:
+            del followed.calls[call]
+        followed.burst, followed.covered = None, followed.seconds
+        if followed.covered >= _RECORD_RATIO * followed.recorded:
+            self._record(pid, followed)
+        elif followed.calls:
+            self._recorder.describe(profile := _profile(pid, followed))
+            run.apply(profile)
+
+    def _record(self, pid: int, followed: _Followed) -> None:
+        if followed.calls and followed.covered > followed.recorded:
+            followed.recorded = followed.covered
+            self._recorder.keep(_profile(pid, followed))
+
+
+def _is_main(process: Process) -> bool:
+    return process.hooked and not (process.forked or process.spawned)
+
+
+def _is_due(followed: _Followed) -> bool:
+    gap = min(_LONGEST_GAP, max(_FIRST_AFTER_SECONDS, _GAP_SHARE * followed.seconds))
+    return followed.seconds - followed.covered >= gap
+
+
+def _profile(pid: int, followed: _Followed) -> OutsideProfile:
+    return OutsideProfile(pid, followed.covered, list(followed.calls.items()))
