@@ -208,7 +208,8 @@ class _Inner:
 
     def close(self, failure: BaseException | None) -> Report:
         mailbox, settings = self.probe.mailbox, self.probe.settings
-        mailbox.emit(events.BlockEnded(self._name, str(self._out) if self._out else None, _in_notebook()))
+        out = str(self._out) if self._out else None
+        mailbox.emit(events.BlockEnded(self._name, out, _in_notebook(), failed=failure is not None))
         answered = process.wait_for(mailbox, self._name, lambda: process.is_running(settings.helpers[0]))
         return _read_report(mailbox, self._name, self._out or Path(settings.folder), answered)
 

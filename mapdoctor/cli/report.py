@@ -29,7 +29,8 @@ def main(args: argparse.Namespace) -> int:
     except OSError as error:
         say(f"cannot write the reports to {home}: {error.strerror}")
         written = None
-    lines = [*terminal.progress_lines(verdict), *terminal.verdict_lines(verdict)]
+    lines = [*terminal.progress_lines(verdict), *terminal.position_lines(verdict), *terminal.time_lines(verdict)]
+    lines += terminal.verdict_lines(verdict)
     terminal.show([*lines, *terminal.summary_lines(verdict, written)], sys.stdout)
     failing = SEVERITIES[: SEVERITIES.index(args.fail_on) + 1] if args.fail_on else ()
     return int(any(finding.severity in failing for finding in verdict.findings))

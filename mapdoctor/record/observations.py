@@ -131,6 +131,8 @@ class ProcessSnapshot(Event):
     children: list[str] = field(default_factory=list)  # what its child processes are doing
     file_locks: list[tuple[str, str]] = field(default_factory=list)  # (file it wants to lock, who holds it)
     lock_holder: int | None = None  # the process that holds the first of those files
+    final: bool = False  # taken of every process as the job was stopped or left. It is shown, and not diagnosed
+    quiet: float = 0.0  # of a final one: seconds in which the process was seen to make no progress
 
 
 @dataclass(slots=True)

@@ -207,6 +207,8 @@ class Run:
                 self.outside[event.pid] = event
             case seen.ProcessGone():
                 process.gone = event
+            case seen.ProcessSnapshot(final=True):
+                process.final_snapshot = event
             case seen.ProcessSnapshot():
                 self._apply_snapshot(process, event)
 

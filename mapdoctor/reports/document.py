@@ -7,6 +7,8 @@ from typing import Any
 from mapdoctor.diagnoses.analysis import stacks, timing
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.reports.figures import status_of
+from mapdoctor.reports.positions import Position
 from mapdoctor.reports.verdict import Verdict
 from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.frames import Frame
@@ -31,6 +33,12 @@ def _head(verdict: Verdict) -> dict[str, Any]:
         "schema": SCHEMA,
         "outcome": verdict.outcome,
         "exit_status": max(statuses, key=abs, default=None) if first.header.entry_point == EntryPoint.RUN else None,
+        "summary": verdict.conclusion,
+        "seconds": {
+            "job": None if verdict.block else round(verdict.seconds, 3),
+            "in_operations": round(verdict.seconds_in_operations, 3),
+            "in_datasets_outside_operations": round(verdict.seconds_outside, 3),
+        },
         "environment": {
             "mapdoctor": first.header.mapdoctor,
             "program": first.header.program,
@@ -41,6 +49,7 @@ def _head(verdict: Verdict) -> dict[str, Any]:
             "versions": first.versions,
         },
         "findings": [_finding(finding, numbers) for finding in verdict.findings],
+        "positions": [_position(position) for position in verdict.positions],
         "limitations": [{"what": each.what, "fix": each.remedy} for each in verdict.limitations],
     }
 
@@ -66,10 +75,16 @@ def _finding(finding: Finding, numbers: dict[Operation, int]) -> dict[str, Any]:
     }
 
 
-def status_of(operation: Operation) -> str:
-    if operation.succeeded:
-        return "finished" if operation.tasks or operation.workers or not operation.started.on_disk else "cached"
-    return "failed" if operation.ended else "unfinished"
+def _position(position: Position) -> dict[str, Any]:
+    return {
+        "who": position.who,
+        "processes": [{"host": member.host, "pid": member.pid} for member in position.members],
+        "thread": position.members[0].thread,
+        "state": position.state,
+        "still_seconds": round(position.still_seconds, 1),
+        "where": _where(position.where),
+        "stack": [_where(frame) for frame in position.stack],
+    }
 
 
 def _operation(run: Run, operation: Operation) -> dict[str, Any]:

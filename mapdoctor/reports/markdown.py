@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation
-from mapdoctor.reports.document import status_of
+from mapdoctor.reports import figures
 from mapdoctor.reports.terminal import frame_text, printable
 from mapdoctor.reports.verdict import Verdict
 
 _MOST_FINDINGS = 40
 _MOST_OPERATIONS = 15
 _MOST_WORKERS = 16
+_MOST_HOT_LINES = 8
 
 
 def _text(text: str) -> str:
@@ -34,7 +35,12 @@ def _table(head: list[str], rows: list[list[object]]) -> list[str]:
 
 def render(verdict: Verdict) -> str:
     run = verdict.runs[0]
-    lines = [f"# mapdoctor: {_text(verdict.summary)}", "", f"Job: {_text(run.header.program)} ({verdict.outcome})", ""]
+    lines = [
+        f"# mapdoctor: {_text(verdict.conclusion)}",
+        "",
+        f"Job: {_text(run.header.program)} ({verdict.outcome})",
+        "",
+    ]
     for finding in verdict.findings[:_MOST_FINDINGS]:
         lines += _finding(finding)
     if (rest := len(verdict.findings) - _MOST_FINDINGS) > 0:
@@ -42,7 +48,7 @@ def render(verdict: Verdict) -> str:
     if verdict.limitations:
         unseen = [f"{each.what}. Fix: {each.remedy}" if each.remedy else each.what for each in verdict.limitations]
         lines += ["## What mapdoctor could not see", "", *(f"- {_text(each)}" for each in unseen), ""]
-    lines += _operations(verdict)
+    lines += [*_positions(verdict), *_operations(verdict), *_time(verdict)]
     memory = f", {units.size(run.memory.limit)} of memory" if run.memory else ""
     versions = {"mapdoctor": run.header.mapdoctor, **run.versions}
     machine = f"{run.header.platform}, {units.count(run.header.cores, 'core')}{memory}"
@@ -62,7 +68,35 @@ def _finding(finding: Finding) -> Iterator[str]:
     yield from [*(f"- {_text(evidence)}" for evidence in finding.evidence), ""]
     for label, stack in finding.stacks.items():
         yield from _block([f"{label}, innermost first:", *(f"  {frame_text(frame)}" for frame in stack[:-21:-1])])
-    yield from [f"**Fix:** {_text(finding.fix)}", ""]
+    if finding.fix:
+        yield from [f"**Fix:** {_text(finding.fix)}", ""]
+
+
+def _positions(verdict: Verdict) -> Iterator[str]:
+    if verdict.positions:
+        yield from ["## Where each process was", "", "The innermost frame comes first.", ""]
+    for position in verdict.positions[:_MOST_FINDINGS]:
+        frames = [f"  {frame_text(frame)}" for frame in position.stack[:-21:-1]]
+        yours = [f"  your line: {position.where.place}  {position.source}"] if position.where else []
+        yield from _block([position.label, *frames, *yours])
+    if (rest := len(verdict.positions) - _MOST_FINDINGS) > 0:
+        yield from [f"report.json has {units.count(rest, 'more group')}.", ""]
+
+
+def _time(verdict: Verdict) -> Iterator[str]:
+    profiles, rest = figures.time_profiles(verdict.operations, _MOST_FINDINGS)
+    for profile in profiles:
+        yield from [f"### Time of {_text(figures.title(profile.operation))}", ""]
+        yield from [f"- It {_text(profile.pace)}", f"- {_text(profile.parts)}", ""]
+        yield from _hot_lines(profile.own_lines + profile.library_lines)
+    if rest:
+        yield from [f"report.json has {units.count(rest, 'more long operation')}.", ""]
+
+
+def _hot_lines(lines: list[figures.HotLine]) -> list[str]:
+    hottest = figures.hottest(lines, _MOST_HOT_LINES)
+    texts = [f"{each.share:4.0%}  {frame_text(each.frame)}  {each.source}".rstrip() for each in hottest]
+    return _block(texts) if texts else []
 
 
 def _operations(verdict: Verdict) -> Iterator[str]:
@@ -82,23 +116,26 @@ def _operations(verdict: Verdict) -> Iterator[str]:
         for task in sorted(tasks, key=lambda task: task.worker):
             (start, stop), size = timing.span(operation, task), timing.task_bytes(operation, task)
             whole = f"{start} to {stop - 1}" if task.started.rows else ""
-            figures = [f"{task.progress.done:,}", units.size(size[1]) if size else "", units.duration(task.seconds)]
-            rows.append([task.worker, whole, *figures, units.duration(task.progress.cpu)])
+            counts = [f"{task.progress.done:,}", units.size(size[1]) if size else "", units.duration(task.seconds)]
+            rows.append([task.worker, whole, *counts, units.duration(task.progress.cpu)])
         yield from [f"### Workers of {_text(operation.name)}", ""]
         yield from _table(["worker", "rows", "done", "bytes", "time", "CPU"], rows)
 
 
 def _row(operation: Operation) -> list[object]:
     parts = sorted(timing.breakdown(operation).items(), key=lambda part: -part[1])[:2]
-    started, done = operation.started, timing.rows_done(operation)
+    started = operation.started
+    timed = not (figures.is_cached(operation) or operation.inferred)
     return [
         operation.name + (f", rank {operation.process.rank}" if operation.process.rank is not None else ""),
         operation.site.place if operation.site else "",
-        status_of(operation),
-        f"{done:,}" if started.rows in (None, done) else f"{done:,} of {started.rows:,}",
+        figures.status_of(operation),
+        figures.rows_text(operation).rpartition(" ")[0],
         started.num_proc or "",
         units.duration(operation.seconds),
         ", ".join(
-            f"{timing.PARTS[part]} {units.share(seconds, operation.seconds)}" for part, seconds in parts if seconds
+            f"{timing.PARTS[part]} {units.share(seconds, operation.seconds)}"
+            for part, seconds in parts
+            if seconds and timed
         ),
     ]

@@ -30,10 +30,11 @@ class Report:
     limitations: list[Entry]
     folder: Path | None
     _page: str | None = field(default=None, compare=False)
+    _summary: str = field(default="", compare=False)
 
     def __repr__(self) -> str:
         found = [f"{each.severity}[{each.kind}]: {each.headline}" for each in self.findings]
-        return "\n".join(found or [each.what for each in self.limitations] or ["no problems found"])
+        return "\n".join(filter(None, [*(found or [each.what for each in self.limitations]), self._summary]))
 
     def _repr_html_(self) -> str | None:
         if self._page is None:
@@ -44,7 +45,7 @@ class Report:
 
 def report_of(document: dict[str, Any], folder: Path | None, page: str | None) -> Report:
     entries = _entries(document)
-    return Report(entries.findings, entries.operations, entries.limitations, folder, page)
+    return Report(entries.findings, entries.operations, entries.limitations, folder, page, entries.summary)
 
 
 def empty_report(why: str) -> Report:

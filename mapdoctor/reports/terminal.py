@@ -5,20 +5,26 @@ import enum
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
-from mapdoctor.diagnoses.finding import Confidence, Finding, Severity
+from mapdoctor.diagnoses.analysis import phrases, stacks, stalls, timing, units
+from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.record.roles import is_user_file
+from mapdoctor.record.run import Operation
+from mapdoctor.reports import figures
 from mapdoctor.reports.verdict import Verdict
-from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.frames import Frame
 
 Line = list[tuple[str, str]]  # (text, rich style)
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STACK_FRAMES = 8
-_MOST_HEADLINES = 5
+MOST_HEADLINES = 5
+_MOST_POSITIONS = 8
+_MOST_PROFILES = _MOST_HOT_LINES = 3
+_UNWINDING_SECONDS = 5.0  # from an operation's exception to the end of the job that it ends
 _MOST_OPERATIONS = _MOST_TASKS = 8
 _NARROWEST_WRAP = 40  # columns
 PLACE_MARGIN = "  --> "
@@ -39,7 +45,7 @@ def frame_text(frame: Frame) -> str:
     return f"{short_path(frame.file)}:{frame.line} in {frame.function}"
 
 
-def _head(finding: Finding) -> Line:
+def headline(finding: Finding) -> Line:
     return [(f"{finding.severity}[{finding.kind}]", _COLOURS[finding.severity]), (f": {finding.headline}", "bold")]
 
 
@@ -54,7 +60,7 @@ class Detail(enum.IntEnum):
 
 def finding_lines(finding: Finding, detail: Detail = Detail.FULL) -> list[Line]:
     """Every line but the first begins with its margin."""
-    lines = [_head(finding)]
+    lines = [headline(finding)]
     if detail is Detail.HEADLINE:
         return lines
     if finding.where and detail < Detail.FULL:
@@ -70,26 +76,19 @@ def finding_lines(finding: Finding, detail: Detail = Detail.FULL) -> list[Line]:
     for label, stack in finding.stacks.items() if detail is Detail.FULL else ():
         lines.append([("  = ", "blue"), (f"{label}, innermost first:", "")])
         lines += [[("      ", ""), (frame_text(frame), "dim")] for frame in stack[: -_STACK_FRAMES - 1 : -1]]
-    return [*lines, [("  fix: ", "bold green"), (finding.fix, "")]]
+    return [*lines, fix_line(finding.fix)] if finding.fix else lines
 
 
-def summary_lines(verdict: Verdict, folder: Path | None, repeat: bool = False) -> list[Line]:
+def fix_line(fix: str) -> Line:
+    return [("  fix: ", "bold green"), (fix, "")]
+
+
+def summary_lines(verdict: Verdict, folder: Path | None, reminders: Sequence[Line] = ()) -> list[Line]:
     """One line for a healthy job. Otherwise the last line is the next command to type."""
-    outcome = {
-        "aborted": "ended the hung job; ",
-        "interrupted": "the job was interrupted; ",
-        "unfinished": "the job is still running, or was killed; ",
-    }.get(verdict.outcome, "")
-    statuses = [run.ended.status for run in verdict.runs if run.ended and run.ended.status]
-    if verdict.outcome == "failed" and statuses and verdict.runs[0].header.entry_point == EntryPoint.RUN:
-        outcome = f"the job {phrases.status(statuses[0])}; "
-    elif verdict.outcome == "failed" and not all(operation.succeeded for _, operation in verdict.operations):
-        outcome = "an operation did not finish; "
-    head: Line = [("mapdoctor: ", "bold"), (outcome + verdict.summary, "")]
+    head: Line = [("mapdoctor: ", "bold"), (verdict.conclusion, "")]
     if not verdict.loud:
-        return [[*head, (f"; report in {folder}" if folder else "", "dim")]]
-    lines = [head]
-    lines += [[("  ", ""), *_head(finding)] for finding in verdict.loud[:_MOST_HEADLINES] if repeat]
+        return [*reminders, [*head, (f"; report in {folder}" if folder else "", "dim")]]
+    lines = [head, *reminders]
     if folder:
         lines.append([("  report: ", "bold"), (str(folder / "report.html"), "")])
         lines.append([("  again:  ", "bold"), (f"mapdoctor report {shlex.quote(str(folder))}", "")])
@@ -97,7 +96,7 @@ def summary_lines(verdict: Verdict, folder: Path | None, repeat: bool = False) -
 
 
 def limitation_lines(what: str, remedy: str) -> list[Line]:
-    return [[("mapdoctor: ", "bold"), (what, "")]] + [[("  fix: ", "bold green"), (remedy, "")]] * bool(remedy)
+    return [[("mapdoctor: ", "bold"), (what, "")]] + [fix_line(remedy)] * bool(remedy)
 
 
 def verdict_lines(verdict: Verdict) -> list[Line]:
@@ -138,100 +137,72 @@ def _coloured(lines: list[Line], stream: TextIO) -> str:
     return capture.get()
 
 
-def _is_refuted(missing: Finding, verdict: Verdict) -> bool:
-    """Whether a finding has left the verdict because the job went on, and not because the job was ended."""
-    if verdict.outcome == "finished" or (missing.operations and all(each.succeeded for each in missing.operations)):
-        return True
-    # A warning rests on figures that may cross their threshold many times, so it waits for the final ones.
-    return verdict.outcome == "unfinished" and missing.severity == Severity.ERROR
-
-
-class Announcer:
-    """Says each thing once, between the job's own lines."""
-
-    def __init__(self, stream: TextIO | None) -> None:
-        self._stream = stream
-        self._said: set[object] = set()
-        self._said_whole: object = None
-        self._standing: dict[object, Finding] = {}  # the errors and warnings that were printed, by key
-
-    def _withdrawn(self, verdict: Verdict) -> list[Line]:
-        """Take back what was printed and no longer holds. If it comes back, it is printed again."""
-        lines: list[Line] = []
-        current = {finding.key for finding in verdict.findings}
-        for key, finding in list(self._standing.items()):
-            if key in current or not _is_refuted(finding, verdict):
-                continue
-            del self._standing[key]
-            self._said -= {(key, severity, confidence) for severity in Severity for confidence in Confidence}
-            causes = [each.kind for each in verdict.loud if finding.kind in each.explains]
-            why = f"see {causes[0]} instead" if causes else "what the job did next does not support it"
-            lines.append([("mapdoctor: ", "bold"), (f"the {finding.kind} {finding.severity} is withdrawn: {why}", "")])
-            lines += [[("  = ", "blue"), (f"it said: {finding.headline}", "dim")], []]
-        return lines
-
-    def _unsaid(self, verdict: Verdict) -> list[Line]:
-        lines = self._withdrawn(verdict)
-        for finding in verdict.findings:
-            name = (finding.key, finding.severity, finding.confidence)
-            was_error = finding.severity == "warning" and (finding.key, "error", finding.confidence) in self._said
-            # What is only worth a note can wait for the final figures, unless the job stands still.
-            early = (
-                finding.severity == "note"
-                and finding.kind != "stalled"
-                and any(op.running for op in finding.operations)
-            )
-            if name not in self._said and not was_error and not (early and verdict.outcome == "unfinished"):
-                self._said.add(name)
-                if finding.severity != Severity.NOTE:
-                    self._standing[finding.key] = finding
-                lines += [*finding_lines(finding), []]
-        for limitation in verdict.limitations:
-            if limitation.what not in self._said:
-                self._said.add(limitation.what)
-                lines += limitation_lines(limitation.what, limitation.remedy)
-        return lines
-
-    def news(self, verdict: Verdict) -> None:
-        show(self._unsaid(verdict), self._stream, over_job=True)
-
-    def whole(self, verdict: Verdict, why: str) -> None:
-        """Say everything again, because the end of the job's log may be all that the user has afterwards."""
-        show(self._withdrawn(verdict), self._stream, over_job=True)
-        self._unsaid(verdict)
-        self._said_whole = [finding.key for finding in verdict.findings]
-        head: Line = [("mapdoctor: ", "bold"), (f"{why}; so far, {verdict.summary}", "")]
-        show([head, *progress_lines(verdict), *verdict_lines(verdict)], self._stream, over_job=True)
-
-    def closing(self, verdict: Verdict, folder: Path | None) -> None:
-        cut_short = verdict.outcome == "interrupted" or verdict.runs[0].ended is None
-        cut_short |= any(op.ended is None for _, op in verdict.operations) and verdict.outcome != "aborted"
-        show(self._withdrawn(verdict), self._stream, over_job=True)
-        lines, repeat = self._unsaid(verdict), True
-        if cut_short and self._said_whole != [finding.key for finding in verdict.findings]:
-            lines, repeat = [*progress_lines(verdict), *verdict_lines(verdict)], False
-        elif sum(line[:1] == _head(each)[:1] for each in verdict.loud for line in lines) >= len(verdict.loud):
-            repeat = False
-        show([*lines, *summary_lines(verdict, folder, repeat)], self._stream, over_job=cut_short or bool(lines))
-
-
 def progress_lines(verdict: Verdict) -> list[Line]:
-    """Where each unfinished operation stood."""
+    """Where each operation stood that the end of the job cut short."""
     lines: list[Line] = []
-    for _, operation in [pair for pair in verdict.operations if not pair[1].succeeded][-_MOST_OPERATIONS:]:
-        started, done = operation.started, timing.rows_done(operation)
-        place = f" at {operation.site.place}" if operation.site else ""
-        rows = f"{done:,} of {started.rows:,} rows" if started.rows else units.count(done, "row")
+    for operation in _cut_short(verdict)[-_MOST_OPERATIONS:]:
         left = timing.remaining(operation)
         stuck = any(stall.operation is operation and stall.kind for stall in verdict.stalls)
-        text = f"{operation.name}{place}: {rows} in {units.duration(operation.seconds)}"
+        text = f"{figures.title(operation)}: {figures.rows_text(operation)} in {units.duration(operation.seconds)}"
         lines.append(
             [("  ", ""), (text + (f", about {units.duration(left)} left" if left and not stuck else ""), "bold")]
         )
-        unfinished = [task for task in operation.tasks if not task.succeeded]
+        # Of an operation that raised, a finding names the row, and the last heartbeats would name others.
+        unfinished = [task for task in operation.tasks if not task.succeeded and task.last]
+        unfinished = [] if verdict.outcome == "failed" and operation.ended else unfinished
         for task in sorted(unfinished, key=lambda each: each.worker)[:_MOST_TASKS]:
-            line = stacks.current_line(task)
-            if task.last:
-                doing = f"row {task.last.row}, {timing.rate(task):,.4g} rows/s" + (f", at {line.place}" if line else "")
-                lines.append([("    ", ""), (f"{phrases.workers(operation, [task])}: {doing}", "")])
+            line = None if verdict.positions else stacks.current_line(task)
+            rows, batch = stalls.call_of(operation, task)
+            doing = phrases.call(rows, batch) if rows or batch else f"{units.count(task.progress.done, 'row')} done"
+            doing += f", {figures.rate_text(timing.rate(task))}" + (f", at {line.place}" if line else "")
+            lines.append([("    ", ""), (f"{phrases.workers(operation, [task])}: {doing}", "")])
     return lines
+
+
+def _cut_short(verdict: Verdict) -> list[Operation]:
+    """Those that never ended, and those whose exception ended the job. The job has caught the others' exceptions."""
+    latest = {operation.process: operation.started.t for _, operation in verdict.operations}
+    found = []
+    for run, operation in verdict.operations:
+        if operation.ended is None:
+            found.append(operation)
+        elif operation.ended.failure and verdict.outcome not in ("finished", "unfinished"):
+            went_on = latest[operation.process] > operation.ended.t
+            stopped = run.signalled.t if run.signalled else run.now
+            if not went_on and stopped - operation.ended.t < _UNWINDING_SECONDS:
+                found.append(operation)
+    return found
+
+
+def position_lines(verdict: Verdict) -> list[Line]:
+    """For each group, the user's line and the innermost frame. The report files have the whole stacks."""
+    if not verdict.positions:
+        return []
+    lines: list[Line] = [[("mapdoctor: ", "bold"), ("where each process was", "")]]
+    for position in verdict.positions[:_MOST_POSITIONS]:
+        lines.append([("  ", ""), (position.label, "bold")])
+        if position.where:
+            lines.append([("    at ", ""), (f"{frame_text(position.where)}  ", ""), (position.source, "dim")])
+        if position.stack and not is_user_file(position.stack[-1].file):
+            lines.append([("    in ", "dim"), (frame_text(position.stack[-1]), "dim")])
+    if (rest := len(verdict.positions) - _MOST_POSITIONS) > 0:
+        lines.append([("  ", ""), (f"report.md has {units.count(rest, 'more group')}", "dim")])
+    return [*lines, []]
+
+
+def time_lines(verdict: Verdict) -> list[Line]:
+    """Where the time of the longest operations went, whether or not anything is wrong with them."""
+    profiles, rest = figures.time_profiles(verdict.operations, _MOST_PROFILES)
+    lines: list[Line] = []
+    for profile in profiles:
+        lines.append([("mapdoctor: ", "bold"), (f"{figures.title(profile.operation)} {profile.pace}", "")])
+        lines.append([("  = ", "blue"), (profile.parts, "")])
+        lines += map(_hot_line, figures.hottest(profile.own_lines + profile.library_lines, _MOST_HOT_LINES))
+    if rest:
+        more = f"{units.count(rest, 'more operation')} took over {units.duration(figures.LONG_SECONDS)}; see report.md"
+        lines.append([("mapdoctor: ", "bold"), (more, "")])
+    return lines
+
+
+def _hot_line(line: figures.HotLine) -> Line:
+    return [("  = ", "blue"), (f"{line.share:.0%} at {frame_text(line.frame)}  ", ""), (line.source, "dim")]

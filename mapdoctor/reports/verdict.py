@@ -1,17 +1,20 @@
 """What every report is made from."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mapdoctor.diagnoses import Settled, diagnose
-from mapdoctor.diagnoses.analysis import phrases, timing, units
+from mapdoctor.diagnoses.analysis import phrases, units
 from mapdoctor.diagnoses.finding import SEVERITIES, Finding
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation, Run
+from mapdoctor.reports.figures import is_cached
+from mapdoctor.reports.positions import Position, positions
 from mapdoctor.wire.enums import EntryPoint, OperationKind
 from mapdoctor.wire.events import Limitation
+
+_LEAST_OUTSIDE_SHARE = 0.05  # of the job's time; it comes from a few samples
 
 
 @dataclass
@@ -20,6 +23,7 @@ class Verdict:
     findings: list[Finding]
     block: str | None = None  # only the operations of this watch() block count
     stalls: Sequence[Stall] = ()  # the processes that stand still now
+    block_failed: bool = False  # an exception left the block
 
     @classmethod
     def of(cls, runs: Sequence[Run], block: str | None = None, settled: Settled | None = None) -> "Verdict":
@@ -59,7 +63,8 @@ class Verdict:
 
     def _outcome_of(self, run: Run) -> str:
         if self.block:
-            return "finished" if all(operation.succeeded for _, operation in self.operations) else "failed"
+            succeeded = not self.block_failed and all(operation.succeeded for _, operation in self.operations)
+            return "finished" if succeeded else "failed"
         if run.signalled and run.signalled.signal == "abort":
             return "aborted"
         if run.ended is None:
@@ -68,23 +73,80 @@ class Verdict:
             return "detached"
         return "finished" if run.ended.status == 0 else "interrupted" if run.signalled else "failed"
 
+    @property
+    def was_signalled(self) -> bool:
+        return not self.block and any(run.signalled for run in self.runs)
+
+    @property
+    def succeeded(self) -> bool:
+        """A job that catches SIGTERM may exit with 0, but it has not done its work."""
+        return self.outcome == "finished" and not self.was_signalled
+
+    @functools.cached_property
+    def positions(self) -> list[Position]:
+        return positions(self.runs) if self.was_signalled or self.outcome == "detached" else []
+
+    @property
+    def ending(self) -> str:
+        """How the job ended, in words. Empty if it succeeded."""
+        statuses = [run.ended.status for run in self.runs if run.ended and run.ended.status]
+        if self.outcome == "failed" and (self.block or self.runs[0].header.entry_point != EntryPoint.RUN):
+            return "the block did not finish" if statuses or self.block_failed else "an operation did not finish"
+        if self.outcome == "failed":
+            return f"the job {phrases.status(statuses[0])}" if statuses else "the job ended, and its status is unknown"
+        if self.outcome == "detached":
+            works = any(task.running for _, operation in self.operations for task in operation.tasks)
+            still = [each.who for each in self.positions if each.still_seconds and each.where and not works]
+            return f"{phrases.listed(still)} stood still" if still else "only a few seconds of the job were seen"
+        return {
+            "aborted": "ended the hung job",
+            "unfinished": "the job is still running, or was killed",
+        }.get(self.outcome, "" if self.succeeded else "the job was interrupted")
+
+    @property
+    def conclusion(self) -> str:
+        """The summary, after how the job ended."""
+        return f"{self.ending}; {self.summary}" if self.ending else self.summary
+
     @functools.cached_property
     def summary(self) -> str:
-        """One line, such as "no problems found in 2 operations (4,000 rows, 3.1 s)"."""
-        operations = self.operations
+        """One line, such as "no problems found in 2 operations (3.1 s, 62% of the job's 5.0 s)"."""
         counts = [(severity, sum(each.severity == severity for each in self.findings)) for severity in SEVERITIES]
         found = phrases.listed(units.count(number, severity) for severity, number in counts if number)
-        if not self.loud:
+        if not self.loud and self.succeeded:
             found = f"no problems and {found}" if found else "no problems found"
-        if not operations:
-            return f"{found}; no datasets operation was seen"
-        rows = units.count(sum(timing.rows_done(operation) for _, operation in operations), "row")
-        seconds = units.duration(self._busy_seconds())
-        return f"{found} in {units.count(len(operations), 'operation')} ({rows}, {seconds})"
+        elif not self.loud and self.outcome == "failed":
+            found = f"no cause and {found}" if found else "no cause found"
+        found = found or "no findings"
+        job = f"the job's {units.duration(self.seconds)}"
+        if self.runs[0].header.entry_point != EntryPoint.RUN:
+            job = f"the {units.duration(self.seconds)} watched"
+        outside = ""
+        if self.seconds_outside > _LEAST_OUTSIDE_SHARE * self.seconds:
+            outside = f"; about {units.share(self.seconds_outside, self.seconds)} was in datasets outside any operation"
+        if not self.operations:
+            return f"{found}; no datasets operation was seen" + ("" if self.block else f" in {job}{outside}")
+        seen = units.duration(self.seconds_in_operations)
+        if not self.block:
+            seen += f", {units.share(self.seconds_in_operations, self.seconds)} of {job}{outside}"
+        cached = sum(is_cached(operation) for _, operation in self.operations)
+        operations = units.count(len(self.operations), "operation") + (f", {cached:,} cached" if cached else "")
+        return f"{found} in {operations} ({seen})"
 
-    def _busy_seconds(self) -> float:
+    @property
+    def seconds(self) -> float:
+        """From the start of the first node's run to the end of the last one's."""
+        return max(run.header.clock + run.seconds for run in self.runs) - min(run.header.clock for run in self.runs)
+
+    @functools.cached_property
+    def seconds_outside(self) -> float:
+        """The time in `datasets` outside any operation, on the node that has most of it."""
+        return 0.0
+
+    @functools.cached_property
+    def seconds_in_operations(self) -> float:
         """The time in which any operation ran. They come in order, so no list of spans has to be held."""
-        seconds, reached = 0.0, -math.inf
+        seconds, reached = 0.0, min(run.header.clock for run in self.runs)  # under attach, they began before us
         for run, operation in self.operations:
             start, stop = max(reached, run.clock(operation.started.t)), run.clock(operation.until)
             seconds, reached = seconds + max(0.0, stop - start), max(reached, stop)

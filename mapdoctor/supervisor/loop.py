@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 import select
 import shutil
@@ -16,7 +17,7 @@ from mapdoctor import diagnoses
 from mapdoctor.diagnoses.analysis import stalls, worker_memory
 from mapdoctor.record import folder as run_folder
 from mapdoctor.reports import files
-from mapdoctor.reports.terminal import Announcer
+from mapdoctor.reports.announcer import Announcer
 from mapdoctor.reports.verdict import Verdict
 from mapdoctor.supervisor import policy, process
 from mapdoctor.supervisor.collect.pyspy import PySpy
@@ -29,6 +30,7 @@ from mapdoctor.wire.mailbox import Abort, Done, Mailbox, Settings
 
 _TICK, _CALM_TICK = 0.15, 0.4
 _FROZEN_SECONDS = 2.0
+_ENDING_SECONDS = 10.0  # longer than the enforcer takes to end a hung job
 _REWRITE_SECONDS = 30.0
 _REWRITE_PAUSE_RATIO = 200  # to the CPU time that the last report took
 
@@ -47,6 +49,7 @@ class Supervisor:
         self._settled: diagnoses.Settled = {}
         self._written: object = None
         self._diagnosed = self._cost = self._latest_due = self._writing_cost = self._rewrite_due = 0.0
+        self._positions_noted = -math.inf
         self._complained = False
 
     def supervise(self, sleep: Callable[[float], None], until: Callable[[], bool] = lambda: False) -> Verdict:
@@ -109,7 +112,15 @@ class Supervisor:
             if isinstance(order, policy.AbortJob):
                 self._enforcer.abort_job(message)
             else:
+                self._note_positions_once(now)
                 self._enforcer.interrupt(order.stall.operation, message, now)
+
+    def _note_positions_once(self, now: float) -> None:
+        """Ending a hung job takes several steps, and the later ones would see only its clean-up."""
+        if now - self._positions_noted > _ENDING_SECONDS:
+            self._positions_noted = now
+            with self._guard():
+                self._observer.note_positions()
 
     def _act_on_memory(self, now: float) -> None:
         """Memory can run out within seconds, so this reads it at every tick, and does not wait for the record."""
@@ -180,10 +191,12 @@ class Supervisor:
         self._recorder.keep(request)
         if isinstance(request, events.Signalled) and self._settings.entry_point == "run":
             with self._guard():
+                self._observer.note_positions()
                 self._observer.snapshot()
+                self._observer.observe()  # Ctrl-C has reached the job too, which may have sent its tracebacks since.
                 verdict = self._verdict()
                 self._write(verdict, page=False)
-                self._announcer.whole(verdict, f"received {request.signal}")
+                self._announcer.stopping(verdict, f"received {request.signal}")
             self._mailbox.post(Done(), "snapshot")
 
     def _report_block(self, request: events.BlockEnded) -> None:
@@ -192,6 +205,7 @@ class Supervisor:
         self._recorder.settle()
         self._recorder.flush()
         verdict = self._verdict(request.block)
+        verdict.block_failed = request.failed
         files.write(verdict, Path(self._mailbox.path("report", request.block)), request.page)
         if request.out:
             with self._recorder.writing():
@@ -199,6 +213,7 @@ class Supervisor:
                 files.write(verdict, Path(request.out))
 
     def _conclude_hang(self) -> None:
+        self._note_positions_once(time.monotonic())
         with self._guard():
             self._recorder.keep(events.Signalled("abort"))
             self._write(self._verdict())
@@ -206,6 +221,8 @@ class Supervisor:
     def _finish(self) -> Verdict:
         verdict = Verdict([self.run], [])
         with self._guard():
+            if self._settings.entry_point == "attach":
+                self._observer.note_positions()
             self._observer.finish()
             if not self.run.ended:
                 self._recorder.keep(events.JobEnded())

@@ -101,6 +101,9 @@ class Observer:
         for each in self._tasks.values():
             each.sample(now, keep=True)
 
+    def note_positions(self) -> None:
+        self._snapshot_scheduler.take_positions(list(self._tasks.values()))
+
     def finish(self) -> None:
         self._profiler.finish()
         self._outside_profiler.finish()

@@ -24,6 +24,7 @@ _SECONDS_PER_OPTIONAL = 4.0
 _SAVED_OPTIONAL = 4
 _SECONDS_PER_TICK = 0.4
 _FINAL_SECONDS = 1.0  # for all the snapshots of a job that is about to end
+_POSITIONS_SECONDS = 1.5  # for the stacks of all processes; those that are left get only their state
 _SECONDS_PER_POOL_WORKER = 0.05
 _CHECK_SECONDS = 0.4  # between two checks of /proc
 _OTHER_CHECK_SECONDS = 0.7  # the same, for a process without a task
@@ -101,6 +102,24 @@ class SnapshotScheduler:
         for watchdog in operations:
             if now - watchdog.since > _QUIET_SECONDS:
                 self._take_of_operation(watchdog, now)
+
+    def take_positions(self, tasks: list[TaskWatchdog]) -> None:
+        """Record where every Python process is, whether or not it is stuck. The oldest are read first."""
+        deadline = time.monotonic() + _POSITIONS_SECONDS
+        progressed = {each.pid: each.since for each in tasks if each.reading.phase != Phase.YIELDED}
+        processes = [each for pid in self._tree if (each := self._run.process(pid)).python]
+        for process in processes:
+            now, state = time.monotonic(), self._state(process.pid)
+            has_not_run = (
+                state.main and not state.main.running and state.main == procfs.thread_state(process.pid, process.pid)
+            )
+            since = progressed.get(process.pid, state.since if has_not_run else now)
+            snapshot = None
+            if self._tree.is_alive(process.pid):
+                snapshot = snapshots.take_position(process, self._spy if now < deadline else None, self._mailbox)
+            snapshot = snapshot or seen.ProcessSnapshot(process.pid, [])
+            snapshot.final, snapshot.quiet = True, max(0.0, now - since)
+            self._recorder.keep(snapshot)
 
     def _state(self, pid: int) -> _ProcessChecks:
         return self._checks.setdefault(pid, _ProcessChecks())

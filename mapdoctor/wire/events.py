@@ -259,6 +259,7 @@ class BlockEnded(Event):
     block: str
     out: str | None = None
     page: bool = False
+    failed: bool = False  # an exception left the block
 
 
 KINDS: dict[str, type] = {

@@ -55,19 +55,21 @@ def call(rows: list[int], batch: tuple[int, int] | None) -> str:
 
 
 def origin(operation: Operation, row: int) -> list[str]:
-    """How to find a row again."""
+    """How to find a row again. A position is given only where it differs from the row's own number."""
     found, split, key = operation.origins.get(row), operation.started.split, operation.started.key
     places = [f'in split "{key}" of the DatasetDict'] if key not in (None, split) else []
-    if found and found.split_position is not None and split:
+    known: set[int | None] = {row, None}
+    if found and found.split_position not in known and split:
         places.append(f'row {found.split_position} of split "{split.partition("[")[0]}"')
+        known.add(found.split_position)
     elif split and not places:
         places.append(f'in split "{split}"')
-    if found and found.data_file:
-        place = f"line {found.data_line}" if found.data_line else f"row {found.data_position}"
-        places.append(f"{place} of {found.data_file}")
-    elif found and found.arrow_file:
-        places.append(f"row {found.position} of {found.arrow_file}")
-    elif found and found.position not in (None, row):
+    if found and found.data_file and found.data_line:
+        places.append(f"line {found.data_line} of {found.data_file}")
+    elif found and (file := found.data_file or found.arrow_file):
+        position = found.data_position if found.data_file else found.position
+        places.append(f"from {file}" if position in known else f"row {position} of {file}")
+    elif found and found.position not in known:
         places.append(f"row {found.position} of the table in memory, before it was shuffled, filtered or selected")
     lines = [f"row {row} is {', '.join(places)}"] if places else []
     return lines + ([f"row {row} holds {found.preview}"] if found and found.preview else [])

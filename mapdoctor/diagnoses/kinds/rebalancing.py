@@ -60,7 +60,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         how = "could move only some of its rows" if _kept(operation, Action.MOVED) else "kept its shards whole"
         how = "ran as stock datasets runs it" if declined[0].action is Action.STOCK else how
         evidence = list(dict.fromkeys(each.detail for each in declined))
-        fix = declined[0].remedy or "nothing: the result equals stock's"
+        fix = declined[0].remedy
         yield Finding(
             "not-rebalanced", Severity.NOTE, Confidence.PROVED, f"{operation.name} {how}", operation.site, evidence, fix
         )
@@ -113,9 +113,7 @@ def _done(operation: Operation) -> Iterator[Finding]:
     evidence += list(dict.fromkeys(each.detail for each in told if each.detail))[-_MAX_DETAILS:]
     if deeds:
         headline = f"for {operation.name}, mapdoctor {phrases.listed(deeds)}"
-        yield Finding(
-            "rebalanced", Severity.NOTE, Confidence.PROVED, headline, operation.site, evidence, "nothing to do"
-        )
+        yield Finding("rebalanced", Severity.NOTE, Confidence.PROVED, headline, operation.site, evidence, "")
 
 
 def _kept(operation: Operation, *actions: Action) -> list[Rebalanced]:

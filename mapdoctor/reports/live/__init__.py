@@ -54,6 +54,6 @@ def _current(verdict: Verdict) -> list[tuple[Run, Operation]]:
 
 def _all_clear(verdict: Verdict, live: bool) -> Text:
     if not live:
-        return cells.plain(verdict.summary)
+        return cells.plain(verdict.conclusion)
     done = sum(operation.succeeded for _, operation in verdict.operations)
-    return Text(f"no problems found so far; operations done: {done:,}" if done else "no problems found so far", "dim")
+    return Text(f"no findings so far; operations done: {done:,}" if done else "no findings so far", "dim")

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.record.run import Operation, Run
+from mapdoctor.reports.figures import is_cached
 from mapdoctor.reports.live import cells
 from mapdoctor.reports.live.workers import WorkerView, prefixes
 from mapdoctor.reports.verdict import Verdict
@@ -56,6 +57,8 @@ def operations(
 def _outlook(operation: Operation, workers: Sequence[WorkerView], live: bool) -> Text:
     states = {worker.state for worker in workers}
     took = units.duration(operation.seconds)
+    if is_cached(operation):
+        return Text("cached", "green")
     if operation.succeeded:
         return Text(f"done in {took}", "green")
     if "stuck" in states:

@@ -2,9 +2,9 @@
 
 import time
 
-from mapdoctor.diagnoses.analysis import phrases, units
+from mapdoctor.diagnoses.analysis import units
 from mapdoctor.diagnoses.finding import SEVERITIES, Finding
-from mapdoctor.reports.page.markup import Html, join, prose, tag
+from mapdoctor.reports.page.markup import Html, join, prose, section, tag
 from mapdoctor.reports.page.stacks import stack_groups
 from mapdoctor.reports.verdict import Verdict
 
@@ -21,14 +21,12 @@ _OUTCOMES = {
 
 def heading(verdict: Verdict) -> Html:
     worst = next((each for each in SEVERITIES if any(found.severity == each for found in verdict.loud)), None)
-    mood = worst or ("healthy" if verdict.outcome == "finished" else "unsure")
+    mood = worst or ("healthy" if verdict.succeeded else "unsure")
     ending = ""
     if verdict.runs:
         ending = f"{_OUTCOMES[verdict.outcome]} {units.duration(max(run.seconds for run in verdict.runs))}"
-        statuses = [run.ended.status for run in verdict.runs if run.ended and run.ended.status]
         ending = verdict.outcome if verdict.block else ending
-        ending += f": it {phrases.status(statuses[0])}" if statuses and verdict.outcome == "failed" else ""
-    summary = verdict.summary
+    summary = verdict.conclusion
     return tag(
         f"header.{mood}",
         tag("p.job", tag("b", "mapdoctor"), tag("code", program(verdict)), tag("span", ending)),
@@ -77,6 +75,14 @@ def _place(finding: Finding) -> Html | None:
         return tag("div.listing", caption)
     line = tag("div.line", tag("span.number", str(where.line)), tag("code", finding.source.strip()))
     return tag("div.listing", caption, line)
+
+
+def positions(verdict: Verdict) -> Html | None:
+    if not verdict.positions:
+        return None
+    stacked = stack_groups(verdict.runs, [(each.label, each.stack) for each in verdict.positions])
+    unread = (tag("p.muted", each.label) for each in verdict.positions if not each.stack)
+    return section("Where each process was", stacked, unread, note="innermost call last")
 
 
 def limitations(verdict: Verdict) -> Html | None:

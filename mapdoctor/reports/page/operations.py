@@ -1,4 +1,4 @@
-"""The list of operations. Each row opens into its charts, and is open from the start where something was found."""
+"""The list of operations. Each row opens into its charts, and is open from the start if it is long or at fault."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.diagnoses.finding import FORK_KINDS, Finding
 from mapdoctor.record.run import Operation, Run
+from mapdoctor.reports import figures
 from mapdoctor.reports.page.breakdown import bar, breakdown
 from mapdoctor.reports.page.markup import Html, guarded, join, legend, shortened, tag
 from mapdoctor.reports.page.processes import processes
@@ -62,7 +63,8 @@ def operations(verdict: Verdict) -> Html | None:
     for place, row in enumerate(ranked[:_MOST_ROWS]):
         cells = _cells(row, longest, several_nodes=len(verdict.runs) > 1)
         if place < _MOST_DETAILED and spent < _DETAIL_BYTES and (detail := _detail(row, verdict)):
-            is_open = place < _MOST_OPEN and (row.loud or not row.members[0][1].succeeded)
+            first = row.members[0][1]
+            is_open = figures.is_long(first) or (place < _MOST_OPEN and (row.loud or not first.succeeded))
             drawn[row] = tag("details", tag("summary.row", cells), tag("div.detail", detail), open=is_open)
             spent += len(detail)
         else:
@@ -131,18 +133,14 @@ def _cells(row: _Row, longest: float, several_nodes: bool) -> Html:
     members = [operation for _, operation in row.members]
     ranks = sorted({each.process.rank for each in members if each.process.rank is not None})
     hosts = sorted({run.header.host for run, _ in row.members}) if several_nodes else []
-    done, total = sum(map(timing.rows_done, members)), sum(each.started.rows or 0 for each in members)
     facts = [
         first.site.place if first.site else "",
         units.count(len(members), "call") if len(members) > 1 else "",
         f'split "{first.split}"' if first.split and len(members) == 1 else "",
         f"rank {ranks[0]}" if len(ranks) == 1 else f"{len(ranks)} ranks" if ranks else "",
         hosts[0] if len(hosts) == 1 else f"{len(hosts)} nodes" if hosts else "",
-        f"{done:,} of {total:,} rows"
-        if 0 < done < total
-        else units.count(total or done, "row")
-        if total or done
-        else "",
+        figures.rows_text(first) if len(members) == 1 else "",
+        figures.rate_text(timing.rows_done(first) / first.seconds) if figures.is_long(first) and first.tasks else "",
         units.count(timing.width(first), "worker") if first.pooled and first.tasks else "",
     ]
     return join(
@@ -160,11 +158,8 @@ def _state(row: _Row) -> Html:
         return tag("span.state.error" if worst.severity == "error" else "span.state.warning", worst.kind)
     if operation.ended and operation.ended.failure:
         return tag("span.state.error", f"raised {shortened(operation.ended.failure.type, 40)}")
-    if operation.succeeded and operation.kind.is_transform and operation.started.rows:
-        ran = any(each.rows_done_by_tasks for _, each in row.members) or any(
-            each.tasks or each.rebalanced for _, each in row.members[:_MOST_READ]
-        )
-        return tag("span.state.unsure", "" if ran or not _is_timed(row.members[0][0]) else "from the cache")
+    if all(figures.is_cached(each) for _, each in row.members):
+        return tag("span.state.unsure", "from the cache")
     return tag("span.state.unsure", "" if operation.ended else "not finished")
 
 

@@ -12,6 +12,7 @@ from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.roles import is_user_file, own_frames
 from mapdoctor.record.run import Operation, Run, Stack, Task
 from mapdoctor.reports.page.markup import Html, join, section, shortened, tag
+from mapdoctor.reports.positions import thread_state
 from mapdoctor.wire.frames import Frame
 
 _MOST_GROUPS = 8
@@ -68,11 +69,7 @@ def _threads(snapshot: ProcessSnapshot, tid: int | None) -> Iterator[Labelled]:
 
 
 def _state(thread: ThreadSnapshot) -> str:
-    wait = thread.wait
-    if wait is None:
-        return ": running" if thread.running else ""
-    target = f" on {wait.target}" if wait.target else ""
-    return f": waiting in {wait.call}{target}{'' if wait.timed else ', with no timeout'}"
+    return f": {thread_state(thread)}" if thread.wait or thread.running else ""
 
 
 def _of_parent(operation: Operation) -> Iterator[Labelled]:

@@ -62,6 +62,24 @@ def take_snapshot(process: Process, spy: PySpy, mailbox: Mailbox) -> ProcessSnap
     return snapshot
 
 
+def take_position(process: Process, spy: PySpy | None, mailbox: Mailbox) -> ProcessSnapshot:
+    """Only the states and stacks of a process that may be busy. Without `spy`, only the states."""
+    pid = process.pid
+    states = procfs.thread_states(pid)
+    threads = {
+        state.tid: ThreadSnapshot(state.tid, running=state.running, wait=procfs.describe_wait(pid, state, []))
+        for state in states
+    }
+    python_threads = spy.dump(pid) if spy else []
+    # faulthandler reads other threads' frames without a lock, which is safe only while they sleep.
+    is_asleep = bool(states) and not any(state.running for state in states)
+    if spy and spy.problem and is_asleep and process.checked_in:
+        python_threads = fallback.ask_for_stacks(mailbox, pid, process.checked_in.stack_fd)
+    unmatched = _join(threads, states, python_threads, pid)
+    shown = [thread for thread in (*threads.values(), *unmatched) if thread.stack or thread.tid == pid]
+    return ProcessSnapshot(pid, shown[:_MOST_THREADS])
+
+
 def _join(
     threads: dict[int, ThreadSnapshot], states: list[procfs.ThreadState], found: list[PythonThread], pid: int
 ) -> list[ThreadSnapshot]:

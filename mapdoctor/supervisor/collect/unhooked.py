@@ -28,6 +28,7 @@ _KINDS = {
     "download_and_prepare": OperationKind.BUILD,
 }
 _WORKER_START_SECONDS = 30  # a child that is not in a pool's loop by then is no worker
+_BATCH_LENGTH = "len(indices)"  # a name that no variable of the job can have
 # A stream has a shard loop too, but its variables give no row.
 _COUNTING_LOOPS = ("_map_single", "_save_to_disk_single", "_prepare_split_single")
 
@@ -105,11 +106,13 @@ def _position(thread: PythonThread) -> _Position | None:
             # py-spy shows no cells, and `offset` is one either here or in the shard's loop.
             position.offset = int(_number(variables.get("offset")) or position.offset)
             position.row = position.offset + int(_number(variables["indices"]) or 0)
-            position.step = position.step if variables["indices"].startswith("[") else 1
+            # `batch_size` may be a cell too, but the list of indices always tells the size of this batch.
+            is_batch = variables["indices"].startswith("[")
+            position.step = int(_number(variables.get(_BATCH_LENGTH)) or position.step) if is_batch else 1
             called = frames[index + 1][0] if index + 1 < len(frames) else frame
             position.function = None if _in_datasets(called) else called
         elif position and position.row is not None and "indices_from_mask" in frame.function:
-            if (inner := _number(variables.get("i"))) is not None:
+            if (inner := _number(variables.get("i"))) is not None and variables.get("batched") != "True":
                 position.row, position.step = position.row + int(inner), 1
         elif position and frame.file.endswith("arrow_writer.py"):
             position.writing = True
@@ -174,6 +177,8 @@ class Unhooked:
                 # Up to Python 3.11 a filter's own counter is in a cell, which py-spy does not show.
                 if "indices_from_mask" in frame.function and "mask" in addresses:
                     variables["i"] = str(procfs.list_length(pid, addresses["mask"]))
+                if "apply_function" in frame.function and variables.get("indices", "").startswith("["):
+                    variables[_BATCH_LENGTH] = str(procfs.list_length(pid, addresses["indices"]))
         return threads
 
     def _follow_operation(
@@ -193,7 +198,8 @@ class Unhooked:
             for position in filter(None, positions):
                 if position.function and not found.function:
                     found.function = position.function.function
-                    found.batch_size = position.step if position.step > 1 else None
+                if position.function and position.step > (found.batch_size or 1):
+                    found.batch_size = position.step
             found.num_proc = found.num_proc or len(workers) or None
             found.t = min(map(_started_at, workers), default=found.t)
             self._operation = found
@@ -217,6 +223,9 @@ class Unhooked:
                     f"{self.pid}.{self._count}", self.pid, _KINDS[frame.function], callers
                 )
                 started.options, started.thread = self._options, thread.tid
+                arguments = frames[index][1]
+                if arguments.get("batched") == "True":
+                    started.batch_size = int(_number(arguments.get("batch_size")) or 0) or None
                 for _, variables in frames[index:]:
                     started.rows = started.rows or int(_number(variables.get("pbar_total")) or 0) or None
                     started.num_proc = started.num_proc or int(_number(variables.get("num_proc")) or 0) or None

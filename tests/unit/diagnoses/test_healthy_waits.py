@@ -9,7 +9,7 @@ from records import CALL, FOREVER, LINE, PARENT, Map
 from mapdoctor.diagnoses import diagnose
 from mapdoctor.record import observations as seen
 from mapdoctor.record.run import Run
-from mapdoctor.reports.terminal import Announcer
+from mapdoctor.reports.announcer import Announcer
 from mapdoctor.reports.verdict import Verdict
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import OperationKind, Phase

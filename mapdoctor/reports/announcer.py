@@ -1,0 +1,159 @@
+"""Decides what the terminal is told while the job runs, when it is stopped, and at its end."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from mapdoctor.diagnoses.finding import Confidence, Finding, Severity
+from mapdoctor.reports import terminal
+from mapdoctor.reports.terminal import Line, show
+from mapdoctor.reports.verdict import Verdict
+
+_RECENT_SECONDS = 60.0  # What was printed this recently is taken to be still on the screen.
+_CHANGE_RATIO = 1.5  # between an early figure and its final one, from which the final one is printed
+_FIGURE = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
+
+
+@dataclass(frozen=True)
+class _Printed:
+    finding: Finding
+    at: float  # seconds into the run
+
+
+def _says_the_same(early: str, final: str) -> bool:
+    """The same words and units, and figures that are close."""
+    if _FIGURE.sub("", early) != _FIGURE.sub("", final):
+        return False
+    figures = ([float(each.replace(",", "")) for each in _FIGURE.findall(text)] for text in (early, final))
+    return all(max(pair) <= _CHANGE_RATIO * min(pair) for pair in zip(*figures))
+
+
+def _is_refuted(missing: Finding, verdict: Verdict) -> bool:
+    """Whether a finding has left the verdict because the job went on, and not because the job was ended."""
+    if verdict.outcome == "finished" or (missing.operations and all(each.succeeded for each in missing.operations)):
+        return True
+    # A warning rests on figures that may cross their threshold many times, so it waits for the final ones.
+    return verdict.outcome == "unfinished" and missing.severity == Severity.ERROR
+
+
+class Announcer:
+    """Says each thing once, between the job's own lines."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+        self._said: set[object] = set()
+        self._printed: dict[object, _Printed] = {}  # the latest text of each finding, by key
+        self._stop_told_at: float | None = None  # when the state of the stopped job was printed
+        self._positions_told: list[Line] = []
+
+    def news(self, verdict: Verdict) -> None:
+        lines = self._withdrawn(verdict)
+        lines += [*self._in_full(verdict, self._unsaid(verdict)), *self._limitations(verdict)]
+        show(lines, self._stream, over_job=True)
+
+    def stopping(self, verdict: Verdict, why: str) -> None:
+        """Say all that is known, because the supervisor may be killed together with the job."""
+        lines = self._withdrawn(verdict)
+        lines.append([("mapdoctor: ", "bold"), (f"{why}; so far, {verdict.summary}", "")])
+        lines += self._state_of_job(verdict)
+        findings = [*self._unsaid(verdict), *self._scrolled_away(verdict)]
+        lines += self._in_full(verdict, findings) + self._reminders(verdict, findings)
+        self._stop_told_at = verdict.runs[0].seconds
+        show([*lines, *self._limitations(verdict)], self._stream, over_job=True)
+
+    def closing(self, verdict: Verdict, folder: Path | None) -> None:
+        lines = self._withdrawn(verdict)
+        findings = self._unsaid(verdict)
+        cut_short = verdict.outcome != "finished" or any(op.ended is None for _, op in verdict.operations)
+        if cut_short:  # The end of the job's log may be all that the user has afterwards.
+            findings += self._scrolled_away(verdict)
+        just_told = self._stop_told_at is not None and verdict.runs[0].seconds - self._stop_told_at < _RECENT_SECONDS
+        if not just_told:
+            lines += self._state_of_job(verdict)
+        elif (positions := terminal.position_lines(verdict)) != self._positions_told:
+            lines += positions
+        lines += [*terminal.time_lines(verdict), *self._in_full(verdict, findings), *self._limitations(verdict)]
+        summary = terminal.summary_lines(verdict, folder, self._reminders(verdict, findings))
+        show([*lines, *summary], self._stream, over_job=cut_short or bool(lines))
+
+    def _state_of_job(self, verdict: Verdict) -> list[Line]:
+        self._positions_told = terminal.position_lines(verdict)
+        return [*terminal.progress_lines(verdict), *self._positions_told]
+
+    def _withdrawn(self, verdict: Verdict) -> list[Line]:
+        """Take back what was printed and no longer holds. If it comes back, it is printed again."""
+        lines: list[Line] = []
+        current = {finding.key for finding in verdict.findings}
+        for key, printed in list(self._printed.items()):
+            finding = printed.finding
+            if key in current or finding.severity == Severity.NOTE or not _is_refuted(finding, verdict):
+                continue
+            del self._printed[key]
+            self._said -= {(key, severity, confidence) for severity in Severity for confidence in Confidence}
+            causes = [each.kind for each in verdict.loud if finding.kind in each.explains]
+            why = f"see {causes[0]} instead" if causes else "what the job did next does not support it"
+            lines.append([("mapdoctor: ", "bold"), (f"the {finding.kind} {finding.severity} is withdrawn: {why}", "")])
+            lines += [[("  = ", "blue"), (f"it said: {finding.headline}", "dim")], []]
+        return lines
+
+    def _unsaid(self, verdict: Verdict) -> list[Finding]:
+        found = []
+        for finding in verdict.findings:
+            name = (finding.key, finding.severity, finding.confidence)
+            was_error = finding.severity == "warning" and (finding.key, "error", finding.confidence) in self._said
+            # What is only worth a note can wait for the final figures, unless the job stands still.
+            early = (
+                finding.severity == "note"
+                and finding.kind != "stalled"
+                and any(op.running for op in finding.operations)
+            )
+            if name not in self._said and not was_error and not (early and verdict.outcome == "unfinished"):
+                self._said.add(name)
+                found.append(finding)
+        return found
+
+    def _scrolled_away(self, verdict: Verdict) -> list[Finding]:
+        long_ago = verdict.runs[0].seconds - _RECENT_SECONDS
+        old = {key for key, printed in self._printed.items() if printed.at < long_ago}
+        return [finding for finding in verdict.findings if finding.key in old]
+
+    def _in_full(self, verdict: Verdict, findings: list[Finding]) -> list[Line]:
+        """In the verdict's order. A finding that only changed its grade a moment ago gets just what is new."""
+        lines: list[Line] = []
+        now = verdict.runs[0].seconds
+        for finding in (each for each in verdict.findings if each in findings):
+            before = self._printed.get(finding.key)
+            is_recent = before is not None and now - before.at <= _RECENT_SECONDS
+            if before and is_recent and (before.finding.where, before.finding.fix) == (finding.where, finding.fix):
+                lines += [terminal.headline(finding), *_changed_evidence(before.finding, finding), []]
+            else:
+                lines += [*terminal.finding_lines(finding), []]
+            self._printed[finding.key] = _Printed(finding, now)
+        return lines
+
+    def _reminders(self, verdict: Verdict, just_printed: list[Finding]) -> list[Line]:
+        """The headlines of what was printed earlier, and whatever of it has changed much since."""
+        lines: list[Line] = []
+        for place, finding in enumerate(verdict.findings):
+            before = self._printed.get(finding.key)
+            if before is None or finding in just_printed:
+                continue
+            changes = _changed_evidence(before.finding, finding)
+            if finding.fix and not _says_the_same(before.finding.fix, finding.fix):
+                changes.append(terminal.fix_line(finding.fix))
+            has_changed = changes or not _says_the_same(before.finding.headline, finding.headline)
+            if has_changed or (finding.severity != Severity.NOTE and place < terminal.MOST_HEADLINES):
+                lines += [[("  ", ""), *terminal.headline(finding)], *changes]
+                self._printed[finding.key] = _Printed(finding, before.at) if has_changed else before
+        return lines
+
+    def _limitations(self, verdict: Verdict) -> list[Line]:
+        unsaid = [each for each in verdict.limitations if each.what not in self._said]
+        self._said.update(each.what for each in unsaid)
+        return [line for each in unsaid for line in terminal.limitation_lines(each.what, each.remedy)]
+
+
+def _changed_evidence(early: Finding, final: Finding) -> list[Line]:
+    changed = [text for text in final.evidence if not any(_says_the_same(old, text) for old in early.evidence)]
+    return [[("  = ", "blue"), (text, "")] for text in changed]

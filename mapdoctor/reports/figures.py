@@ -1,0 +1,100 @@
+"""What all reports say of one operation: its status, its rows, and for a long one where its time went."""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mapdoctor.diagnoses.analysis import stacks, timing, units
+from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.frames import Frame
+
+LONG_SECONDS = 10.0
+_LEAST_SHARE = 0.03  # of the time, for a part or a line to be named
+
+
+def is_cached(operation: Operation) -> bool:
+    """It succeeded, and no row had to be worked on. Without the hooks, the work may only have been missed."""
+    if not operation.succeeded or operation.rows_done_by_tasks or operation.inferred:
+        return False
+    started = operation.started
+    has_result = started.on_disk or bool(operation.kind.is_transform and started.rows)
+    return has_result and not (operation.tasks or operation.workers)
+
+
+def status_of(operation: Operation) -> str:
+    if operation.succeeded:
+        return "cached" if is_cached(operation) else "finished"
+    return "failed" if operation.ended else "unfinished"
+
+
+def rows_text(operation: Operation) -> str:
+    """All rows of a finished operation are done, even those that came from a cache or a checkpoint."""
+    total, done = operation.started.rows, timing.rows_done(operation)
+    if total and not operation.succeeded:
+        return f"{done:,} of {total:,} rows"
+    return "" if is_cached(operation) and not total else units.count(total or done, "row")
+
+
+def title(operation: Operation) -> str:
+    rank = "" if operation.process.rank is None else f"rank {operation.process.rank}: "
+    return rank + operation.name + (f" at {operation.site.place}" if operation.site else "")
+
+
+def is_long(operation: Operation) -> bool:
+    """Without the hooks, neither the start nor the phases of an operation are known."""
+    return operation.seconds > LONG_SECONDS and not operation.inferred
+
+
+@dataclass(frozen=True)
+class HotLine:
+    frame: Frame
+    share: float
+    source: str
+
+
+@dataclass(frozen=True)
+class TimeProfile:
+    operation: Operation
+    pace: str  # such as "took 14 s for 6,805 rows, 486 rows/s"
+    parts: str  # such as "91% your function, 6% encoding and writing"
+    own_lines: list[HotLine]  # the hottest first
+    library_lines: list[HotLine]  # where none of the user's frames is in the stack
+
+
+def time_profiles(operations: Iterable[tuple[Run, Operation]], most: int) -> tuple[list[TimeProfile], int]:
+    """Of the longest of the long operations, and how many long ones are left out."""
+    long = [pair for pair in operations if is_long(pair[1])]
+    longest = heapq.nlargest(most, long, key=lambda pair: pair[1].seconds)
+    return [_time_profile(*pair) for pair in longest], len(long) - len(longest)
+
+
+def _time_profile(run: Run, operation: Operation) -> TimeProfile:
+    seconds, done = operation.seconds, timing.rows_done(operation)
+    pace = f"{'took' if operation.succeeded else 'ran for'} {units.duration(seconds)}"
+    if is_cached(operation):
+        pace += ", although it was cached"
+    elif done:
+        pace += f": {units.count(done, 'row')}, {rate_text(done / seconds)}"
+        pace += f" with {timing.width(operation)} workers" if timing.width(operation) > 1 else ""
+    parts = sorted(timing.breakdown(operation).items(), key=lambda part: -part[1])
+    named = [
+        f"{units.share(each, seconds)} {timing.PARTS[name]}" for name, each in parts if each >= _LEAST_SHARE * seconds
+    ]
+    own = _hot(run, stacks.hot_lines(operation))
+    return TimeProfile(operation, pace, ", ".join(named), own, _hot(run, []))
+
+
+def _hot(run: Run, lines: list[tuple[Frame, float]]) -> list[HotLine]:
+    return [
+        HotLine(frame, share, line.text.strip() if (line := run.source(frame)) else "")
+        for frame, share in lines
+        if share >= _LEAST_SHARE
+    ]
+
+
+def hottest(lines: list[HotLine], most: int) -> list[HotLine]:
+    return sorted(lines, key=lambda line: -line.share)[:most]
+
+
+def rate_text(rate: float) -> str:
+    return f"{rate:,.0f} rows/s" if rate >= 100 else f"{rate:.3g} rows/s"

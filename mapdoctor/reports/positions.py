@@ -1,0 +1,162 @@
+"""Where each process was when the job was stopped, or when `attach` left it. Like stacks make one group."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from mapdoctor.diagnoses.analysis import phrases, stacks, stalls, units
+from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
+from mapdoctor.record.roles import is_user_file, own_frames, user_frame, user_frames
+from mapdoctor.record.run import Operation, Process, Run, Stack
+from mapdoctor.wire.enums import ProcessRole
+from mapdoctor.wire.frames import Frame
+
+_STILL_SECONDS = 3.0  # a shorter wait is not worth a word
+_RACE_SECONDS = 2.0  # Ctrl-C reaches the whole job at once, so its traceback may come before or after our snapshot.
+
+
+@dataclass(frozen=True)
+class Member:
+    """One thread of one process."""
+
+    pid: int
+    host: str
+    role: str  # "main process", "rank", "worker", "pool process" or "process"
+    number: int | None  # of a rank or a worker; else the process id, if the role does not tell it from others
+    thread: str | None  # None for the thread that does the process's work
+    state: str
+    stack: Stack
+    still_seconds: float
+
+
+@dataclass(frozen=True)
+class Position:
+    members: list[Member]
+    source: str  # the text of the line at `where`
+
+    @property
+    def stack(self) -> Stack:
+        return self.members[0].stack
+
+    @property
+    def state(self) -> str:
+        return self.members[0].state
+
+    @property
+    def where(self) -> Frame | None:
+        return user_frame(self.stack)
+
+    @property
+    def still_seconds(self) -> float:
+        """For how long none of the members had moved, or 0 if that was only a moment."""
+        least = min(member.still_seconds for member in self.members)
+        return least if least >= _STILL_SECONDS else 0.0
+
+    @property
+    def who(self) -> str:
+        numbers: dict[str, list[int | None]] = defaultdict(list)
+        for member in self.members:
+            numbers[member.role].append(member.number)
+        names = phrases.listed(_named(role, each) for role, each in numbers.items())
+        thread = self.members[0].thread
+        return names if thread is None else f'thread "{thread}" of {names}'
+
+    @property
+    def label(self) -> str:
+        still = f", without progress for at least {units.duration(self.still_seconds)}" if self.still_seconds else ""
+        return f"{self.who}: {self.state}{still}"
+
+
+def _named(role: str, numbers: list[int | None]) -> str:
+    known = sorted({number for number in numbers if number is not None})
+    plural = role + ("es" if role.endswith("s") else "s")
+    if not known:
+        return f"the {role}" if len(numbers) == 1 else f"{len(numbers)} {plural}"
+    return f"{role if len(known) == 1 else plural} {phrases.listed(known)}"
+
+
+def positions(runs: Sequence[Run]) -> list[Position]:
+    """Those in the user's code come first, and among them the processes' working threads."""
+    groups: dict[object, list[Member]] = defaultdict(list)
+    for member in (member for run in runs for member in _members(run)):
+        # Busy processes are never at the same instruction of a library, so the user's lines tell which are alike.
+        own_lines = tuple(user_frames(member.stack))
+        busy = member.state in ("running", "interrupted")
+        groups[member.thread, member.state, own_lines if busy and own_lines else member.stack].append(member)
+    found = []
+    for members in groups.values():
+        lines = (run.source(user_frame(members[0].stack)) for run in runs)
+        found.append(Position(members, next((line.text.strip() for line in lines if line), "")))
+    return sorted(found, key=lambda each: (each.where is None, each.members[0].thread is not None))
+
+
+def _members(run: Run) -> Iterator[Member]:
+    interrupted = _interrupted_stacks(run)
+    for process in run.processes.values():
+        snapshot = process.final_snapshot
+        if snapshot is None and process not in interrupted:
+            continue
+        who = (process.pid, run.header.host, *_role(run, process))
+        main = stacks.thread_of(snapshot) if snapshot else None
+        if process in interrupted:
+            yield Member(*who, None, "interrupted", tuple(own_frames(interrupted[process])), 0.0)
+        elif snapshot:
+            stack = tuple(own_frames(main.stack)) if main else ()
+            yield Member(*who, None, _state(main, snapshot), stack, snapshot.quiet)
+        for thread in snapshot.threads if snapshot else ():
+            if thread is not main and any(is_user_file(frame.file) for frame in thread.stack):
+                name = thread.name or str(thread.tid)
+                yield Member(*who, name, thread_state(thread), tuple(own_frames(thread.stack)), 0.0)
+
+
+def _interrupted_stacks(run: Run) -> dict[Process, list[Frame]]:
+    """The tracebacks of Ctrl-C. A snapshot that was taken a moment later shows only the clean-up."""
+    if run.signalled is None:
+        return {}
+    found: dict[Process, list[Frame]] = {}
+    for operation in run.notable_operations.values():
+        ends = [(operation.process, operation.ended), *((task.process, task.ended) for task in operation.tasks)]
+        for process, ended in ends:
+            if not (ended and ended.failure and ended.failure.type in stalls.INTERRUPTIONS):
+                continue
+            if abs(ended.t - run.signalled.t) < _RACE_SECONDS and (
+                run.signalled.signal == "SIGINT" or not process.final_snapshot
+            ):
+                found[process] = _with_callers(operation, process, ended.failure.stack)
+    return found
+
+
+def _with_callers(operation: Operation, process: Process, stack: list[Frame]) -> list[Frame]:
+    """A traceback begins where the exception was seen, which is inside the operation."""
+    callers = operation.started.callers if process is operation.process else []
+    return [*(frame for frame in callers if frame not in stack), *stack]
+
+
+def _role(run: Run, process: Process) -> tuple[str, int | None]:
+    if stalls.is_rank(run, process):
+        return "rank", process.rank
+    for operation in reversed(run.notable_operations.values()):
+        for task in operation.tasks:
+            if task.process is process and process is not operation.process:
+                return "worker", task.worker
+    if process.spawned and process.spawned.role == ProcessRole.WORKER:
+        return "pool process", process.pid
+    parent = run.processes.get(process.parent or 0)
+    if process.pid == run.job or parent is None or not parent.python:
+        return "main process", None
+    return "process", process.pid
+
+
+def _state(main: ThreadSnapshot | None, snapshot: ProcessSnapshot) -> str:
+    if not snapshot.threads:
+        return "could not be read before it ended"
+    state = thread_state(main) if main else "seen"
+    return state if main and main.stack else f"{state}; its stack could not be read"
+
+
+def thread_state(thread: ThreadSnapshot) -> str:
+    wait = thread.wait
+    if wait is None:
+        return "running" if thread.running else "seen"
+    target = f" on {wait.target}" if wait.target else ""
+    return f"waiting in {wait.call}{target}{'' if wait.timed else ', with no timeout'}"
