@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.analysis import stacks, timing, units
+from mapdoctor.diagnoses.analysis import outside, stacks, timing, units
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.frames import Frame
 
@@ -57,8 +57,7 @@ class TimeProfile:
     operation: Operation
     pace: str  # such as "took 14 s for 6,805 rows, 486 rows/s"
     parts: str  # such as "91% your function, 6% encoding and writing"
-    own_lines: list[HotLine]  # the hottest first
-    library_lines: list[HotLine]  # where none of the user's frames is in the stack
+    hot_lines: list[HotLine]  # the user's, and the function's if it is a library's; the hottest first
 
 
 def time_profiles(operations: Iterable[tuple[Run, Operation]], most: int) -> tuple[list[TimeProfile], int]:
@@ -80,8 +79,8 @@ def _time_profile(run: Run, operation: Operation) -> TimeProfile:
     named = [
         f"{units.share(each, seconds)} {timing.PARTS[name]}" for name, each in parts if each >= _LEAST_SHARE * seconds
     ]
-    own = _hot(run, stacks.hot_lines(operation))
-    return TimeProfile(operation, pace, ", ".join(named), own, _hot(run, []))
+    lines = stacks.hot_lines(operation)
+    return TimeProfile(operation, pace, ", ".join(named), _hot(run, sorted(lines, key=lambda line: -line[1])))
 
 
 def _hot(run: Run, lines: list[tuple[Frame, float]]) -> list[HotLine]:
@@ -92,8 +91,10 @@ def _hot(run: Run, lines: list[tuple[Frame, float]]) -> list[HotLine]:
     ]
 
 
-def hottest(lines: list[HotLine], most: int) -> list[HotLine]:
-    return sorted(lines, key=lambda line: -line.share)[:most]
+def outside_lines(runs: Iterable[Run]) -> list[HotLine]:
+    """The user's lines that were in `datasets` with no task running, with their shares of the job's time."""
+    run = max(runs, key=outside.seconds_in_datasets)
+    return _hot(run, [(each.line, min(1.0, each.seconds / (run.seconds or 1))) for each in outside.hot_lines(run)])
 
 
 def rate_text(rate: float) -> str:

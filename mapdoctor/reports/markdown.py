@@ -88,13 +88,17 @@ def _time(verdict: Verdict) -> Iterator[str]:
     for profile in profiles:
         yield from [f"### Time of {_text(figures.title(profile.operation))}", ""]
         yield from [f"- It {_text(profile.pace)}", f"- {_text(profile.parts)}", ""]
-        yield from _hot_lines(profile.own_lines + profile.library_lines)
+        yield from _hot_lines(profile.hot_lines)
     if rest:
         yield from [f"report.json has {units.count(rest, 'more long operation')}.", ""]
+    if verdict.seconds_outside > figures.LONG_SECONDS:
+        yield from ["### Time in datasets outside operations", ""]
+        yield from [f"About {units.duration(verdict.seconds_outside)}. The shares are of the job's time.", ""]
+        yield from _hot_lines(figures.outside_lines(verdict.runs))
 
 
 def _hot_lines(lines: list[figures.HotLine]) -> list[str]:
-    hottest = figures.hottest(lines, _MOST_HOT_LINES)
+    hottest = lines[:_MOST_HOT_LINES]
     texts = [f"{each.share:4.0%}  {frame_text(each.frame)}  {each.source}".rstrip() for each in hottest]
     return _block(texts) if texts else []
 

@@ -21,7 +21,7 @@ class Member:
 
     pid: int
     host: str
-    role: str  # "main process", "rank", "worker", "pool process" or "process"
+    role: str  # "main process", "rank", "worker", "idle worker", "pool process" or "process"
     number: int | None  # of a rank or a worker; else the process id, if the role does not tell it from others
     thread: str | None  # None for the thread that does the process's work
     state: str
@@ -140,7 +140,7 @@ def _role(run: Run, process: Process) -> tuple[str, int | None]:
             if task.process is process and process is not operation.process:
                 return "worker", task.worker
     if process.spawned and process.spawned.role == ProcessRole.WORKER:
-        return "pool process", process.pid
+        return ("idle worker", None) if process.spawned.op else ("pool process", process.pid)
     parent = run.processes.get(process.parent or 0)
     if process.pid == run.job or parent is None or not parent.python:
         return "main process", None

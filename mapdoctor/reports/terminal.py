@@ -178,7 +178,7 @@ def position_lines(verdict: Verdict) -> list[Line]:
     """For each group, the user's line and the innermost frame. The report files have the whole stacks."""
     if not verdict.positions:
         return []
-    lines: list[Line] = [[("mapdoctor: ", "bold"), ("where each process was", "")]]
+    lines: list[Line] = [[("mapdoctor: ", "bold"), ("where each process was:", "")]]
     for position in verdict.positions[:_MOST_POSITIONS]:
         lines.append([("  ", ""), (position.label, "bold")])
         if position.where:
@@ -197,7 +197,11 @@ def time_lines(verdict: Verdict) -> list[Line]:
     for profile in profiles:
         lines.append([("mapdoctor: ", "bold"), (f"{figures.title(profile.operation)} {profile.pace}", "")])
         lines.append([("  = ", "blue"), (profile.parts, "")])
-        lines += map(_hot_line, figures.hottest(profile.own_lines + profile.library_lines, _MOST_HOT_LINES))
+        lines += map(_hot_line, profile.hot_lines[:_MOST_HOT_LINES])
+    if verdict.seconds_outside > figures.LONG_SECONDS:
+        spent = f"about {units.duration(verdict.seconds_outside)} went to datasets outside operations"
+        lines.append([("mapdoctor: ", "bold"), (spent, "")])
+        lines += map(_hot_line, figures.outside_lines(verdict.runs)[:_MOST_HOT_LINES])
     if rest:
         more = f"{units.count(rest, 'more operation')} took over {units.duration(figures.LONG_SECONDS)}; see report.md"
         lines.append([("mapdoctor: ", "bold"), (more, "")])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mapdoctor.diagnoses import Settled, diagnose
-from mapdoctor.diagnoses.analysis import phrases, units
+from mapdoctor.diagnoses.analysis import outside, phrases, units
 from mapdoctor.diagnoses.finding import SEVERITIES, Finding
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation, Run
@@ -88,7 +88,7 @@ class Verdict:
 
     @property
     def ending(self) -> str:
-        """How the job ended, in words. Empty if it succeeded."""
+        """How the job ended, in words. Empty if it succeeded, or works on after `attach`."""
         statuses = [run.ended.status for run in self.runs if run.ended and run.ended.status]
         if self.outcome == "failed" and (self.block or self.runs[0].header.entry_point != EntryPoint.RUN):
             return "the block did not finish" if statuses or self.block_failed else "an operation did not finish"
@@ -97,7 +97,7 @@ class Verdict:
         if self.outcome == "detached":
             works = any(task.running for _, operation in self.operations for task in operation.tasks)
             still = [each.who for each in self.positions if each.still_seconds and each.where and not works]
-            return f"{phrases.listed(still)} stood still" if still else "only a few seconds of the job were seen"
+            return f"{phrases.listed(still)} stood still" if still else ""
         return {
             "aborted": "ended the hung job",
             "unfinished": "the job is still running, or was killed",
@@ -121,14 +121,14 @@ class Verdict:
         job = f"the job's {units.duration(self.seconds)}"
         if self.runs[0].header.entry_point != EntryPoint.RUN:
             job = f"the {units.duration(self.seconds)} watched"
-        outside = ""
+        elsewhere = ""
         if self.seconds_outside > _LEAST_OUTSIDE_SHARE * self.seconds:
-            outside = f"; about {units.share(self.seconds_outside, self.seconds)} was in datasets outside any operation"
+            elsewhere = f"; about {units.share(self.seconds_outside, self.seconds)} in datasets outside operations"
         if not self.operations:
-            return f"{found}; no datasets operation was seen" + ("" if self.block else f" in {job}{outside}")
+            return f"{found}; no datasets operation was seen" + ("" if self.block else f" in {job}{elsewhere}")
         seen = units.duration(self.seconds_in_operations)
         if not self.block:
-            seen += f", {units.share(self.seconds_in_operations, self.seconds)} of {job}{outside}"
+            seen += f", {units.share(self.seconds_in_operations, self.seconds)} of {job}{elsewhere}"
         cached = sum(is_cached(operation) for _, operation in self.operations)
         operations = units.count(len(self.operations), "operation") + (f", {cached:,} cached" if cached else "")
         return f"{found} in {operations} ({seen})"
@@ -141,7 +141,7 @@ class Verdict:
     @functools.cached_property
     def seconds_outside(self) -> float:
         """The time in `datasets` outside any operation, on the node that has most of it."""
-        return 0.0
+        return 0.0 if self.block else max(outside.seconds_in_datasets(run) for run in self.runs)
 
     @functools.cached_property
     def seconds_in_operations(self) -> float:

@@ -55,12 +55,14 @@ def test_ctrl_c_in_a_terminal_arrives_once(jobs):
 
 @pytest.mark.core
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_the_whole_verdict_is_printed_again_when_the_job_is_stopped(jobs, number):
+def test_the_headlines_and_positions_are_printed_when_the_job_is_stopped(jobs, number):
     jobs.script(scripts.with_main(scripts.INHERITED_LOCK, "hang()"))
     job = jobs.run("job.py").wait_for("fix: ")
     os.killpg(job.pid, number)
     after = job.wait().stderr.partition(f"received {number.name}")[2]
-    assert "error[fork-inherited-lock]" in after and '"keeper"' in after and "fix: " in after
+    assert "error[fork-inherited-lock]" in after and "where each process was" in after
+    assert job.stderr.count("fix: ") == 1
+    assert any(each["who"] == "workers 0 and 1" and each["where"] for each in job.report["positions"])
     assert job.status in (-number, 1)  # datasets may turn the interrupt into an error of its own
     assert job.report["outcome"] == "interrupted"
     assert [finding["kind"] for finding in job.findings] == ["fork-inherited-lock"]

@@ -116,7 +116,7 @@ def test_the_verdict_is_printed_when_the_process_is_killed_inside_the_block(jobs
     for worker in workers:
         with contextlib.suppress(psutil.NoSuchProcess):
             worker.kill()
-    assert log.count("fix: ") == 2
+    assert (log.count("fix: "), log.count("error[fork-inherited-lock]")) == (1, 2)
 
 
 def test_bad_options_name_the_cause(tmp_path, monkeypatch):

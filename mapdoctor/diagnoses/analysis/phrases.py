@@ -72,6 +72,8 @@ def origin(operation: Operation, row: int) -> list[str]:
     elif found and found.position not in known:
         places.append(f"row {found.position} of the table in memory, before it was shuffled, filtered or selected")
     lines = [f"row {row} is {', '.join(places)}"] if places else []
+    if found and found.media_file:
+        lines.append(f"the media file of row {row} is {found.media_file}")
     return lines + ([f"row {row} holds {found.preview}"] if found and found.preview else [])
 
 
