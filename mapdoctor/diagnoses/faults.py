@@ -33,6 +33,10 @@ def worker_died(who: str, death: Death, where: Frame | None, when: str = "", evi
     return Finding("worker-died", Severity.ERROR, Confidence.PROVED, headline, where, all_evidence, death.remedy())
 
 
+def row_unknown(rows: Sequence[int], batch: tuple[int, int] | None) -> list[str]:
+    return ["these rows are one batch, and the row at fault within it is not known"] if batch and not rows else []
+
+
 def lost_result(pool: str, confidence: Confidence, where: Frame | None) -> Finding:
     """The thread that unpickles results has died, and it is not known on which result."""
     headline = f"{pool} waits for a result that the parent could not unpickle"

@@ -20,7 +20,7 @@ class Confidence(Word):
 
 
 SEVERITIES = tuple(Severity)  # the most serious first
-FORK_KINDS = ("fork-inherited-lock", "fork-lost-threads")
+FORK_KINDS = ("fork-inherited-lock", "fork-lost-threads", "fork-unsafe")
 
 
 @dataclass(frozen=True)

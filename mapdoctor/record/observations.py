@@ -46,6 +46,7 @@ class ProcessGone(Event):
     pid: int
     crash_stack: list[Frame] = field(default_factory=list)
     oom_kill: bool | None = None  # whether the kernel killed for memory at about that time
+    sigterm_stack: list[Frame] = field(default_factory=list)  # where SIGTERM found it, if it was asked to say
 
 
 @dataclass(slots=True)

@@ -70,6 +70,7 @@ class FileOwners:
                     thread.stack = self.labelled(thread.stack)
             case seen.ProcessGone():
                 event.crash_stack = self.labelled(event.crash_stack)
+                event.sigterm_stack = self.labelled(event.sigterm_stack)
             case seen.OutsideProfile():
                 event.calls = [
                     (call._replace(line=self.labelled([call.line])[0]), seconds) for call, seconds in event.calls

@@ -241,8 +241,9 @@ class Observer:
         self._operations = {
             op: watchdog for op, watchdog in self._operations.items() if watchdog.operation.process is not process
         }
-        self._recorder.keep(seen.ProcessGone(pid, crash_stack, oom_kill))
-        for kind in ("started", "stacks", "Replace"):
+        sigterm_stack = fallback.sigterm_stack(self._mailbox, pid) if failed or not process.exited else []
+        self._recorder.keep(seen.ProcessGone(pid, crash_stack, oom_kill, sigterm_stack))
+        for kind in ("started", "stacks", "terminated", "Replace"):
             self._mailbox.discard(kind, pid)
         for known in (self._unhooked, self._first_seen):
             known.pop(pid, None)

@@ -163,7 +163,7 @@ def _frames_in(event: events.Event) -> Iterator[tuple[list[Frame], bool]]:
         case events.TaskEnded(failure=events.Failure() as failure):
             yield user_frames(failure.stack), True
         case seen.ProcessGone():
-            yield user_frames(event.crash_stack)[-1:], True
+            yield user_frames(event.crash_stack or event.sigterm_stack)[-1:], True
         case seen.OutsideProfile():
             yield [call.line for call, _ in event.calls], False
         case seen.Profile():

@@ -108,6 +108,7 @@ class Action(Word):
     RESUMED = "resumed"  # the rows came from a checkpoint
     NOT_RESUMED = "not-resumed"  # there was a checkpoint, and `detail` says why it was not used
     UNSPLIT = "unsplit"  # shards stay whole, and `detail` says why
+    FORK_UNSAFE = "fork-unsafe"  # worker `pid` died or raised because it was forked, and `detail` is the evidence
     REFORKED = "reforked"  # the remaining work runs in workers that were forked later
     FORK_SERVER = "forkserver"  # the remaining work runs from the fork server
     IN_PROCESS = "in-process"  # the remaining work runs in the main process

@@ -50,12 +50,22 @@ class ThreadAtFork:
 
 
 @dataclass(slots=True)
+class InUse:
+    """What a process has in use that a fork does not carry over."""
+
+    devices: list[str] = field(default_factory=list)  # the accelerators that it has open
+    native_threads: list[str] = field(default_factory=list)  # their names, without numbers
+    numba_openmp: bool = False  # numba has started its OpenMP threading layer
+
+
+@dataclass(slots=True)
 class Forked(Event):
     """The parent's threads at the moment this process was forked."""
 
     pid: int
     threads: list[ThreadAtFork]
     inferred: bool = False  # the parent's threads were seen later, not at the fork
+    in_use: InUse | None = None  # by the parent
 
 
 @dataclass(slots=True)
@@ -178,6 +188,7 @@ class TaskStarted(Event):
     cpu: float = 0.0  # the process's CPU seconds so far
     waited: float = 0.0  # the thread's seconds in the run queue so far
     inputs: list[tuple[str, int]] = field(default_factory=list)  # a builder's files, with their sizes
+    decoded_together: int = 0  # rows, for a filter that is called row by row but decodes whole batches
 
 
 @dataclass(slots=True)

@@ -24,6 +24,7 @@ class Expected(NamedTuple):
 CASES = {
     "fork-inherited-lock": Expected(HUNG, "with CACHE_LOCK", mentions="label-refresher", proved=True),
     "fork-lost-threads": Expected(HUNG, "EXECUTOR.map(", proved=True),
+    "fork-unsafe": Expected(1, "raise RuntimeError(", mentions="CUDA", proved=True),
     "deadlock": Expected(HUNG, "with self.guard", 258, proved=True),
     "import-deadlock": Expected(HUNG, "raw.map(|import import_deadlock"),
     "blocked-io": Expected(HUNG, "OPENER.open(", 73, "127.0.0.1"),

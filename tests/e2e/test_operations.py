@@ -104,7 +104,7 @@ WAITS = {
         "retries",
     ),
     "unknown": ("signal.pause()", "stalled", "without progress"),
-    "leaked lock": ("LOCK.acquire(); LOCK.acquire()", "deadlock", "no cure"),
+    "leaked lock": ("LOCK.acquire(); LOCK.acquire()", "deadlock", "left taken"),
     "own executor": (
         "with ThreadPoolExecutor(1) as e: e.submit(lambda: e.submit(int).result()).result()",
         "deadlock",

@@ -1,7 +1,7 @@
 """What is known of how a process died."""
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mapdoctor.diagnoses.analysis import phrases
 from mapdoctor.record.roles import own_frames
@@ -17,6 +17,12 @@ class Death:
     at: float
     crash_stack: list[Frame]
     oom_kill: bool | None
+    sigterm_stack: list[Frame] = field(default_factory=list)
+
+    @property
+    def last_stack(self) -> list[Frame]:
+        """The stack that the process wrote as it died."""
+        return self.crash_stack or self.sigterm_stack
 
     @property
     def how(self) -> str:
@@ -60,7 +66,9 @@ def death_of(run: Run, process: Process) -> Death | None:
     if (exited and exited.requested) or (run.signalled and run.signalled.t < at + 1):
         return None
     crash_stack = own_frames(gone.crash_stack) if gone else []
-    death = Death(status, at, crash_stack, gone.oom_kill if gone else None)
+    death = Death(
+        status, at, crash_stack, gone.oom_kill if gone else None, own_frames(gone.sigterm_stack) if gone else []
+    )
     return death if status is not None or death.crashed or death.killed else None
 
 

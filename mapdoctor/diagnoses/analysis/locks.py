@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mapdoctor.diagnoses.analysis import phrases, stacks
 from mapdoctor.diagnoses.stall import ForkFault
@@ -23,6 +23,7 @@ _TIMERS = {"SIGALRM", "SIGVTALRM", "SIGPROF"}
 _TAKES = re.compile(r"^(?:async )?with\s+\(?\s*([\w.]+)(?:\(\)|\[\w+\])?\s*[:,]|([\w.]+)(?:\(\)|\[\w+\])?\.acquire\(")
 _ONE_LINE_WITH = re.compile(r"(async )?with\b[^#\n]*:[ \t]*[^\s#]")
 _WAITS = re.compile(r"([\w.]+)\.(?:get|put|wait|wait_for|result|join)\(")
+_USES_STREAM = re.compile(r"\bprint\(|\.(?:write|writelines|flush|read|readline)\(")
 _POOL_LIBRARIES = ((r"lib[gi]?omp", "OpenMP"), (r"libtbb", "TBB"), (r"rayon", "rayon"), (r"tokio", "tokio"))
 _ONE_THREAD = {"OpenMP": "torch.set_num_threads(1) or OMP_NUM_THREADS=1", "rayon": "TOKENIZERS_PARALLELISM=false"}
 _EXECUTOR, _EVENT_LOOP = ("/futures/thread.py", "_worker"), ("/asyncio/base_events.py", "run_forever")
@@ -127,17 +128,20 @@ def explain(run: Run, process: Process, snapshot: ProcessSnapshot, thread: Threa
     elif taking and taking != stack[-1]:
         taking = None
     lock = _taken_name(run, taking) if taking else ""
+    if within := _held_within(run, snapshot, thread, stack, taking, lock):
+        denial = ["fork did not cause this, so spawn or forkserver will not help"] if process.forked else []
+        return replace(within, evidence=within.evidence + denial)
     return (
-        _held_within(run, snapshot, thread, stack, taking, lock)
+        _held_by_caller(run, thread, taking, lock)
         or _held_at_fork(run, process, thread, stack, taking, lock)
-        or _lost_threads(run, process, snapshot, thread, stack)
+        or _lost_threads(run, process, snapshot, thread, stack, lock)
         or _taken_from_the_start(run, process, lock)
         or _unexplained(process, snapshot, thread, lock)
     )
 
 
-def _not_from_fork(what: str, evidence: str, remedy: str) -> Cause:
-    return Cause("deadlock", what, [evidence, "fork did not cause this, and spawn or forkserver will not help"], remedy)
+def _deadlock(what: str, evidence: str, remedy: str) -> Cause:
+    return Cause("deadlock", what, [evidence], remedy)
 
 
 def _held_within(
@@ -150,18 +154,22 @@ def _held_within(
         evidence = f"the same thread took {name} in {_at(holder)}, and takes it again before releasing it"
         recursive = f"make {name} {'a threading.RLock' if lock else 'recursive'}"
         remedy = f"{recursive}, or release it before the call that takes it again"
-        return _not_from_fork("a lock that the waiting thread itself holds", evidence, remedy)
+        return _deadlock("a lock that the waiting thread itself holds", evidence, remedy)
     for other in snapshot.threads:
         holder = _holding_frame(run, other.stack, lock, taking) if taking and other is not thread else None
         if holder or (owner and owner == other.tid):
             waits = _at(user_frame(other.stack))
             evidence = f'thread "{other.name or other.tid}" of the same process holds {name}, and waits in {waits}'
             remedy = "take locks in one order in every thread, and do not wait while holding one"
-            return _not_from_fork("a lock that another waiting thread holds", evidence, remedy)
+            return _deadlock("a lock that another waiting thread holds", evidence, remedy)
+    return None
+
+
+def _held_by_caller(run: Run, thread: ThreadSnapshot, taking: Frame | None, lock: str) -> Cause | None:
     caller = _holding_frame(run, thread.stack, lock, taking) if taking else None
     if caller:  # one of the parent's frames, beneath the worker's own
-        evidence = f"the code that started the workers holds {name} itself, in {_at(caller)}, and waits for them"
-        return _not_from_fork("a lock that the caller holds", evidence, f"release {name} before the call")
+        evidence = f"the code that started the workers holds {lock} itself, in {_at(caller)}, and waits for them"
+        return _deadlock("a lock that the caller holds", evidence, f"release {lock} before the call")
     return None
 
 
@@ -198,14 +206,20 @@ def _held_at_fork(
             other.stack, "importlib._bootstrap"
         ):
             return cause(other, None, f"it was importing a module, and held that module's lock; {copied}")
-        # A lock inside native code, such as a buffered file's, shows only as two threads in the same call.
-        if not taking and stack and other.stack[-1:] == stack[-1:] and "/threading.py" not in stack[-1].file:
+    if taking or not stack or "/threading.py" in stack[-1].file:
+        return None
+    # A lock inside native code, such as a buffered stream's, shows only as two threads in the same call.
+    for other in others:
+        if stack[-1] in other.stack:
             return cause(other, stack[-1], f"it was in the very call in which the workers wait; {copied}", False)
+    for other in others if _USES_STREAM.search(run.statement(stack[-1])) else []:
+        if frame := next((each for each in reversed(other.stack) if _USES_STREAM.search(run.statement(each))), None):
+            return cause(other, frame, f"like the workers it was using a stream, which has a lock; {copied}", False)
     return None
 
 
 def _lost_threads(
-    run: Run, process: Process, snapshot: ProcessSnapshot, thread: ThreadSnapshot, stack: list[Frame]
+    run: Run, process: Process, snapshot: ProcessSnapshot, thread: ThreadSnapshot, stack: list[Frame], lock: str
 ) -> Cause | None:
     if not process.forked:
         return None
@@ -214,7 +228,9 @@ def _lost_threads(
     def cause(pool: str, evidence: str, remedy: str, certain: bool = True) -> Cause:
         return _left_behind(pool, evidence, remedy, ForkFault(EndReason.FORK_THREADS, certain=certain))
 
-    library = thread.wait.library if thread.wait else ""
+    # The library is read from raw stack memory, where an old address may lie. A Python lock is no library's wait.
+    takes_python_lock = bool(lock) and ".acquire(" in run.statement(stack[-1])
+    library = thread.wait.library if thread.wait and not takes_python_lock else ""
     for pattern, name in _POOL_LIBRARIES:
         if re.search(pattern, " ".join([library, *thread.native])):
             remedy = f"keep the parent from using {name} before the workers start"
@@ -251,11 +267,9 @@ def _lost_threads(
                 )
                 remedy = "start that thread inside the function, once in each worker"
                 return _left_behind("a thread", evidence, remedy, ForkFault(EndReason.FORK_USERS_THREAD))
-    if (
-        library
-        and len([each for each in snapshot.threads if each.stack]) <= 1
-        and not (thread.wait and thread.wait.owner)
-    ):
+    is_alone = len([each for each in snapshot.threads if each.stack]) <= 1
+    parent_had_none = process.forked.in_use is not None and not process.forked.in_use.native_threads
+    if library and is_alone and not (lock or parent_had_none or (thread.wait and thread.wait.owner)):
         evidence = f"the wait is inside {library}, and no thread of the worker is at work in it"
         return cause("native threads", evidence, "do not use that library before the workers start", False)
     return None
@@ -296,7 +310,7 @@ def _taken_from_the_start(run: Run, process: Process, lock: str) -> Cause | None
 def _unexplained(process: Process, snapshot: ProcessSnapshot, thread: ThreadSnapshot, lock: str) -> Cause:
     evidence = [f"no thread of this process holds {lock}: it was left taken, or was copied while taken"] if lock else []
     if process.forked and not process.forked.inferred:
-        evidence.append("no thread of the parent was seen with it at the fork, so another start method is no cure")
+        evidence.append("no thread of the parent was seen with it at the fork, so nothing points at fork")
     shown = {
         f'thread "{each.name or each.tid}"': own_frames(each.stack)
         for each in [thread, *(other for other in snapshot.threads if other is not thread and user_frame(other.stack))][

@@ -100,9 +100,15 @@ def call_of(operation: Operation, task: Task, row: int | None = None) -> tuple[l
     row = task.last.row if row is None and task.last else row
     if row is None or not operation.kind.is_indexed:
         return [], None
-    if started.batch_size in (None, 1):
+    is_decoding = task.last is not None and (task.last.phase, task.last.row) == (Phase.DECODE, row)
+    if is_decoding and task.started.decoded_together > 1:
+        size = task.started.decoded_together
+        row -= (row - task.started.start) % size
+    elif started.batch_size in (None, 1):
         return [row], None
-    stop = row + (task.started.step or started.batch_size or 1)
+    else:
+        size = task.started.step or started.batch_size or 1
+    stop = row + size
     if task.started.rows is not None:
         stop = min(stop, task.started.start + task.started.rows)
     return ([row] if stop - row == 1 else []), (row, stop)

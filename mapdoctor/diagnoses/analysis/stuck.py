@@ -100,8 +100,8 @@ def _hot_line(operation: Operation, task: Task) -> Frame | None:
 
 
 def _computing(operation: Operation, task: Task) -> Cause:
-    evidence = ["the call keeps a core busy, so this is no deadlock, and forkserver will not help"]
+    evidence = ["the call keeps a core busy, so it is not waiting for anything"]
     call = phrases.call(*stalls.call_of(operation, task))
     remedy = f"call {operation.started.function or 'the function'} on {call} alone"
     remedy += ", and look for a loop that never advances or a pattern that backtracks"
-    return Cause("stuck-row", "", evidence + phrases.ordinary_size(operation), remedy)
+    return Cause("stuck-row", "", evidence, remedy)

@@ -79,14 +79,16 @@ def _died(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]])
     rows = list(dict.fromkeys(row for each, _ in calls for row in each)) if rows else []
     samples = task.samples_by_row.get(last.row, {}) if last and in_call else {}
     stack = (
-        death.crash_stack
+        death.last_stack
         or (failure.stack if failure else [])
         or list(max(samples, key=samples.__getitem__, default=()))
     )
-    evidence = _memory_trend(run, task)
+    evidence = _memory_trend(run, task) if death.killed else []
     if peaks := outliers.oversized_in(operation, task) if in_call else []:
-        rows = rows or [peak.row for peak in peaks[:3]]
+        if death.killed and not rows:  # Size explains running out of memory, but only may explain a crash.
+            rows = [peak.row for peak in peaks[:3]]
         evidence.append(outliers.size_against_median(operation, peaks[0]))
+    evidence += faults.row_unknown(rows, batch)
     if operation.kind.makes_rows:
         evidence.append(phrases.builder_position(operation, task))
     if len(dead) > 1:
@@ -140,6 +142,11 @@ def _died_starting(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
             yield Stall(operation.process.pid, operation, finding.kind, proved=True)
         return
     where, evidence = stacks.blamed_line(operation, death.crash_stack), ["it was starting, or loading the function"]
+    in_use = process.forked.in_use if process.forked and method == "fork" else None
+    if in_use and in_use.devices:
+        evidence.append(f"the parent had opened {in_use.devices[0]}, and a forked worker cannot load a model onto it")
     finding = faults.worker_died(f"a process of {operation.name}", death, where, "before its first row", evidence)
     fix = finding.fix if death.killed or death.crashed else "see its traceback on stderr"
+    if in_use and in_use.devices:
+        fix = f"if the function holds a model on the GPU, leave out num_proc; otherwise {fix}"
     yield replace(finding, fix=fix, explains=_SYMPTOMS)

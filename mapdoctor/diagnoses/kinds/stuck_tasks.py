@@ -37,7 +37,7 @@ EXPLANATIONS = {
     ),
     "deadlock": Explanation(
         CANNOT_FINISH,
-        "a deadlock that fork did not cause",
+        "a deadlock with no sign that fork caused it",
         "A thread takes a lock twice, two threads wait for each other, or a lock was left taken. A lock that is "
         "pickled while taken arrives taken, so `spawn` and `forkserver` hang in the same way.",
         "The wait is proved as for `fork-inherited-lock`, and nothing points at a thread of the parent.",
@@ -125,6 +125,7 @@ def _finding(operation: Operation, group: list[StuckTask]) -> Finding:
     headline, evidence, fix = finding.headline, list(finding.evidence), finding.fix
     if (rows or batch) and len(tasks) == 1 and cause.kind != "stuck-row":
         headline += f", on {phrases.call(rows, batch)}"
+    evidence += faults.row_unknown(rows, batch)
     if operation.kind.makes_rows:
         evidence += [phrases.builder_position(operation, task) for task in tasks[:2]]
     other_rows_work = not cause.hits_every_row and any(task.progress.calls for task in operation.tasks)

@@ -37,7 +37,7 @@ def run(operation: Operation, workers: int, generate: Any, jobs: list[stock.Job]
             if operation.shards is None:
                 operation.dispatched(len(jobs))
             for worker, reply in executor.poll(_POLL_SECONDS):
-                ladder.screen(executor, worker, reply)
+                ladder.screen(executor, worker, reply, Build(running[worker]) if worker in running else None)
                 if (index := running.get(worker, -1)) < 0:
                     continue
                 if isinstance(reply, Progress):

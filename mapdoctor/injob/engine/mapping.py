@@ -187,7 +187,7 @@ class _Map:
                 break
             could_steal = coordinator.book.splits and len(coordinator.book.busy) < workers
             for worker, reply in executor.poll(_IDLE_SECONDS if could_steal else _BUSY_SECONDS):
-                self._ladder.screen(executor, worker, reply)
+                self._ladder.screen(executor, worker, reply, self._tasks.get(worker))
                 coordinator.receive(worker, self._completed(executor, worker, reply))
         # A call that was thrown away may hold a lock that the job uses later. One that waits for state never ends.
         deadline = time.monotonic() + max(_LEAST_GRACE_SECONDS, time.monotonic() - started)

@@ -46,6 +46,13 @@ def _open_out_of_the_way(path: str) -> int:
         os.close(low)
 
 
+def write_stack_on_sigterm(probe: Probe) -> None:
+    """For a worker that a library may end with SIGTERM. The signal still ends it, as without the handler."""
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        descriptor = _open_out_of_the_way(probe.mailbox.path("terminated", os.getpid()))
+        faulthandler.register(signal.SIGTERM, descriptor, all_threads=False, chain=True)
+
+
 def open_to(probe: Probe) -> int | None:
     """Returns the descriptor to which stacks are written, if there is one."""
     global _file, _crash_file

@@ -19,10 +19,12 @@ _MOST_THREADS = 64
 _MOST_NAMES = 100
 _OWN_REFERENCES = 3  # to a frame's locals: from the frame, from our variable, and as the argument of getrefcount
 _snapshot: list[ThreadAtFork] = []
+_in_operation = False
 
 
-def take_snapshot() -> None:
-    global _snapshot
+def take_snapshot(in_operation: bool = False) -> None:
+    global _snapshot, _in_operation
+    _in_operation = in_operation
     known = dict(getattr(threading, "_active", {}))  # threading.enumerate() takes a lock
     _snapshot = []
     frames = sys._current_frames()
@@ -37,6 +39,11 @@ def take_snapshot() -> None:
 
 def snapshot() -> list[ThreadAtFork]:
     return _snapshot
+
+
+def was_in_operation() -> bool:
+    """Whether the thread that forked was running an operation."""
+    return _in_operation
 
 
 def _taken_locks(frame: FrameType | None) -> Iterator[tuple[str, int]]:

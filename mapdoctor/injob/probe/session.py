@@ -3,7 +3,7 @@
 import sys
 
 from mapdoctor.injob.adapters import pools
-from mapdoctor.injob.probe import access, forks, imports, libraries, state
+from mapdoctor.injob.probe import access, forks, imports, in_use, libraries, operations, state
 from mapdoctor.wire import debug, events
 from mapdoctor.wire.mailbox import Mailbox, Settings
 from mapdoctor.wire.unmocked import os
@@ -68,11 +68,15 @@ def _register_fork_hooks() -> None:
 def _before_fork() -> None:
     if probe := state.active:
         with probe.guard():
-            forks.take_snapshot()
+            forks.take_snapshot(in_operation=operations.current() is not None)
 
 
 def _after_fork_in_child() -> None:
     if probe := state.active:
         with probe.guard():
             _check_in(probe)
-            probe.mailbox.emit(events.Forked(os.getpid(), forks.snapshot()))
+            threads = forks.snapshot()
+            used = in_use.of_process(os.getppid(), {each.native_id for each in threads})
+            probe.mailbox.emit(events.Forked(os.getpid(), threads, in_use=used))
+            if used.numba_openmp and forks.was_in_operation():
+                access.write_stack_on_sigterm(probe)

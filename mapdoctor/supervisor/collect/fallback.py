@@ -47,6 +47,11 @@ def crash_stack(mailbox: Mailbox, pid: int) -> list[Frame]:
     return threads[0].stack if threads else []
 
 
+def sigterm_stack(mailbox: Mailbox, pid: int) -> list[Frame]:
+    threads = _parse(_read(mailbox.path("terminated", pid)))
+    return threads[0].stack if threads else []
+
+
 def _read(path: str) -> str:
     with contextlib.suppress(OSError), open(path, encoding="ascii", errors="replace") as file:
         return file.read()

@@ -169,3 +169,45 @@ def test_a_builders_jobs_are_cured_whole_and_in_order(tmp_path):
         parts = {"parts": [0, 1, 2, 3]}
         result = Dataset.from_generator(generate, gen_kwargs=parts, num_proc=2, cache_dir=str(tmp_path))
     assert list(result["n"]) == list(range(20)) and run.did("forkserver"), run.did("passed-over")
+
+
+def refuse_if_forked():
+    if os.getpid() != PARENT:
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+
+
+class Model:
+    def __call__(self, row):
+        refuse_if_forked()
+        return {"out": row["n"]}
+
+
+class ModelOnDevice(Model):
+    def __reduce__(self):
+        return refuse_if_forked, ()  # as a CUDA tensor does, it raises while a worker loads it
+
+
+@pytest.mark.parametrize("model", [Model(), ModelOnDevice()])
+def test_a_function_that_needs_cuda_ends_in_the_main_process(model):
+    with rebalanced(on_bad_row="skip") as run:
+        assert list(numbers().map(model, num_proc=2)["out"]) == list(range(40))
+    assert run.did("fork-unsafe") and run.did("in-process") and not run.did("forkserver")
+
+
+def test_a_death_that_only_fork_causes_drops_no_row():
+    def function(row):
+        if os.getppid() == PARENT:
+            os._exit(3)
+        return {"out": row["n"]}
+
+    with rebalanced(on_bad_row="skip") as run:
+        result = numbers().map(function, num_proc=2, new_fingerprint="stocks")
+    assert (list(result["out"]), result._fingerprint) == (list(range(40)), "stocks")
+    assert run.did("fork-unsafe") and run.did("forkserver") and not run.did("dropped")
+
+
+def test_a_first_row_that_kills_any_process_is_still_a_bad_row():
+    with rebalanced(on_bad_row="skip") as run:
+        result = numbers().map(lambda row: os._exit(3) if row["n"] == 0 else row, num_proc=2)
+    assert list(result["n"]) == list(range(1, 40))
+    assert not run.did("fork-unsafe") and not run.did("in-process")

@@ -67,6 +67,7 @@ def _map_shard(begin: Begin, original: Any, **kwargs: Any) -> Iterator[Any]:
     )
     task = begin(kwargs.get("rank"), start=kwargs.get("offset", 0), rows=rows, step=1 if is_row_filter else step)
     if is_row_filter:
+        task.started.decoded_together = step
         predicate, *settings = function.args
         _, with_indices, with_rank, input_columns = settings[:4]
         only_row = _takes_only_row(with_indices, with_rank, input_columns, kwargs.get("fn_kwargs"))

@@ -3,6 +3,9 @@
 1. Fork again, once the lock's holder has let go.
 2. The fork server, if the function can be sent by value, and its workers agree with this process.
 3. The main process, which has everything that the function needs.
+
+A hang is known to be a fault of fork from the supervisor's order, an exception from its message, and a death from a
+trial of the same call in the fork server.
 """
 
 import contextlib
@@ -10,13 +13,14 @@ import importlib.util
 import time
 from collections.abc import Callable, Generator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import multiprocess
 
 from mapdoctor.injob.engine.execute import locks
 from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
 from mapdoctor.injob.engine.execute.fork import ForkStarter
+from mapdoctor.injob.engine.execute.fork_trial import Suspicion, Trial
 from mapdoctor.injob.engine.execute.forkserver import NotTransferable
 from mapdoctor.injob.engine.execute.in_process import InProcessExecutor
 from mapdoctor.injob.engine.execute.local import LocalExecutor
@@ -27,15 +31,19 @@ from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode import identity
 from mapdoctor.injob.usercode.walk import Walk
 from mapdoctor.wire.enums import Action, EndReason
-from mapdoctor.wire.errors import HangError
+from mapdoctor.wire.errors import HangError, MapdoctorError
 from mapdoctor.wire.mailbox import Replace
 from mapdoctor.wire.state import INITIAL
+
+if TYPE_CHECKING:
+    from mapdoctor.injob.engine.execute.forkserver.client import ServerStarter
 
 T = TypeVar("T")
 _MAX_REFORKS = 2
 _DRAIN_SECONDS = 5.0  # for the healthy workers to end their calls
 _LOCK_SECONDS = 5.0
 _REFERENCE_SECONDS, _REFERENCE_FACTOR = 5.0, 5  # a forked worker gets this long for what the server's took
+_TRIAL_SECONDS = 60.0
 _MAX_REPEATS = 5  # of a sample, to see whether a column is random
 
 
@@ -61,6 +69,8 @@ class Ladder:
         self._method = "fork" if self._choice == "fork" else multiprocess.get_start_method(allow_none=True) or "fork"
         self._fork_is_at_fault = self._on_server = self._tried_server = False
         self._reforks = 0
+        self._suspicion = Suspicion(operation.options)
+        self._needs_device = False
         self.distrusts_saved_rows = False  # the executor that made them has turned out to differ from this process
 
     def run(self, work: Callable[[Executor], Generator[Any, None, T]]) -> Generator[Any, None, T]:
@@ -78,7 +88,7 @@ class Ladder:
                 why, order = unfit.why, unfit.order
             executor = self._next(why, order)
 
-    def screen(self, executor: Executor, worker: int, reply: Reply) -> None:
+    def screen(self, executor: Executor, worker: int, reply: Reply, task: Task | None = None) -> None:
         """Raises if the reply shows a fault of the executor, and not of a row."""
         outcome = reply.outcome if isinstance(reply, Ended) else None
         order = outcome.order if isinstance(outcome, Lost) else None
@@ -87,6 +97,39 @@ class Ladder:
         if order and (order.reason.is_fork_fault or (self._on_server and order.reason is EndReason.DEADLOCK)):
             self._operation.note(Action.REPLACED, pid=executor.pid_of(worker), detail="a worker hung, and was replaced")
             raise _Unfit("a worker hung there", order)
+        is_forked = self._method == "fork" and not (self._on_server or executor.in_process)
+        if is_forked and outcome and (evidence := self._against_fork(task, outcome)):
+            self._operation.note(Action.FORK_UNSAFE, pid=executor.pid_of(worker), detail=evidence)
+            if self._choice == "fork":
+                raise MapdoctorError(
+                    "fork makes the workers die", "leave out --start-method fork, and mapdoctor cures it"
+                )
+            raise _Unfit(evidence, Replace(EndReason.FORK_THREADS))
+
+    def _against_fork(self, task: Task | None, outcome: Outcome) -> str:
+        """The evidence that a forked worker raised or died because it was forked, if there is any."""
+        if isinstance(outcome, Raised) and self._choice != "fork" and (refusal := self._suspicion.refusal(outcome)):
+            self._needs_device = refusal.is_about_cuda
+            subject = "CUDA" if refusal.is_about_cuda else "fork"
+            return f"a forked worker raised {refusal.type}, whose message speaks of {subject}"
+        if isinstance(outcome, Lost) and (trial := self._suspicion.trial(task, outcome)):
+            return self._try_without_fork(trial)
+        return ""
+
+    def _try_without_fork(self, trial: Trial) -> str:
+        """The main process is no place for this, since a bad row would kill the job."""
+        with contextlib.closing(self._stocks_way()) as forked:
+            again = self._check(forked, trial.task, self._operation.options.row_timeout or _TRIAL_SECONDS).outcome
+        if not isinstance(again, Lost) or again.status is None:
+            return ""
+        try:
+            starter, _ = self._server_starter()
+            with contextlib.closing(LocalExecutor(self._own_config(), starter)) as server:
+                _result(self._check(server, Describe(), _TRIAL_SECONDS).outcome, "loading the function there")
+                outcome = self._check(server, trial.task, _TRIAL_SECONDS).outcome
+        except NotTransferable:
+            return "forked workers kept dying, and the parent had a device or OpenMP in use" if trial.has_sign else ""
+        return "a call that kept killing forked workers passed in a new process" if isinstance(outcome, Done) else ""
 
     def confirm(self, task: Task) -> None:
         """The server's worker has raised in this task. Unless it raises elsewhere too, the server is to blame."""
@@ -122,6 +165,8 @@ class Ladder:
                 raise HangError("fork makes the workers hang", "leave out --start-method fork, and mapdoctor cures it")
             if order.reason is EndReason.FORK_USERS_THREAD:
                 self._pass_over_server("the function needs a thread of your own, which no new process has")
+            elif self._needs_device:
+                self._pass_over_server("the function uses CUDA, and each worker would need its own share of the GPU")
             elif not self._tried_server and (server := self._server()):
                 why = (
                     "fork was at fault, so the remaining work ran from a clean fork server, whose workers agreed with "
@@ -165,20 +210,22 @@ class Ladder:
     def _pass_over_server(self, why: str) -> None:
         self._operation.note(Action.PASSED_OVER, detail=f"the fork server was not used: {why}")
 
-    def _server(self) -> Executor | None:
-        self._tried_server = True
+    def _server_starter(self) -> tuple["ServerStarter", Walk]:
         if importlib.util.find_spec("cloudpickle") is None:  # `datasets` does not need it
-            self._pass_over_server("it needs cloudpickle, which the job's Python lacks (pip install cloudpickle)")
-            return None
+            raise NotTransferable("it needs cloudpickle, which the job's Python lacks (pip install cloudpickle)")
         from mapdoctor.injob.engine.execute.forkserver.client import ServerStarter
 
+        with locks.holding(Walk(self._workload.roots).locks, _LOCK_SECONDS) as is_at_rest:
+            walk = Walk(self._workload.roots, portable=True, ignore=self._config.tracker.rules.ignore)
+        if not is_at_rest:
+            raise NotTransferable("a lock that the function uses is taken, so its data may be half changed")
+        return ServerStarter(self._operation, self._workload, walk), walk
+
+    def _server(self) -> Executor | None:
+        self._tried_server = True
         with contextlib.ExitStack() as undo:
             try:
-                with locks.holding(Walk(self._workload.roots).locks, _LOCK_SECONDS) as is_at_rest:
-                    walk = Walk(self._workload.roots, portable=True, ignore=self._config.tracker.rules.ignore)
-                if not is_at_rest:
-                    raise NotTransferable("a lock that the function uses is taken, so its data may be half changed")
-                starter = ServerStarter(self._operation, self._workload, walk)
+                starter, walk = self._server_starter()
                 server = undo.enter_context(contextlib.closing(LocalExecutor(self._own_config(), starter)))
                 self._check_digests(server, walk)
                 self._check_rows(server)

@@ -134,7 +134,7 @@ class LocalExecutor:
         if child.channel.ended or (thorough and child.process.exitcode is not None):
             status, killed_before = child.process.exitcode, child.oom_kills
             for_memory = status == -signal.SIGKILL and (killed_before is None or limits.oom_kills() != killed_before)
-            return Lost(_ending(status, for_memory), child.position, out_of_memory=for_memory)
+            return Lost(_ending(status, for_memory), child.position, out_of_memory=for_memory, status=status)
         if child.task is None:
             return None
         has_timeout = self._row_timeout and isinstance(child.task, Piece | RowByRowRetry)

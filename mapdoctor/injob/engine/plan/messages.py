@@ -124,6 +124,7 @@ class Lost:
     timed_out: bool = False
     out_of_memory: bool = False
     order: Replace | None = None  # if the supervisor had it ended
+    status: int | None = None  # if it died by itself; negative for a signal
 
 
 Outcome = Done | Raised | Unsplittable | WarmUpFailed | Lost

@@ -1,0 +1,124 @@
+"""Whether workers died or raised because they were forked.
+
+An ordinary bug also fails on every worker's first row, so failing at once is never enough.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mapdoctor.diagnoses.analysis import deaths, phrases, stalls
+from mapdoctor.record.roles import is_user_file
+from mapdoctor.record.run import Run, Task
+from mapdoctor.wire import fork_signs
+from mapdoctor.wire.events import Failure, InUse
+from mapdoctor.wire.frames import Frame
+
+_PACKAGE = re.compile(r".*-packages/(\w+)")
+_ACCELERATOR_PACKAGES = ("torch", "jax", "jaxlib", "tensorflow", "cupy", "onnxruntime", "numba", "pycuda", "triton")
+_THREAD_PREFIXES = {"tensorflow": "tf_", "jax": "tf_", "jaxlib": "tf_"}  # others name their threads after themselves
+
+
+@dataclass(frozen=True)
+class Casualty:
+    """A task that ended with an exception, or whose process died."""
+
+    task: Task
+    failure: Failure | None
+    death: deaths.Death | None
+
+    @property
+    def how(self) -> str:
+        return self.death.how if self.death else f"raised {self.failure.type if self.failure else 'an exception'}"
+
+    @property
+    def stack(self) -> list[Frame]:
+        return self.death.last_stack if self.death else self.failure.stack if self.failure else []
+
+    @property
+    def in_use(self) -> InUse:
+        return (self.task.process.forked.in_use if self.task.process.forked else None) or InUse()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    casualties: list[Casualty]  # the first is the one that shows the evidence
+    library: str  # empty if it is not known
+    evidence: str
+    proved: bool = False
+
+
+def casualties(run: Run, tasks: Sequence[Task]) -> list[Casualty]:
+    found = []
+    for task in tasks:
+        if deaths.was_cut_off(task):
+            if death := deaths.death_of(run, task.process):
+                found.append(Casualty(task, None, death))
+        elif task.ended and stalls.has_failed(task):
+            found.append(Casualty(task, task.ended.failure, None))
+    return found
+
+
+def examine(run: Run, tasks: Sequence[Task]) -> Verdict | None:
+    """`tasks` are all those of one operation, or of one pass over a loader."""
+    failed = casualties(run, tasks)
+    # Fork is not to blame for what also happens without it.
+    elsewhere = {each.how for each in failed if not _was_forked(run, each.task)}
+    suspects = [each for each in failed if _was_forked(run, each.task) and each.how not in elsewhere]
+    at_once = not any(task.progress.calls for task in tasks if _was_forked(run, task))
+    for suspect in suspects:
+        alike = [suspect, *(each for each in suspects if each is not suspect and each.how == suspect.how)]
+        if verdict := _by_message(alike) or _by_death(alike, at_once):
+            return verdict
+    return None
+
+
+def _was_forked(run: Run, task: Task) -> bool:
+    """Whether its process was forked for this work. The fork server's workers have a clean parent."""
+    process, operation = task.process, run.operations.get(task.started.op)
+    if process.spawned and process.spawned.method != "fork":
+        return False
+    return process.forked is not None and not (operation and operation.pooled and process is operation.process)
+
+
+def _by_message(alike: list[Casualty]) -> Verdict | None:
+    failure, devices = alike[0].failure, alike[0].in_use.devices
+    if failure is None or not fork_signs.exception_blames_fork(failure, devices):
+        return None
+    if not fork_signs.is_about_cuda(failure):
+        return Verdict(alike, _package(failure.stack), "the exception's own message speaks of fork")
+    if "fork" in failure.mentions:
+        return Verdict(alike, "CUDA", "the exception says that CUDA cannot be initialized after a fork", proved=True)
+    evidence = f"the exception says that CUDA could not be initialized, and the parent had {_opened(devices)}"
+    return Verdict(alike, "CUDA", evidence)
+
+
+def _by_death(alike: list[Casualty], at_once: bool) -> Verdict | None:
+    death, in_use = alike[0].death, alike[0].in_use
+    if death is None:
+        return None
+    # SIGTERM from outside strikes anywhere, so in the middle of the work it takes two deaths on one line.
+    lines = [each.stack[-1] for each in alike if each.stack]
+    if fork_signs.ended_by_numba(death.status, in_use) and (at_once or len(set(lines)) < len(lines)):
+        evidence = "the parent had started numba's OpenMP threads, and numba ends a forked process that needs them"
+        return Verdict(alike, "numba", evidence)
+    package = _package(death.last_stack)
+    if not (at_once and death.crashed and package):
+        return None
+    if in_use.devices and package in _ACCELERATOR_PACKAGES:
+        return Verdict(alike, package, f"no call finished, and the parent had {_opened(in_use.devices)}")
+    prefix = _THREAD_PREFIXES.get(package, package.lower())
+    if threads := [f'"{name}"' for name in in_use.native_threads if name.lower().startswith(prefix)]:
+        evidence = f"no call finished, and its threads ({phrases.listed(threads, 3)}) ran only in the parent"
+        return Verdict(alike, package, evidence)
+    return None
+
+
+def _opened(devices: Sequence[str]) -> str:
+    return f"opened {phrases.listed(devices, 3)} before the fork"
+
+
+def _package(stack: Sequence[Frame]) -> str:
+    """The installed package that the innermost frame belongs to, if any."""
+    found = _PACKAGE.match(stack[-1].file) if stack and not is_user_file(stack[-1].file) else None
+    return found[1] if found else ""

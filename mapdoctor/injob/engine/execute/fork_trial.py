@@ -1,0 +1,64 @@
+"""Notices the death or the exception of a forked worker for which fork may be to blame, and not a row."""
+
+import os
+from collections import Counter
+from typing import NamedTuple
+
+from mapdoctor.injob.engine.plan.messages import Activity, Build, Call, Lost, Piece, Raised, Sample, Task
+from mapdoctor.injob.engine.worker.raised import rebuilt
+from mapdoctor.injob.probe import in_use
+from mapdoctor.injob.probe.operations import failure_of
+from mapdoctor.wire import fork_signs
+from mapdoctor.wire.options import Options
+
+
+class Refusal(NamedTuple):
+    """An exception that blames fork."""
+
+    type: str
+    is_about_cuda: bool
+
+
+class Trial(NamedTuple):
+    """A call that keeps killing forked workers, to be tried in one that was not forked."""
+
+    task: Task
+    has_sign: bool  # the parent's state points at fork, so the main process may be risked without the trial
+
+
+class Suspicion:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._deaths = Counter[tuple[int, int]]()  # by shard or job, and by the call's first row
+        self._has_tried = False
+
+    def refusal(self, raised: Raised) -> Refusal | None:
+        error = rebuilt(raised.error)
+        failure = failure_of(error, self._options)
+        if failure and fork_signs.exception_blames_fork(failure, in_use.of_process(os.getpid()).devices):
+            return Refusal(failure.type, fork_signs.is_about_cuda(failure))
+        return None
+
+    def trial(self, task: Task | None, lost: Lost) -> Trial | None:
+        """Only with the last retry gone, and only once, since a trial takes as long as the job's imports."""
+        is_own_death = lost.status is not None and not lost.out_of_memory
+        if self._has_tried or not is_own_death or lost.position.activity is not Activity.CALLING:
+            return None
+        sample: Task
+        if isinstance(task, Piece):
+            rows = task.shape.call_at(lost.position.oldest)
+            place, sample = (task.shape.index, rows.start), Sample((Call(task.shape, rows),))
+        elif isinstance(task, Build):
+            place, sample = (task.index, 0), Build(task.index, sample=True)
+        else:
+            return None
+        self._deaths[place] += 1
+        if self._deaths[place] <= self._options.retries:
+            return None
+        used = in_use.of_process(os.getpid())
+        by_numba = fork_signs.ended_by_numba(lost.status, used)
+        if place[1] > 0 and not (by_numba or used.devices):
+            return None
+        self._has_tried = True
+        several_first_calls = sum(row == 0 for _, row in self._deaths) > 1
+        return Trial(sample, by_numba or (bool(used.devices) and several_first_calls))
