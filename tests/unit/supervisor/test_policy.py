@@ -57,7 +57,7 @@ def test_a_librarys_lost_threads_are_told_from_a_thread_of_the_users():
 
 def test_a_fault_of_fork_needs_no_proof_but_a_guess_at_one_does_not_end_the_call():
     assert orders(blocked_on_lock(["LOCK"], 31, TIMED, rebalance=True)) == ends(EndReason.FORK_LOCK, 7)
-    guess = blocked_on_lock([], 9000, replace(TIMED, library="libother.so"), rebalance=True)
+    guess = blocked_on_lock([], 9000, replace(TIMED, library="libother.so"), rebalance=True).source(LINE, "solve()")
     assert [each.kind for each in guess.findings()] == ["fork-lost-threads"]
     assert orders(guess) == []
 
