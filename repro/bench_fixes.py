@@ -15,6 +15,7 @@ from pathlib import Path
 from benchmarks import main
 
 SCRIPTS = [path for path in sorted(Path(__file__).parent.glob("kinds/*.py")) if "--fixed" in path.read_text()]
+FORMS = {"wasted-work": ["nested", "load", "skip", "column", "rows", "pick", "grow", "join"]}
 
 
 def launcher(kind):
@@ -34,7 +35,7 @@ def outcome(kind, command, out):
     maps = [operation for operation in report["operations"] if operation["kind"] in ("map", "filter")]
     if kind == "memory-growth":
         figure = f"{max(worker['peak_memory'] for each in maps for worker in each['workers']) / 1e6:.0f} MB"
-    elif kind == "oversubscription":  # it runs for a fixed time
+    elif kind in ("oversubscription", "wasted-work"):  # one runs for a fixed time, and one also outside maps
         figure = job.stdout.decode().strip()
     else:
         seconds = max(sum(each["seconds"] for each in maps if each["rank"] == rank) for rank in (None, 0, 1))
@@ -44,9 +45,10 @@ def outcome(kind, command, out):
 
 
 def compare(kind, script, folder, repeat):
-    for _ in range(repeat):
-        faulty, fixed = (outcome(kind, [*launcher(kind), script, *flags], folder) for flags in ([], ["--fixed"]))
-        print(f"  {faulty} -> {fixed}")
+    for form in FORMS.get(kind, [""]) * repeat:
+        command = [*launcher(kind), script, *form.split()]
+        faulty, fixed = (outcome(kind, [*command, *flags], folder) for flags in ([], ["--fixed"]))
+        print(" ", *form.split(), f"{faulty} -> {fixed}", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,13 @@ from mapdoctor.wire.events import Limitation
 
 _LEAST_OUTSIDE_SHARE = 0.05  # of the job's time; it comes from a few samples
 
+_MOST_INNER_REPEATS = 3
+
+
+def _is_minor(operation: Operation) -> bool:
+    is_inner_repeat = operation.outer is not None and operation.repeat > _MOST_INNER_REPEATS and operation.succeeded
+    return is_inner_repeat or operation.kind == OperationKind.OPEN
+
 
 @dataclass
 class Verdict:
@@ -32,13 +39,16 @@ class Verdict:
 
     @functools.cached_property
     def operations(self) -> list[tuple[Run, Operation]]:
-        """In the order in which they began. Opening a builder counts only where something was found in it."""
+        """In the order in which they began.
+
+        Opening a builder, and the repeats of an operation inside another, count only where something was found.
+        """
         named = {operation for finding in self.findings for operation in finding.operations}
         pairs = [
             (run, operation)
             for run in self.runs
             for operation in run.operations.values()
-            if (operation.kind != OperationKind.OPEN or operation in named)
+            if (not _is_minor(operation) or operation in named)
             and (self.block is None or self.block in operation.started.blocks)
         ]
         pairs.sort(key=lambda pair: pair[0].clock(pair[1].started.t))

@@ -12,6 +12,8 @@ from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.wire.mailbox import Mailbox
 
 _BURST_SECONDS = 3
+_SAMPLES, _CLOSER_SAMPLES = 48, 150
+_CLOSER_FROM_SHARE = 0.1  # of the time in `datasets`, whose short calls spoil most samples
 _FIRST_AFTER_SECONDS = 1.0  # outside operations. Most scripts reach their first map sooner, and cost nothing
 _GAP_SHARE, _LONGEST_GAP = 0.25, 30.0  # of the time that a process has spent outside operations
 _MOST_PROCESSES = 2  # ranks run the same code, so a few stand for all
@@ -59,7 +61,11 @@ class OutsideProfiler:
                 self._record(pid, self._followed.pop(pid))
             elif pid in free and _is_due(followed):
                 followed.burst_from = followed.seconds
-                followed.burst = self._spy.burst(pid, _BURST_SECONDS, self._mailbox.path("profile", f"{pid}.outside"))
+                uses_datasets = sum(followed.calls.values()) > _CLOSER_FROM_SHARE * followed.covered
+                output = self._mailbox.path("profile", f"{pid}.outside")
+                followed.burst = self._spy.burst(
+                    pid, _BURST_SECONDS, output, _CLOSER_SAMPLES if uses_datasets else _SAMPLES
+                )
 
     def finish(self) -> None:
         for followed in self._followed.values():
@@ -77,9 +83,13 @@ class OutsideProfiler:
         pause, sampled = followed.burst_from - followed.covered, followed.seconds - followed.burst_from
         # A burst that was cut short has too few samples to stand for a whole pause.
         weight = 1 + pause / max(sampled, _BURST_SECONDS)
-        for stack, seconds in burst.stacks():
-            if call := outside.call_outside_operations(run.file_owners.labelled(stack)):
-                followed.calls[call] += weight * seconds
+        threads = [
+            [(run.file_owners.labelled(stack), seconds) for stack, seconds in samples]
+            for samples in burst.stacks_by_thread().values()
+        ]
+        lasted = min(_BURST_SECONDS, followed.seen - burst.started)
+        for call, share in outside.shares_of_calls(threads).items():
+            followed.calls[call] += weight * share * lasted
         for call in sorted(followed.calls, key=lambda each: -followed.calls[each])[_MOST_CALLS:]:
             del followed.calls[call]
         followed.burst, followed.covered = None, followed.seconds

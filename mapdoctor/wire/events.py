@@ -115,6 +115,8 @@ class OperationStarted(Event):
     options: Options = field(default_factory=Options)
     blocks: list[str] = field(default_factory=list)  # the watch() blocks around it
     barrier_timeout: float | None = None  # of torch's process group
+    fixed_arguments: list[str] = field(default_factory=list)  # of the function, by `fn_kwargs` or `partial`
+    skipped: int = 0  # rows at the start of a stream's pass that a later `skip` throws away
 
 
 @dataclass(slots=True)

@@ -46,6 +46,7 @@ CASES = {
     "slow-startup": Expected(0, "orders.map(make_pricer(", mentions="catalogue"),
     "oversubscription": Expected(0, "queries @ keys"),
     "scattered-reads": Expected(0, "ds.shuffle(seed=12).map(", mentions="shuffle"),
+    "wasted-work": Expected(0, "pool.filter(", mentions="5,000 rows"),
     "cache-miss": Expected(0, "ds.map(make_scorer()", mentions="created_at"),
     "rank-waiting": Expected(0, "ds.map(translate)|# wait for rank 0", mentions="rank 1"),
 }

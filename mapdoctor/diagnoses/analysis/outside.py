@@ -1,5 +1,6 @@
 """Time in `datasets` that no operation accounts for, from stack samples."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,13 +10,13 @@ from mapdoctor.record.roles import FrameRole, has_role, role_of, user_frame
 from mapdoctor.record.run import Run
 from mapdoctor.wire.frames import Frame
 
+_MEDIA = re.compile(r"/features/(image|audio|video|pdf|nifti)\.py$")
 _OPERATIONS = ("map", "filter", "save_to_disk", "download_and_prepare")
 # Functions of `datasets` that show what a call is doing. The first entry that a stack has counts.
 _ACCESSES = (
-    (Access.DECODING, ("decode_example",)),
     (Access.LAZY_COLUMN, ("_fast_select_column",)),
     (Access.ROW_VALUES, ("extract_row",)),
-    (Access.ROW, ("format_row",)),
+    (Access.ROW, ("format_row", "decode_row")),
     (Access.COLUMN, ("format_column",)),
     (Access.BATCH, ("format_batch", "__getitems__")),
 )
@@ -30,6 +31,7 @@ class HotLine(NamedTuple):
 
 def call_into_datasets(stack: Sequence[Frame]) -> DatasetsCall | None:
     """The call by which the user's innermost line is in `datasets`, directly or through another library."""
+    stack = _without_generated(stack)
     line = user_frame(stack)
     if line is None:
         return None
@@ -38,9 +40,48 @@ def call_into_datasets(stack: Sequence[Frame]) -> DatasetsCall | None:
     inside = [frame for frame in below if role_of(frame).is_datasets and frame.function != "wrapper"]
     if not inside or inside[0].function == "<module>":  # importing it is no use of it
         return None
-    names = {frame.function for frame in inside}
-    access = next((access for access, functions in _ACCESSES if names.intersection(functions)), Access.OTHER)
-    return DatasetsCall(line, inside[0]._replace(line=0), inside[-1], access)
+    return DatasetsCall(line, inside[0]._replace(line=0), inside[-1], _access(inside))
+
+
+def _without_generated(stack: Sequence[Frame]) -> list[Frame]:
+    """The methods that `dataclasses` writes have no file, and would pass for the user's."""
+    return [frame for frame in stack if frame.file != "<string>" or not frame.function.startswith("__")]
+
+
+def _access(inside: list[Frame]) -> Access:
+    if any(_MEDIA.search(frame.file) for frame in inside):
+        return Access.DECODING
+    names = [frame.function for frame in inside]
+    # A Column passes each of these calls on to its Dataset, which is defined in the same file.
+    is_passed_on = names[:2] in (["__getitem__"] * 2, ["__iter__"] * 2) and inside[0].file == inside[1].file
+    found = next((access for access, functions in _ACCESSES if set(names).intersection(functions)), Access.OTHER)
+    is_lazy_column = is_passed_on and inside[0].file.endswith("/arrow_dataset.py") and found != Access.BATCH
+    return Access.LAZY_COLUMN if is_lazy_column else found
+
+
+def shares_of_calls(threads: Sequence[Sequence[tuple[list[Frame], float]]]) -> dict[DatasetsCall, float]:
+    """Each call's share of a burst's time, from each thread's samples.
+
+    The job is not paused, so in code that makes many short calls most samples are lost or lack their outer frames.
+    Those that still show `datasets` are shared out among the whole samples that do, and the rest among all.
+    """
+    total = max((sum(seconds for _, seconds in samples) for samples in threads), default=0.0)
+    shares: dict[DatasetsCall, float] = defaultdict(float)
+    for samples in threads:
+        whole, torn, torn_in_datasets = [], 0.0, 0.0
+        for stack, seconds in samples:
+            if user_frame(_without_generated(stack)):
+                whole.append((stack, seconds))
+            elif has_role(stack, FrameRole.DATASETS):
+                torn_in_datasets += seconds
+            else:
+                torn += seconds
+        all_whole = sum(seconds for _, seconds in whole)
+        in_datasets = sum(seconds for stack, seconds in whole if has_role(stack, FrameRole.DATASETS))
+        for stack, seconds in whole:
+            if in_datasets and (call := call_outside_operations(stack)):
+                shares[call] += seconds * (1 + torn / all_whole + torn_in_datasets / in_datasets) / total
+    return shares
 
 
 def call_outside_operations(stack: Sequence[Frame]) -> DatasetsCall | None:

@@ -137,9 +137,9 @@ class PySpy:
             self.denied = True
             self._give_up("is denied access to the job", permissions.remedy(pid, self._command))
 
-    def burst(self, pid: int, seconds: int, output: str) -> "Burst | None":
+    def burst(self, pid: int, seconds: int, output: str, samples: int = _BURST_SAMPLES) -> "Burst | None":
         """Start sampling. Its cost goes by the samples, so a longer burst takes no more of them."""
-        rate = _BURST_SAMPLES // seconds
+        rate = samples // seconds
         options = ["--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "raw", "--output", output]
         command = [self._path, "record", "--pid", str(pid), "--rate", str(rate), "--duration", str(seconds), *options]
         with debug.ignoring("starting py-spy to sample stacks", OSError):
@@ -166,20 +166,26 @@ class Burst:
 
     def stacks(self) -> list[tuple[list[Frame], float]]:
         """Ends it, and gives each thread's stacks with their seconds."""
+        return [sample for samples in self.stacks_by_thread().values() for sample in samples]
+
+    def stacks_by_thread(self) -> dict[str, list[tuple[list[Frame], float]]]:
         _end(self._process)
         try:
             with open(self._output, errors="replace") as file:
                 lines = file.read().splitlines()
             os.unlink(self._output)
         except OSError:
-            return []
-        found = []
+            return {}
+        found: dict[str, list[tuple[list[Frame], float]]] = {}
         for line in lines:
             text, _, samples = line.rpartition(" ")
-            matches = (_FRAME.fullmatch(part) for part in text.split(";")[1:])
+            thread, *parts = text.split(";")
+            matches = (_FRAME.fullmatch(part) for part in parts)
             if samples.isdigit():
                 stack = [Frame(each[2], int(each[3] or 0), each[1]) for each in matches if each]
-                found.append(([_unqualified(frame) for frame in stack], int(samples) / self._rate))
+                found.setdefault(thread, []).append(
+                    ([_unqualified(frame) for frame in stack], int(samples) / self._rate)
+                )
         return found
 
 

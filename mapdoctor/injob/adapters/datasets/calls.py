@@ -116,6 +116,7 @@ def _announce_transform(operation: Operation, arguments: dict[str, Any]) -> None
         key=_key_in_dict(dataset),
         columns=columns,
         mentioned=[name for name in columns if name in named],
+        fixed_arguments=captured.fixed_arguments(function, fn_kwargs),
         is_async=inspect.iscoroutinefunction(function),
         on_disk=in_files or operation.kind == "save",
         reordered_by=storage.reordering_of(dataset),

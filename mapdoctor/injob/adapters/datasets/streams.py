@@ -3,12 +3,14 @@
 import atexit
 import functools
 import inspect
+import itertools
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mapdoctor.injob.probe import captured, operations, state
+from mapdoctor.injob.probe import captured, forks, operations, state
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tasks import Task
 from mapdoctor.injob.probe.tracebacks import hide_own_frames, own_frames_hidden
@@ -19,6 +21,7 @@ from mapdoctor.wire.heartbeat import ASIDE, YIELDED
 from mapdoctor.wire.unmocked import os
 
 _MOST_OPEN = 64  # passes that are watched at once, since each heartbeat takes one of the job's descriptors
+_MOST_CONSUMER_FRAMES = 40
 # Where each function was handed to `map`. Iterables are copied freely, but keep their function.
 _declared: "weakref.WeakKeyDictionary[Any, list[Frame]]" = weakref.WeakKeyDictionary()
 _open: dict[Task, Operation] = {}  # the passes that have not ended. They hold nothing of the job's
@@ -113,6 +116,8 @@ def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | N
         function=captured.name_of(function),
         definition=captured.definition_of(function),
         batch_size=max(0, iterable.batch_size or 0) if iterable.batched else None,
+        fixed_arguments=captured.fixed_arguments(function, iterable.fn_kwargs),
+        skipped=_rows_skipped_later(iterable),
         is_async=inspect.iscoroutinefunction(function),
     )
     task = Task(probe, operation.operation_ref, step=0 if iterable.batched else 1)
@@ -122,6 +127,20 @@ def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | N
     view.__dict__ = iterable.__dict__
     view.function = timed
     return operation, task, view
+
+
+def _rows_skipped_later(iterable: Any) -> int:
+    """The steps that consume this pass are the callers of its first row. A `skip` may be among them."""
+    module = sys.modules["datasets"].iterable_dataset
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _MOST_CONSUMER_FRAMES):
+        if frame.f_globals is not vars(module):
+            continue
+        step = forks.locals_of(frame).get("self")
+        if isinstance(step, module.FilteredExamplesIterable):
+            return 0  # Which rows are skipped then depends on the result of this pass.
+        if isinstance(step, module.SkipExamplesIterable) and not isinstance(iterable, module.FilteredExamplesIterable):
+            return max(0, int(step.n) - int((step._state_dict or {}).get("skipped", 0)))
+    return 0
 
 
 @functools.cache

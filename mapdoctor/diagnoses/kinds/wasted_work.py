@@ -1,0 +1,262 @@
+"""Work that is done again and again, or done and then thrown away."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mapdoctor.diagnoses.analysis import loads, outside, stacks, thresholds, timing, units
+from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
+from mapdoctor.record.observations import Access, DatasetsCall
+from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.enums import OperationKind
+from mapdoctor.wire.frames import Frame
+
+EXPLANATIONS = {
+    "wasted-work": Explanation(
+        TOO_SLOW,
+        "the time goes to work that is repeated or thrown away",
+        "The function loads the same file, model or client in every call, or runs a `datasets` operation for every "
+        "row. Or a stream maps rows that `skip` then drops. Or, outside any operation, a loop reads a dataset one row "
+        "at a time, filters it again and again, or grows it row by row.",
+        "Operations inside operations and skipped rows are counted and timed. The rest comes from stack samples, which "
+        "are also taken between operations. A load must be hot in separate calls, and take nothing from the row. In "
+        "every case the work takes some seconds, and a quarter of the operation or the job, or a minute outside "
+        "operations.",
+        "Load or index once, outside the function. Call `skip` before `map`. Read a column once with "
+        '`ds["name"][:]`, or rows in batches with `ds.iter(batch_size=1000)`. Collect rows in a list, and build the '
+        "dataset once.",
+    ),
+}
+
+_LEAST_SHARE, _LEAST_SECONDS = 0.25, 2.5
+_ALWAYS_SECONDS = 60.0  # outside operations, however long the job trains afterwards
+_SAMPLED_SHARE = 0.4  # of an operation, for calls into `datasets` from its function
+_PLAIN_LOOP_SHARE, _PLAIN_LOOP_SECONDS = 0.5, 5.0  # for rows read in a loop, which is often how it has to be
+_FEWEST_REPEATS = 10
+_WHOLE_TABLE_RATIO = 5  # of an inner operation's rows to those of the outer batch
+_SYMPTOMS = ("num-proc", "straggler", "slow-row", "throughput-decay", "scattered-reads")
+
+_LOOK_UP = (
+    'build a lookup once, before the {}: `index = defaultdict(list)`, `for i, key in enumerate(ds["key"][:]): '
+    "index[key].append(i)`; then take the rows of `index[key]`"
+)
+_COLUMN_ONCE = 'read the column once, with `values = ds["name"][:]`, and use that list'
+_IN_BATCHES = 'read many rows at once, with `for batch in ds.iter(batch_size=1000)`, or a column with `ds["name"][:]`'
+_ROWS_ONCE = "read the rows once, before the loop or the map, with `rows = ds.to_list()`, and pick from that list"
+_BUILD_ONCE = "collect the rows in a list, and call `Dataset.from_list(rows)` once"
+_JOIN_ONCE = "collect the parts in a list, and call `concatenate_datasets(parts)` once"
+_MOVE_OUT = "call it once, before the loop or the map, and keep the result"
+_REPEATED_CALLS = {
+    "add_item": _BUILD_ONCE,
+    "concatenate_datasets": _JOIN_ONCE,
+    **dict.fromkeys(("select", "shuffle", "sort"), _ROWS_ONCE),
+    **dict.fromkeys(("to_pandas", "to_dict", "to_list", "unique", "load_from_disk"), _MOVE_OUT),
+}
+
+
+def _finding(headline: str, where: Frame | None, evidence: list[str], fix: str, lost: float, sure: bool) -> Finding:
+    confidence = Confidence.PROVED if sure else Confidence.LIKELY
+    return Finding(
+        "wasted-work",
+        Severity.WARNING,
+        confidence,
+        headline,
+        where,
+        evidence,
+        fix,
+        seconds_lost=lost,
+        explains=_SYMPTOMS,
+    )
+
+
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+    if operation.tasks and operation.seconds >= _LEAST_SECONDS:
+        checks = (_inner_operation, _skipped_rows, _repeated_load, _reads_in_function)
+        if finding := next(filter(None, (check(run, operation) for check in checks)), None):
+            yield finding
+
+
+def _calls(operation: Operation) -> int:
+    return sum(task.progress.calls for task in operation.tasks)
+
+
+def _busy_seconds(operation: Operation) -> float:
+    """The time that samples of its tasks stand for. A stream is not sampled while its consumer has the turn."""
+    if operation.kind.is_lazy:
+        return timing.breakdown(operation)["function"]
+    return sum(task.seconds for task in operation.tasks) / timing.width(operation)
+
+
+def _inner_operation(run: Run, operation: Operation) -> Finding | None:
+    repeats = max(run.repeats.get(operation.id, {}).values(), key=lambda each: each.seconds, default=None)
+    if repeats is None or repeats.count < _FEWEST_REPEATS:
+        return None
+    lost, rows, batch = (
+        repeats.seconds / timing.width(operation),
+        repeats.rows // repeats.count,
+        operation.started.batch_size,
+    )
+    works_on_batch = batch is not None and rows < _WHOLE_TABLE_RATIO * batch
+    if works_on_batch:
+        return None
+    if not thresholds.matters(operation, lost, _LEAST_SHARE, _LEAST_SECONDS):
+        return None
+    inner = repeats.first.kind
+    each = units.duration(repeats.seconds / repeats.count)
+    fix = _LOOK_UP.format(operation.kind.label) if inner == OperationKind.FILTER else _MOVE_OUT
+    return _finding(
+        f"{operation.name} spends {units.share(lost, operation.seconds)} of its time running a {inner.label} "
+        "inside its function",
+        repeats.first.site,
+        [f"this {inner.label} ran {repeats.count:,} times, each over about {units.count(rows, 'row')} and for {each}"],
+        fix,
+        lost,
+        sure=True,
+    )
+
+
+def _skipped_rows(run: Run, operation: Operation) -> Finding | None:
+    done = operation.rows_done_by_tasks
+    if not (skipped := min(done, operation.started.skipped)):
+        return None
+    lost = _busy_seconds(operation) * skipped / done
+    if not thresholds.matters(operation, lost, _LEAST_SHARE, _LEAST_SECONDS):
+        return None
+    return _finding(
+        f"{operation.name} spends {units.duration(lost)} on rows that a later skip throws away",
+        operation.site,
+        [f"skip({operation.started.skipped}) comes after the map, so {skipped:,} of its {done:,} rows were not used"],
+        f"skip first, if the function gives one row for each row: `.skip({operation.started.skipped}).map(...)`",
+        lost,
+        sure=True,
+    )
+
+
+def _repeated_load(run: Run, operation: Operation) -> Finding | None:
+    load = loads.repeated_load(run, operation) if operation.kind.calls_function else None
+    lost = load.share * _busy_seconds(operation) if load else 0.0
+    if not load or not thresholds.matters(operation, lost, _LEAST_SHARE, _LEAST_SECONDS):
+        return None
+    calls = max(1, _calls(operation))
+    each = units.duration(lost * timing.width(operation) / calls)
+    evidence = [
+        f"the line is hot in {load.bursts} separate bursts of samples, and takes about {each} in each of "
+        f"{units.count(calls, 'call')}",
+        "nothing that it is given comes from the row",
+    ]
+    if load.bytes_per_call:
+        evidence.append(f"each call reads {units.size(load.bytes_per_call)}")
+    if load.innermost:
+        evidence.append(f"beneath it, the hottest line is {load.innermost.place}, in {load.innermost.function}")
+    what = f"the same {load.name}()" if load.name else "building the same table"
+    return _finding(
+        f"{operation.name} spends {units.share(lost, operation.seconds)} of its time repeating {what} in every call",
+        load.line,
+        evidence,
+        "put the load in a function of its own under `@functools.cache`, so that each worker loads once",
+        lost,
+        sure=False,
+    )
+
+
+def _reads_in_function(run: Run, operation: Operation) -> Finding | None:
+    samples = stacks.pooled_samples(task.samples for task in operation.tasks)
+    total = sum(samples.values())
+    if not total or not operation.kind.calls_function or _calls(operation) < _FEWEST_REPEATS:
+        return None
+    scale = _busy_seconds(operation) / total
+    found = [
+        (call, scale * seconds) for stack, seconds in samples.items() if (call := outside.call_into_datasets(stack))
+    ]
+    for calls in outside.calls_by_line(found).values():
+        habit = _habit(calls, is_repeated=True)
+        if habit and thresholds.matters(operation, habit.seconds, _SAMPLED_SHARE, _LEAST_SECONDS):
+            share = units.share(habit.seconds, operation.seconds)
+            headline = f"{operation.name} spends {share} of its time {habit.doing}, inside its function"
+            fix = _ROWS_ONCE if habit.is_plain_loop else habit.fix
+            return _finding(headline, calls[0][0].line, [_sampled(calls)], fix, habit.seconds, sure=False)
+    return None
+
+
+class _Habit(NamedTuple):
+    doing: str
+    fix: str
+    seconds: float
+    is_plain_loop: bool = False
+
+
+def _habit(calls: Sequence[tuple[DatasetsCall, float]], is_repeated: bool) -> _Habit | None:
+    """What one line does in `datasets`, if there is a much quicker way. `is_repeated` says that it runs many times."""
+    entry = outside.hot_line(calls).entry
+    by_access: dict[Access, float] = defaultdict(float)
+    for call, seconds in calls:
+        by_access[call.access] += seconds
+    seconds = sum(by_access.values()) - by_access[Access.DECODING] - by_access[Access.HASHING]
+    if entry.function in _REPEATED_CALLS and (is_repeated or entry.function == "add_item"):
+        return _Habit(f"calling {entry.function} again and again", _REPEATED_CALLS[entry.function], seconds)
+    if entry.function not in ("__getitem__", "__iter__") or not entry.file.endswith("/arrow_dataset.py"):
+        return None
+    by_row = by_access[Access.ROW] + by_access[Access.ROW_VALUES]
+    if by_access[Access.LAZY_COLUMN] > by_access[Access.BATCH]:
+        return _Habit("reading a lazy Column one value at a time", _COLUMN_ONCE, seconds)
+    if is_repeated and by_access[Access.COLUMN] > by_row + by_access[Access.BATCH]:
+        return _Habit("reading a whole column again and again", _COLUMN_ONCE, seconds)
+    if by_row > by_access[Access.BATCH]:
+        return _Habit("reading a dataset one row at a time", _IN_BATCHES, seconds - by_access[Access.ROW_VALUES], True)
+    return None
+
+
+def _sampled(calls: Sequence[tuple[DatasetsCall, float]]) -> str:
+    hot = outside.hot_line(calls)
+    return (
+        f"stack samples put {units.duration(hot.seconds)} in datasets' {hot.entry.function}, "
+        f"most often at {hot.library_line.place}"
+    )
+
+
+def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
+    for run in runs:
+        yield from _filters_in_loop(run)
+        for profile in run.outside.values():
+            for line, calls in outside.calls_by_line(profile.calls).items():
+                yield from _outside_operations(run, line, calls)
+
+
+def _matters_to_job(run: Run, lost: float, share: float = _LEAST_SHARE, seconds: float = _LEAST_SECONDS) -> bool:
+    needed = seconds if run.ended else 2 * seconds  # The job may yet go on to far longer work.
+    return lost >= needed and lost >= share * run.seconds
+
+
+def _is_in_loop(run: Run, line: Frame) -> bool:
+    source = run.source(line)
+    heads = [*source.within, run.statement(line)] if source else []
+    return any(head.startswith(("for ", "while ")) for head in heads[:-1]) or any(
+        " for " in head for head in heads[-1:]
+    )
+
+
+def _outside_operations(run: Run, line: Frame, calls: list[tuple[DatasetsCall, float]]) -> Iterator[Finding]:
+    habit = _habit(calls, _is_in_loop(run, line))
+    if habit is None or not (_matters_to_job(run, habit.seconds) or habit.seconds >= _ALWAYS_SECONDS):
+        return
+    if habit.is_plain_loop and not _matters_to_job(run, habit.seconds, _PLAIN_LOOP_SHARE, _PLAIN_LOOP_SECONDS):
+        return
+    headline = f"the job spends {units.share(habit.seconds, run.seconds)} of its time {habit.doing}"
+    yield _finding(headline, line, [_sampled(calls)], habit.fix, habit.seconds, sure=False)
+
+
+def _filters_in_loop(run: Run) -> Iterator[Finding]:
+    for site, repeats in run.repeats.get(None, {}).items():
+        rows = repeats.first.started.rows or 0
+        is_same_size = repeats.rows == rows * repeats.count
+        is_loop = repeats.first.kind == OperationKind.FILTER and repeats.count >= _FEWEST_REPEATS and is_same_size
+        if is_loop and _matters_to_job(run, repeats.seconds, _PLAIN_LOOP_SHARE, _PLAIN_LOOP_SECONDS):
+            share = units.share(repeats.seconds, run.seconds)
+            yield _finding(
+                f"the job spends {share} of its time filtering {units.count(rows, 'row')} again and again",
+                site,
+                [f"this filter ran {repeats.count:,} times, for {units.duration(repeats.seconds)} in all"],
+                "if each filter picks the rows of one key, " + _LOOK_UP.format("loop"),
+                repeats.seconds,
+                sure=False,
+            )

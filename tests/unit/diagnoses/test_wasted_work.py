@@ -1,0 +1,129 @@
+"""Repeated and discarded work, and the healthy jobs that look like it."""
+
+import pytest
+from records import CALL, DEFINITION, LINE, PARENT, SHARD_LOOP, Map, pid_of
+
+from mapdoctor.diagnoses.analysis import outside, stacks
+from mapdoctor.record import observations as seen
+from mapdoctor.reports.verdict import Verdict
+from mapdoctor.wire import codec, events
+from mapdoctor.wire.frames import Frame
+
+
+def library(file, *functions):
+    return [Frame(f"/site-packages/{file}", 7, function) for function in functions]
+
+
+def in_dataset(*functions):
+    return library("datasets/arrow_dataset.py", *functions)
+
+
+def wasted(job):
+    return [finding for finding in job.findings() if finding.kind == "wasted-work"]
+
+
+def sampled(statement, below, read=0, calls=((5, 50), (90, 140)), head="def work(row):", fixed=()):
+    job = Map(1).function(head, f"    {statement}")
+    job.run.operations["op"].started.fixed_arguments = list(fixed)
+    for first, last in calls:
+        job.add(seen.Profile("0", [([SHARD_LOOP, LINE, *below], 1.0)], None, (first, last), read * (last - first), t=1))
+    return job.finish(20)
+
+
+PRETRAINED = library("transformers/auto.py", "from_pretrained")
+
+
+@pytest.mark.parametrize(
+    ("statement", "below", "read", "is_wasted"),
+    [
+        ("return json.load(open(PATH))[row['id']]", library("json/__init__.py", "load"), 10**6, True),
+        ("return Tokenizer.from_pretrained('a')(row['text'])", PRETRAINED, 0, True),
+        ("client = Client(timeout=5)", library("httpx/client.py", "__init__"), 0, True),
+        ("table = pickle.load(open(PATH, 'rb'))", [], 10**6, True),
+        ("ids = {word: i for i, word in enumerate(WORDS)}", [], 0, True),
+        ("return json.load(open(row['path']))", library("json/__init__.py", "load"), 10**6, False),
+        ("name = row['id']; path = f'{name}.npy'; return np.load(path)", library("numpy/io.py", "load"), 10**6, False),
+        ("noise = np.load(random.choice(FILES))", library("numpy/io.py", "load"), 10**6, False),
+        ("time.sleep(0.02)", [], 10**6, False),
+        ("return Tokenizer.from_pretrained('a').encode(row['text'])", library("tokens.py", "encode"), 0, False),
+    ],
+)
+def test_a_hot_load_is_wasted_unless_it_may_differ_between_rows(statement, below, read, is_wasted):
+    assert [finding.where for finding in wasted(sampled(statement, below, read))] == [LINE] * is_wasted
+
+
+@pytest.mark.parametrize("calls", [((0, 0), (0, 9)), ((7, 7), (7, 7))])
+def test_a_load_in_one_call_is_not_repeated(calls):
+    assert not wasted(sampled("model = Model.from_pretrained('a')", PRETRAINED, calls=calls))
+
+
+@pytest.mark.parametrize("fixed", [[], ["name"]])
+def test_an_argument_is_the_same_in_every_call_only_if_it_was_bound(fixed):
+    job = sampled("model = Model.from_pretrained(name)", PRETRAINED, head="def work(row, name):", fixed=fixed)
+    assert len(wasted(job)) == len(fixed)
+
+
+@pytest.mark.parametrize(("batch_size", "thread", "count"), [(None, pid_of(0), 1), (1000, pid_of(0), 0), (None, 7, 0)])
+def test_an_operation_for_each_row_is_one_finding(batch_size, thread, count):
+    job = Map(1, batch_size=batch_size)
+    for n in range(100):
+        job.add(events.OperationStarted(f"i{n}", pid_of(0), "filter", [CALL, LINE], rows=1000, thread=thread, t=n / 5))
+        job.add(events.OperationEnded(f"i{n}", t=n / 5 + 0.09))
+    assert [finding.where for finding in wasted(job.finish(20))] == [LINE] * count
+    assert len(Verdict.of([job.run]).operations) == (4 if thread == pid_of(0) else 101)
+
+
+@pytest.mark.parametrize(("skipped", "count"), [(900, 1), (10, 0)])
+def test_rows_that_are_mapped_and_then_skipped(skipped, count):
+    job = Map(1)
+    started = job.run.operations["op"].started
+    started.kind, started.skipped = "stream", skipped
+    assert [finding.seconds_lost for finding in wasted(job.finish(20))] == [18] * count
+
+
+def spent_outside(below, seconds, within=()):
+    job = Map(1).finish(1).source(CALL, "work()", within=within)
+    profile = seen.OutsideProfile(PARENT, 19, [(outside.call_outside_operations([CALL, *below]), seconds)], t=20)
+    return job.add(codec.decode(codec.encode(profile), seen.KINDS), events.JobEnded(0, t=20))
+
+
+ROW = in_dataset("__getitem__", "_getitem", "format_row")
+
+
+@pytest.mark.parametrize(
+    ("below", "seconds", "within", "says"),
+    [
+        (library("transformers/sampler.py", "sort") + in_dataset("__getitem__", "__getitem__"), 8, (), "lazy Column"),
+        (in_dataset("__getitem__", "__getitem__"), 2, (), None),
+        (ROW, 15, (), "one row at a time"),
+        (ROW, 6, (), None),
+        (ROW + library("datasets/features/image.py", "decode_example"), 15, (), None),
+        (in_dataset("__getitems__", "__getitem__", "format_batch"), 15, ["for step in steps:"], None),
+        (in_dataset("__getitem__", "format_column"), 15, ["for i in rows:"], "whole column"),
+        (in_dataset("__getitem__", "format_column"), 15, (), None),
+        (library("datasets/combine.py", "concatenate_datasets"), 15, ["for part in parts:"], "concatenate_datasets"),
+        (library("datasets/combine.py", "concatenate_datasets"), 15, (), None),
+    ],
+)
+def test_time_outside_operations(below, seconds, within, says):
+    job = spent_outside(below, seconds, within)
+    assert [(each.where, says in each.headline) for each in wasted(job)] == [(CALL, True)] * bool(says)
+    assert outside.seconds_in_datasets(job.run) == seconds
+    assert [(hot.line, hot.library_line) for hot in outside.hot_lines(job.run)] == [(CALL, below[-1])]
+
+
+def test_an_operations_time_is_not_counted_again():
+    assert outside.call_outside_operations([CALL, *in_dataset("map"), SHARD_LOOP, LINE, *ROW]) is None
+    assert outside.seconds_in_datasets(spent_outside(in_dataset("map", "update_fingerprint"), 9).run) == 0
+
+
+def test_samples_without_outer_frames_still_count():
+    thread = [([CALL, *ROW], 1.0), (ROW[1:], 2.0), ([LINE], 1.0)]
+    assert list(outside.shares_of_calls([thread, [(library("tqdm/monitor.py", "run"), 4.0)]]).values()) == [0.75]
+
+
+def test_a_library_function_has_its_own_hot_line():
+    own = library("trl/sft.py", "tokenize") + library("trl/utils.py", "apply_template")
+    stack = [SHARD_LOOP, *in_dataset("apply_function"), *own, *library("jinja2/runtime.py", "render")]
+    job = Map(1).add(seen.Profile("0", [(stack, 3.0), ([SHARD_LOOP, DEFINITION], 1.0)]))
+    assert stacks.library_hot_lines(job.run.operations["op"]) == [(own[-1], 0.75)]
