@@ -13,13 +13,14 @@ from types import ModuleType
 from typing import NamedTuple
 
 from mapdoctor.diagnoses import kinds
-from mapdoctor.diagnoses.analysis import phrases, stalls, units
-from mapdoctor.diagnoses.finding import FORK_KINDS, SEVERITIES, Explanation, Finding, Severity
+from mapdoctor.diagnoses.analysis import phrases, stacks, stalls, units
+from mapdoctor.diagnoses.finding import FORK_KINDS, SEVERITIES, TOO_SLOW, Explanation, Finding, Severity
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.enums import Action
 
 Settled = dict[Operation, list[Finding]]
+_LEAST_HOT_SHARE = 0.2
 _SETTLING_SECONDS = 3  # the last samples and exit statuses arrive after an operation's end
 
 
@@ -138,6 +139,22 @@ def _merged(found: Iterable[Finding], hangs: list[Stall]) -> Iterable[Finding]:
         yield replace(worst, operations=operations, seconds_lost=lost, evidence=evidence)
 
 
+def _library_hot_line(finding: Finding, operation: Operation) -> list[str]:
+    """Where the function is a library's, a slow finding points at the user's call, and this says what is slow in it."""
+    if operation.started.definition or explanations()[finding.kind].group != TOO_SLOW:
+        return []
+    in_rows = [
+        task.samples_by_row[row] for task in operation.tasks for row in finding.rows if row in task.samples_by_row
+    ]
+    hot = stacks.library_hot_lines(operation, stacks.pooled_samples(in_rows) or None)
+    return [
+        f"the function is a library's; its hottest line is {frame.file}:{frame.line}, in {frame.function}, "
+        f"with {share:.0%} of the samples"
+        for frame, share in hot[:1]
+        if share >= _LEAST_HOT_SHARE
+    ]
+
+
 def _completed(runs: Sequence[Run], finding: Finding) -> Finding:
     """Add the line's text, where to find the blamed rows again, and the rank."""
     lines = (run.source(finding.where) for run in runs)
@@ -147,6 +164,7 @@ def _completed(runs: Sequence[Run], finding: Finding) -> Finding:
         operation = finding.operations[0]
         for row in finding.rows[:3]:
             evidence += phrases.origin(operation, row)
+        evidence += _library_hot_line(finding, operation)
         if operation.process.rank is not None and finding.kind != "rank-waiting":  # that kind names the ranks itself
             headline = f"rank {operation.process.rank}: {headline}"
     return replace(finding, source=source, headline=headline, evidence=evidence)

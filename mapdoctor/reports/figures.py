@@ -79,7 +79,7 @@ def _time_profile(run: Run, operation: Operation) -> TimeProfile:
     named = [
         f"{units.share(each, seconds)} {timing.PARTS[name]}" for name, each in parts if each >= _LEAST_SHARE * seconds
     ]
-    lines = stacks.hot_lines(operation)
+    lines = stacks.hot_lines(operation) + stacks.library_hot_lines(operation)
     return TimeProfile(operation, pace, ", ".join(named), _hot(run, sorted(lines, key=lambda line: -line[1])))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mapdoctor import __version__
+from mapdoctor.diagnoses.analysis import stacks
 from mapdoctor.record import folder as run_folder
 from mapdoctor.record import observations as seen
 from mapdoctor.record.roles import FrameRole, has_role, inherited_depth, role_of, user_frames
@@ -168,6 +169,7 @@ def _frames_in(event: events.Event) -> Iterator[tuple[list[Frame], bool]]:
             yield [call.line for call, _ in event.calls], False
         case seen.Profile():
             yield [frame for stack, _ in event.stacks for frame in user_frames(stack)], True
+            yield [frame for stack, _ in event.stacks if (frame := stacks.library_line(stack))], False
         case seen.ProcessSnapshot():
             for thread in event.threads:
                 yield from _frames_to_describe(thread.stack)

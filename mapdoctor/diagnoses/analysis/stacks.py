@@ -72,12 +72,12 @@ def library_hot_lines(operation: Operation, samples: Samples | None = None) -> l
     total = sum(samples.values())
     by_line: dict[Frame, float] = defaultdict(float)
     for stack, seconds in samples.items():
-        if not user_frame(stack) and (frame := _library_line(stack)):
+        if not user_frame(stack) and (frame := library_line(stack)):
             by_line[frame] += seconds
     return [(frame, by_line[frame] / total) for frame in sorted(by_line, key=lambda each: -by_line[each]) if total > 0]
 
 
-def _library_line(stack: Sequence[Frame]) -> Frame | None:
+def library_line(stack: Sequence[Frame]) -> Frame | None:
     for caller, function in itertools.pairwise(stack):
         if (
             role_of(caller).is_datasets

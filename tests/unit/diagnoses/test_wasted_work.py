@@ -127,3 +127,12 @@ def test_a_library_function_has_its_own_hot_line():
     stack = [SHARD_LOOP, *in_dataset("apply_function"), *own, *library("jinja2/runtime.py", "render")]
     job = Map(1).add(seen.Profile("0", [(stack, 3.0), ([SHARD_LOOP, DEFINITION], 1.0)]))
     assert stacks.library_hot_lines(job.run.operations["op"]) == [(own[-1], 0.75)]
+
+
+def test_a_slow_finding_in_a_library_function_gives_the_call_and_the_hot_line():
+    job = Map(2)
+    job.run.operations["op"].started.definition = None
+    job.add(seen.Profile("1", [([SHARD_LOOP, *in_dataset("apply_function"), *library("trl/sft.py", "pack")], 2.0)]))
+    (finding,) = [each for each in job.finish(2, 30).findings() if each.kind == "straggler"]
+    assert finding.where == CALL
+    assert any("/trl/sft.py:7, in pack" in line for line in finding.evidence)
