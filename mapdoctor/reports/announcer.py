@@ -9,6 +9,7 @@ from mapdoctor.diagnoses.finding import Confidence, Finding, Severity
 from mapdoctor.reports import terminal
 from mapdoctor.reports.terminal import Line, show
 from mapdoctor.reports.verdict import Verdict
+from mapdoctor.wire.frames import Frame
 
 _RECENT_SECONDS = 60.0  # What was printed this recently is taken to be still on the screen.
 _CHANGE_RATIO = 1.5  # between an early figure and its final one, from which the final one is printed
@@ -45,7 +46,7 @@ class Announcer:
         self._said: set[object] = set()
         self._printed: dict[object, _Printed] = {}  # the latest text of each finding, by key
         self._stop_told_at: float | None = None  # when the state of the stopped job was printed
-        self._positions_told: list[Line] = []
+        self._lines_told: set[Frame | None] = set()  # the user's lines at which processes were said to be
 
     def news(self, verdict: Verdict) -> None:
         lines = self._withdrawn(verdict)
@@ -71,15 +72,15 @@ class Announcer:
         just_told = self._stop_told_at is not None and verdict.runs[0].seconds - self._stop_told_at < _RECENT_SECONDS
         if not just_told:
             lines += self._state_of_job(verdict)
-        elif (positions := terminal.position_lines(verdict)) != self._positions_told:
-            lines += positions
+        elif any(each.where and each.where not in self._lines_told for each in verdict.positions):
+            lines += terminal.position_lines(verdict)  # a traceback came late
         lines += [*terminal.time_lines(verdict), *self._in_full(verdict, findings), *self._limitations(verdict)]
         summary = terminal.summary_lines(verdict, folder, self._reminders(verdict, findings))
         show([*lines, *summary], self._stream, over_job=cut_short or bool(lines))
 
     def _state_of_job(self, verdict: Verdict) -> list[Line]:
-        self._positions_told = terminal.position_lines(verdict)
-        return [*terminal.progress_lines(verdict), *self._positions_told]
+        self._lines_told = {each.where for each in verdict.positions}
+        return [*terminal.progress_lines(verdict), *terminal.position_lines(verdict)]
 
     def _withdrawn(self, verdict: Verdict) -> list[Line]:
         """Take back what was printed and no longer holds. If it comes back, it is printed again."""

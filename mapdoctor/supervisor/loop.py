@@ -31,6 +31,7 @@ from mapdoctor.wire.mailbox import Abort, Done, Mailbox, Settings
 _TICK, _CALM_TICK = 0.15, 0.4
 _FROZEN_SECONDS = 2.0
 _ENDING_SECONDS = 10.0  # longer than the enforcer takes to end a hung job
+_TRACEBACK_SECONDS = 0.5
 _REWRITE_SECONDS = 30.0
 _REWRITE_PAUSE_RATIO = 200  # to the CPU time that the last report took
 
@@ -193,7 +194,9 @@ class Supervisor:
             with self._guard():
                 self._observer.note_positions()
                 self._observer.snapshot()
-                self._observer.observe()  # Ctrl-C has reached the job too, which may have sent its tracebacks since.
+                if request.signal == "SIGINT":  # Ctrl-C has reached the job too, which now sends its tracebacks.
+                    time.sleep(max(0.0, request.t + _TRACEBACK_SECONDS - time.monotonic()))
+                    self._observer.observe()
                 verdict = self._verdict()
                 self._write(verdict, page=False)
                 self._announcer.stopping(verdict, f"received {request.signal}")
