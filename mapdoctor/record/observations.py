@@ -134,6 +134,7 @@ class ProcessSnapshot(Event):
     lock_holder: int | None = None  # the process that holds the first of those files
     final: bool = False  # taken of every process as the job was stopped or left. It is shown, and not diagnosed
     quiet: float = 0.0  # of a final one: seconds in which the process was seen to make no progress
+    earlier: bool = False  # of a final one: the process could not be read, and this is its last known stack
 
 
 @dataclass(slots=True)

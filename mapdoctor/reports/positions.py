@@ -12,6 +12,7 @@ from mapdoctor.wire.enums import ProcessRole
 from mapdoctor.wire.frames import Frame
 
 _STILL_SECONDS = 3.0  # a shorter wait is not worth a word
+_EARLIER = "could not be read any more; last seen here"
 _RACE_SECONDS = 2.0  # Ctrl-C reaches the whole job at once, so its traceback may come before or after our snapshot.
 
 
@@ -81,7 +82,7 @@ def positions(runs: Sequence[Run]) -> list[Position]:
     for member in (member for run in runs for member in _members(run)):
         # Busy processes are never at the same instruction of a library, so the user's lines tell which are alike.
         own_lines = tuple(user_frames(member.stack))
-        busy = member.state in ("running", "interrupted")
+        busy = member.state in ("running", "interrupted", _EARLIER)
         groups[member.thread, member.state, own_lines if busy and own_lines else member.stack].append(member)
     found = []
     for members in groups.values():
@@ -150,6 +151,8 @@ def _role(run: Run, process: Process) -> tuple[str, int | None]:
 def _state(main: ThreadSnapshot | None, snapshot: ProcessSnapshot) -> str:
     if not snapshot.threads:
         return "could not be read before it ended"
+    if snapshot.earlier:
+        return _EARLIER
     state = thread_state(main) if main else "seen"
     return state if main and main.stack else f"{state}; its stack could not be read"
 

@@ -11,6 +11,7 @@ from mapdoctor.record.run import Operation, Process
 from mapdoctor.supervisor.collect import procfs, snapshots
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.collect.tree import Tree
+from mapdoctor.supervisor.position_reader import PositionReader
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog, Watchdog
 from mapdoctor.wire import debug
@@ -24,7 +25,6 @@ _SECONDS_PER_OPTIONAL = 4.0
 _SAVED_OPTIONAL = 4
 _SECONDS_PER_TICK = 0.4
 _FINAL_SECONDS = 1.0  # for all the snapshots of a job that is about to end
-_POSITIONS_SECONDS = 1.5  # for the stacks of all processes; those that are left get only their state
 _SECONDS_PER_POOL_WORKER = 0.05
 _CHECK_SECONDS = 0.4  # between two checks of /proc
 _OTHER_CHECK_SECONDS = 0.7  # the same, for a process without a task
@@ -60,6 +60,7 @@ class SnapshotScheduler:
         self._run = recorder.run
         self._spy = spy
         self._mailbox = mailbox
+        self._positions = PositionReader(recorder, spy, mailbox, tree)
         self._checks: dict[int, _ProcessChecks] = {}
         self._allowance_from = 0.0
         self._deadline = 0.0
@@ -91,6 +92,7 @@ class SnapshotScheduler:
                 taken |= self._take_of_operation(watchdog, now)
         for process in others:
             taken |= self._check_other(process, others, now)
+        self._positions.glance(others, now)
         return taken
 
     def take_final(self, tasks: list[TaskWatchdog], operations: list[OperationWatchdog], now: float) -> None:
@@ -104,22 +106,15 @@ class SnapshotScheduler:
                 self._take_of_operation(watchdog, now)
 
     def take_positions(self, tasks: list[TaskWatchdog]) -> None:
-        """Record where every Python process is, whether or not it is stuck. The oldest are read first."""
-        deadline = time.monotonic() + _POSITIONS_SECONDS
         progressed = {each.pid: each.since for each in tasks if each.reading.phase != Phase.YIELDED}
-        processes = [each for pid in self._tree if (each := self._run.process(pid)).python]
-        for process in processes:
-            now, state = time.monotonic(), self._state(process.pid)
-            has_not_run = (
-                state.main and not state.main.running and state.main == procfs.thread_state(process.pid, process.pid)
-            )
-            since = progressed.get(process.pid, state.since if has_not_run else now)
-            snapshot = None
-            if self._tree.is_alive(process.pid):
-                snapshot = snapshots.take_position(process, self._spy if now < deadline else None, self._mailbox)
-            snapshot = snapshot or seen.ProcessSnapshot(process.pid, [])
-            snapshot.final, snapshot.quiet = True, max(0.0, now - since)
-            self._recorder.keep(snapshot)
+        self._positions.take(lambda pid: progressed.get(pid) or self._asleep_since(pid))
+
+    def _asleep_since(self, pid: int) -> float:
+        """From when the main thread has not run."""
+        state = self._state(pid)
+        if state.main and not state.main.running and state.main == procfs.thread_state(pid, pid):
+            return state.since
+        return time.monotonic()
 
     def _state(self, pid: int) -> _ProcessChecks:
         return self._checks.setdefault(pid, _ProcessChecks())

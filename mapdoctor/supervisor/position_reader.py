@@ -1,0 +1,82 @@
+"""Records where every Python process is when the job is stopped or left, whether or not it is stuck."""
+
+import time
+from collections.abc import Callable
+
+from mapdoctor.diagnoses.analysis import stacks
+from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
+from mapdoctor.record.run import Process
+from mapdoctor.supervisor.collect import procfs, snapshots
+from mapdoctor.supervisor.collect.pyspy import PySpy
+from mapdoctor.supervisor.collect.tree import Tree
+from mapdoctor.supervisor.recorder import Recorder
+from mapdoctor.wire.frames import Frame
+from mapdoctor.wire.mailbox import Mailbox
+
+_READING_SECONDS = 1.5  # for the stacks of all processes; those that are left get only their state
+_JUST_ENDED_SECONDS = 1.0  # a process that ended this recently was ended by the same signal
+_GLANCE_SECONDS = (3.0, 60.0)  # the least and the most between two glances
+_GLANCE_SHARE = 0.5  # of the run's age, which is the pause before the next glance
+
+
+class PositionReader:
+    def __init__(self, recorder: Recorder, spy: PySpy, mailbox: Mailbox, tree: Tree) -> None:
+        self._recorder = recorder
+        self._run = recorder.run
+        self._spy = spy
+        self._mailbox = mailbox
+        self._tree = tree
+        self._glances: dict[int, ProcessSnapshot] = {}
+        self._glance_due = self._run.header.t + _GLANCE_SECONDS[0]
+
+    def glance(self, processes: list[Process], now: float) -> None:
+        """A signal to the whole job ends it before it can be read, so a process outside operations is read ahead."""
+        if now < self._glance_due or self._spy.problem:
+            return
+        least, most = _GLANCE_SECONDS
+        self._glance_due = now + min(most, max(least, _GLANCE_SHARE * self._run.seconds))
+        busy = {operation.process for operation in self._run.open_operations.values() if not operation.kind.is_lazy}
+        free = [each for each in processes if each not in busy and not (each.forked or each.spawned)]
+        if not free:
+            return
+        process = min(free, key=lambda each: self._glances[each.pid].t if each.pid in self._glances else 0.0)
+        main = procfs.thread_state(process.pid, process.pid)
+        # One that is busy and has not checked in may be importing, and failed reads would count against py-spy.
+        if self._tree.is_alive(process.pid) and (process.checked_in or (main and not main.running)):
+            self._glances[process.pid] = snapshots.take_position(process, self._spy, self._mailbox)
+
+    def take(self, still_since: Callable[[int], float]) -> None:
+        """The oldest processes are read first."""
+        began = time.monotonic()
+        for process in list(self._run.processes.values()):
+            has_just_ended = process.gone is not None and began - process.gone.t < _JUST_ENDED_SECONDS
+            if not process.python or not (process.pid in self._tree or has_just_ended):
+                continue
+            now, snapshot = time.monotonic(), ProcessSnapshot(process.pid, [])
+            if self._tree.is_alive(process.pid):
+                since, spy = still_since(process.pid), self._spy if now - began < _READING_SECONDS else None
+                snapshot = snapshots.take_position(process, spy, self._mailbox)
+                snapshot.quiet = max(0.0, now - since)
+            if not _main_stack(snapshot) and (stack := self._last_known(process)):
+                snapshot = ProcessSnapshot(process.pid, [ThreadSnapshot(process.pid, stack=stack)], earlier=True)
+            snapshot.final = True
+            if snapshot.threads or process.pid == self._run.job:
+                self._recorder.keep(snapshot)
+
+    def _last_known(self, process: Process) -> list[Frame]:
+        """From its open task or operation if it has one, since nothing older says where it is."""
+        since, stack = 0.0, []
+        for operation in self._run.open_operations.values():
+            if operation.process is process:
+                since, stack = operation.started.t, operation.started.callers
+            for task in (each for each in operation.tasks if each.process is process and not each.ended):
+                since = task.last.quiet_since if task.last else task.started.t
+                stack = task.latest_stack or stack
+        seen = [*process.snapshots[-1:], *filter(None, [self._glances.get(process.pid)])]
+        latest = max((each for each in seen if each.t >= since), key=lambda each: each.t, default=None)
+        return list((latest and _main_stack(latest)) or stack)
+
+
+def _main_stack(snapshot: ProcessSnapshot) -> list[Frame]:
+    main = stacks.thread_of(snapshot)
+    return main.stack if main else []
