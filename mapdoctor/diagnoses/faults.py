@@ -8,6 +8,7 @@ from mapdoctor.diagnoses.finding import Confidence, Finding, Severity
 from mapdoctor.wire.frames import Frame
 
 RESULT_THREAD_DIED = "all workers are idle, and the pool's thread that receives results has died"
+NUMBA_REMEDY = "set NUMBA_THREADING_LAYER=workqueue, which works after a fork"
 
 
 def proved_wait(subject_waits: str, who: str, cause: Cause, where: Frame | None) -> Finding:
@@ -31,6 +32,10 @@ def worker_died(who: str, death: Death, where: Frame | None, when: str = "", evi
     headline = f"{who} {death.how} {when}".strip()
     all_evidence = [*death.evidence(), *evidence] or ["it ended in the middle of its task"]
     return Finding("worker-died", Severity.ERROR, Confidence.PROVED, headline, where, all_evidence, death.remedy())
+
+
+def fork_unsafe_headline(what_happened: str, library: str) -> str:
+    return f"{what_happened}, because {library or 'a library'} does not work after a fork"
 
 
 def row_unknown(rows: Sequence[int], batch: tuple[int, int] | None) -> list[str]:

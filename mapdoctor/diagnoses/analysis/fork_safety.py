@@ -14,6 +14,7 @@ from mapdoctor.wire import fork_signs
 from mapdoctor.wire.events import Failure, InUse
 from mapdoctor.wire.frames import Frame
 
+NUMBA_EVIDENCE = "the parent had started numba's OpenMP threads, and numba ends a forked process that needs them"
 _PACKAGE = re.compile(r".*-packages/(\w+)")
 _ACCELERATOR_PACKAGES = ("torch", "jax", "jaxlib", "tensorflow", "cupy", "onnxruntime", "numba", "pycuda", "triton")
 _THREAD_PREFIXES = {"tensorflow": "tf_", "jax": "tf_", "jaxlib": "tf_"}  # others name their threads after themselves
@@ -100,8 +101,7 @@ def _by_death(alike: list[Casualty], at_once: bool) -> Verdict | None:
     # SIGTERM from outside strikes anywhere, so in the middle of the work it takes two deaths on one line.
     lines = [each.stack[-1] for each in alike if each.stack]
     if fork_signs.ended_by_numba(death.status, in_use) and (at_once or len(set(lines)) < len(lines)):
-        evidence = "the parent had started numba's OpenMP threads, and numba ends a forked process that needs them"
-        return Verdict(alike, "numba", evidence)
+        return Verdict(alike, "numba", NUMBA_EVIDENCE)
     package = _package(death.last_stack)
     if not (at_once and death.crashed and package):
         return None

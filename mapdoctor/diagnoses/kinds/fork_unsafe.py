@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from mapdoctor.diagnoses.analysis import fork_safety, phrases, stacks
+from mapdoctor.diagnoses import faults
+from mapdoctor.diagnoses.analysis import fork_safety, phrases, stacks, stalls
 from mapdoctor.diagnoses.analysis.fork_safety import Verdict
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run
@@ -32,22 +33,28 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     if verdict is None:
         return
     first = verdict.casualties[0] if verdict.casualties else None
+    if first and first.failure and not operation.succeeded and run.ended and run.ended.status == 0:
+        return  # The job caught the exception, which is worth no more than a note.
     what = f"a worker of {operation.name} failed"
     if first:
         tasks = [each.task for each in verdict.casualties]
         subject, ending = phrases.subject(operation, tasks)
         what = f"{subject} {first.how if ending else first.how.replace('was ', 'were ', 1)}"
     is_cured = operation.succeeded and bool(operation.actions(Action.FORK_UNSAFE))
+    # What goes wrong after a cure is a fault of its own, and must not be hidden.
+    cures = operation.actions(*stalls.CURES)
+    later = [task for task in operation.tasks if cures and task.started.t > cures[-1].t and not task.discarded]
+    has_other_fault = bool(fork_safety.casualties(run, later))
     yield Finding(
         "fork-unsafe",
-        Severity.ERROR,
+        Severity.WARNING if has_other_fault and not operation.succeeded else Severity.ERROR,
         Confidence.PROVED if verdict.proved or is_cured else Confidence.LIKELY,
-        f"{what}, because {verdict.library or 'a library'} does not work after a fork",
+        faults.fork_unsafe_headline(what, verdict.library),
         stacks.blamed_line(operation, first.stack if first else []),
         [verdict.evidence, *(phrases.message(first.failure) if first and first.failure else [])],
         phrases.with_rebalance(operation, _remedy(verdict.library), "fork-unsafe"),
         seconds_lost=first.task.seconds if first else 0.0,
-        explains=_SYMPTOMS,
+        explains=() if has_other_fault else _SYMPTOMS,
     )
 
 
@@ -64,5 +71,5 @@ def _remedy(library: str) -> str:
     if library == "CUDA":
         return f"leave out num_proc; to keep the workers, {_SPAWN}"
     if library == "numba":
-        return "set NUMBA_THREADING_LAYER=workqueue, which works after a fork"
+        return faults.NUMBA_REMEDY
     return f"{_SPAWN}, or leave out num_proc"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mapdoctor.diagnoses import faults
-from mapdoctor.diagnoses.analysis import deaths, locks, stacks, stalls, units
+from mapdoctor.diagnoses.analysis import deaths, fork_safety, locks, stacks, stalls, units
 from mapdoctor.diagnoses.finding import Confidence, Explanation, Finding, Severity
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
@@ -13,6 +13,7 @@ from mapdoctor.record.roles import (
     user_frame,
 )
 from mapdoctor.record.run import Process, Run
+from mapdoctor.wire import fork_signs
 from mapdoctor.wire.enums import Phase, ProcessRole
 from mapdoctor.wire.frames import Frame
 
@@ -177,6 +178,16 @@ def _dead_workers(run: Run, parent: Process, workers: list[Process]) -> list[Fin
         evidence = ["the pool does not notice, and waits for that worker's task for ever"] if is_endless else []
         where = user_frame(death.crash_stack) or _site(worker)
         finding = faults.worker_died(f"a worker of {_pool_name(worker)}", death, where, evidence=evidence)
+        in_use = worker.forked.in_use if worker.forked else None
+        if in_use and fork_signs.ended_by_numba(death.status, in_use):
+            finding = replace(
+                finding,
+                kind="fork-unsafe",
+                confidence=Confidence.LIKELY,
+                headline=faults.fork_unsafe_headline(finding.headline, "numba"),
+                evidence=[fork_safety.NUMBA_EVIDENCE, *evidence],
+                fix=f'{faults.NUMBA_REMEDY}, or start the workers with get_context("forkserver")',
+            )
         if run.ended and run.ended.status == 0:
             finding = replace(finding, severity=Severity.WARNING)
     return [finding, *_stall_of(parent, finding)] if is_endless else [finding]

@@ -141,3 +141,24 @@ def test_a_filter_names_its_row_unless_it_decodes_the_batch(phase, rows, batch):
     job.run.tasks["0"].started.decoded_together = 100
     finding = job.beat(0, 1, 200, phase=phase).add(events.Exited(pid_of(0), -11, t=1), FAILED).findings()[0]
     assert (finding.rows, finding.batch) == (rows, batch)
+
+
+def test_a_bug_after_the_cure_is_not_hidden():
+    refusal = events.Failure("RuntimeError", [LINE], mentions=["fork", "cuda", "initializ"])
+    bug = events.Failure("ValueError", [LINE])
+    job = forked(GPU, rebalance=True).add(events.TaskEnded("0", events.Progress(), refusal, 0, t=1))
+    job.add(
+        events.Rebalanced("op", Action.DISCARDED, pid=pid_of(0), t=1), events.Rebalanced("op", Action.IN_PROCESS, t=1)
+    )
+    job.add(events.TaskStarted("own", "op", PARENT, t=1.5), events.TaskEnded("own", events.Progress(7, 7), bug, 7, t=2))
+    findings = job.add(events.OperationEnded("op", bug, t=2)).findings()
+    assert [(each.kind, each.severity, each.rows) for each in findings] == [
+        ("worker-raised", "error", [7]),
+        ("fork-unsafe", "warning", []),
+    ]
+
+
+def test_numba_in_a_plain_pool():
+    job = Map().finish(1, 1).add(events.Spawned(7, PARENT, "worker", "fork", t=2))
+    job.add(events.Forked(7, [], in_use=InUse(numba_openmp=True), t=2), events.Exited(7, -15, t=3))
+    assert errors_of(job) == ["fork-unsafe"]

@@ -70,7 +70,8 @@ class Ladder:
         self._fork_is_at_fault = self._on_server = self._tried_server = False
         self._reforks = 0
         self._suspicion = Suspicion(operation.options)
-        self._needs_device = False
+        self._needs_device = self._is_fork_unsafe = False
+        self._failed: list[int | None] = []  # the pids of the workers that have raised or died
         self.distrusts_saved_rows = False  # the executor that made them has turned out to differ from this process
 
     def run(self, work: Callable[[Executor], Generator[Any, None, T]]) -> Generator[Any, None, T]:
@@ -97,6 +98,7 @@ class Ladder:
         if order and (order.reason.is_fork_fault or (self._on_server and order.reason is EndReason.DEADLOCK)):
             self._operation.note(Action.REPLACED, pid=executor.pid_of(worker), detail="a worker hung, and was replaced")
             raise _Unfit("a worker hung there", order)
+        self._note_failure(executor, worker, reply)
         is_forked = self._method == "fork" and not (self._on_server or executor.in_process)
         if is_forked and outcome and (evidence := self._against_fork(task, outcome)):
             self._operation.note(Action.FORK_UNSAFE, pid=executor.pid_of(worker), detail=evidence)
@@ -104,7 +106,12 @@ class Ladder:
                 raise MapdoctorError(
                     "fork makes the workers die", "leave out --start-method fork, and mapdoctor cures it"
                 )
+            self._is_fork_unsafe = True
             raise _Unfit(evidence, Replace(EndReason.FORK_THREADS))
+
+    def _note_failure(self, executor: Executor, worker: int, reply: Reply) -> None:
+        if isinstance(reply, Ended) and isinstance(reply.outcome, Raised | Lost):
+            self._failed.append(executor.pid_of(worker))
 
     def _against_fork(self, task: Task | None, outcome: Outcome) -> str:
         """The evidence that a forked worker raised or died because it was forked, if there is any."""
@@ -147,9 +154,14 @@ class Ladder:
         for worker in executor.positions():
             executor.cut(worker, 0)
         while executor.positions() and time.monotonic() < deadline:
-            executor.poll(0.1)
+            for worker, reply in executor.poll(0.1):
+                self._note_failure(executor, worker, reply)
         for worker in executor.positions():
             self._operation.note(Action.DISCARDED, pid=executor.pid_of(worker))
+        if self._is_fork_unsafe:  # A real fault among these will happen again after the cure.
+            for pid in self._failed:
+                self._operation.note(Action.DISCARDED, pid=pid)
+        self._failed, self._is_fork_unsafe = [], False
 
     def _next(self, why: str, order: Replace | None) -> Executor:
         if self._on_server:
