@@ -93,6 +93,7 @@ class SlowCall(Event):
     row: int
     rows: int
     seconds: float
+    locked: float = 0.0  # of those seconds, how many it waited for a lock
 
 
 @dataclass(slots=True)

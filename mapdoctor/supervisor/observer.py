@@ -127,7 +127,7 @@ class Observer:
         self._recorder.keep(origin)
 
     def release(self, operation: Operation) -> None:
-        for kind in ("Layout", "indices"):
+        for kind in ("Layout", "indices", "media"):
             self._mailbox.discard(kind, operation.id)
 
     def _read_events(self) -> None:

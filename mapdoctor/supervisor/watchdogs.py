@@ -14,6 +14,7 @@ SLOW_CALL_SECONDS = 0.4
 _BUSY_SHARE = 0.06  # of a core. Polling for a lock or for results takes 1 or 2%
 _BUSY_BYTES = 4096
 _ACTIVITY_SECONDS = 0.5  # between two checks of CPU and I/O
+_LOCK_CHECK_SECONDS = 0.2
 _SAMPLE_SECONDS = (0.25, 1.0)  # the least and the most between two beats; young tasks get more of them
 _RECORD_SECONDS = (0.25, 60.0)  # the same for the beats that go into the record
 _SLOWER_RATIO = 1.1  # to the fastest of the slow calls that are kept, once their list is full
@@ -98,11 +99,18 @@ class TaskWatchdog(Watchdog):
         self._waited = 0.0
         self._read = task.started.t
         self._sampled = self._kept = 0.0
+        self._changed = task.started.t  # like `since`, but being busy does not count
+        self._locked = 0.0  # seconds for which the running call has waited for a lock
+        self._lock_checked = 0.0
 
     @property
     def row(self) -> int:
         started = self.task.started
         return started.start + self.reading.running_row(started.step, started.rows)
+
+    def forgive(self, seconds: float) -> None:
+        super().forgive(seconds)
+        self._changed += seconds
 
     def update(self, reading: HeartbeatReading, now: float, covered: bool = False) -> None:
         """`covered` says that the task waits for another operation inside it, which has its own watchdog."""
@@ -112,13 +120,26 @@ class TaskWatchdog(Watchdog):
             # Several calls may have ended since the last reading. Each gets an equal share of that time.
             self.call_ended(self._read + (moved - self._read) / max(1.0, reading.calls - before.calls))
             self.hold(None, now)
-            self.since = moved
+            self.since = self._changed = self._lock_checked = moved
+            self._locked = 0.0
         elif covered or reading.phase == Phase.YIELDED or self._is_busy_in_library(reading, now):
             self.since = now
+        elif reading.phase == Phase.FUNCTION and now - self._lock_checked >= _LOCK_CHECK_SECONDS:
+            if self._waits_for_lock():
+                self._locked += now - max(self._lock_checked, self.since)
+            self._lock_checked = now
         self.reading, self._read = reading, now
         age = now - self.task.started.t
         if now - self._sampled >= _clamp(age / 8, *_SAMPLE_SECONDS):
             self.sample(now, keep=now - self._kept >= _clamp(age / 100, *_RECORD_SECONDS))
+
+    def _waits_for_lock(self) -> bool:
+        state = procfs.thread_state(self.pid, self.task.started.thread or self.pid)
+        wait = procfs.describe_wait(self.pid, state, []) if state else None
+        if wait is None or wait.call not in ("futex", "flock"):
+            return False
+        # A private futex is also how a call waits for its own threads, which then do the row's work.
+        return wait.call == "flock" or not wait.private or (not wait.timed and not procfs.running_threads(self.pid))
 
     def _is_busy_in_library(self, reading: HeartbeatReading, now: float) -> bool:
         if now - self.since <= _ACTIVITY_SECONDS or self._in_users_code(reading):
@@ -132,9 +153,10 @@ class TaskWatchdog(Watchdog):
         )
 
     def call_ended(self, at: float) -> None:
-        seconds, known = at - self.since, self.task.slow_calls
+        is_decoding = self.reading.phase == Phase.DECODE
+        seconds, known = at - (self._changed if is_decoding else self.since), self.task.slow_calls
         if (
-            self.reading.phase != Phase.FUNCTION
+            not (is_decoding or self.reading.phase == Phase.FUNCTION)
             or seconds < SLOW_CALL_SECONDS
             or self.held
             or self.operation.started.is_async
@@ -144,7 +166,8 @@ class TaskWatchdog(Watchdog):
             rows = self.task.started.step or self.operation.started.batch_size or 1
             if self.task.started.rows:
                 rows = min(rows, self.task.started.start + self.task.started.rows - self.row)
-            self._recorder.keep(seen.SlowCall(self.task.started.task, self.row, rows, seconds, t=at))
+            locked = min(seconds, self._locked)
+            self._recorder.keep(seen.SlowCall(self.task.started.task, self.row, rows, seconds, locked, t=at))
 
     def sample(self, now: float, keep: bool = False) -> None:
         started, reading = self.task.started, self.reading

@@ -151,6 +151,10 @@ class Sizes(Event):
     median: int
     peaks: list[Peak] = field(default_factory=list)  # rows far above the median, largest first
     mapping: str | None = None  # "shuffled" or "ordered" when rows are read through an indices mapping
+    image_column: str = ""
+    median_pixels: int = 0
+    large_images: list[tuple[int, int, int]] = field(default_factory=list)  # row, width and height, largest first
+    images_measured: int = 0  # the rows before this one
 
 
 @dataclass(slots=True)
@@ -217,6 +221,7 @@ class Costs(Event):
     gather: float = 0.0  # seconds reading through an indices mapping
     written: int = 0  # bytes
     last_call: float = 0.0  # seconds
+    peak_memory: int = 0  # the most resident bytes that its process has had, if that was during the task
 
 
 @dataclass(slots=True)

@@ -1,6 +1,8 @@
 """The cores and memory that this process may really use: affinity and container limits included."""
 
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -88,3 +90,8 @@ def run_queue_seconds(thread: str = "thread-self") -> float:
     except OSError:
         return 0.0
     return int(words[1]) / 1e9 if len(words) > 1 else 0.0
+
+
+def peak_memory() -> int:
+    """The most resident bytes that this process has had."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

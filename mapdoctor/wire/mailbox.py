@@ -78,6 +78,10 @@ class Layout:
     data_files: list[str] = field(default_factory=list)  # what the builder read
     split_rows: int = 0
     previews: dict[str, str] = field(default_factory=dict)  # of the largest rows, only with show_data
+    # For an Arrow file that a map wrote: the name of the Layout of that map's input, and the file's first row in it.
+    sources: dict[str, tuple[str, int]] = field(default_factory=dict)
+    may_reorder: bool = False  # a batched function read these rows, so its output may have another order
+    media_column: str | None = None  # for a table in memory, the Arrow file `media` holds that column's paths
 
 
 class Mailbox:

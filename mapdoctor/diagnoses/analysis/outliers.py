@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.analysis import stalls, timing, units
+from mapdoctor.diagnoses.analysis import stacks, stalls, timing, units
 from mapdoctor.record.run import Operation, Task
 from mapdoctor.wire.enums import Phase
 from mapdoctor.wire.events import Peak
@@ -13,6 +13,7 @@ _SHARE_OF_LARGEST = 0.25  # Beside a much larger row, a row is not what makes th
 _EARLY_ROWS = 8
 _SLOW_RATIO = 10  # times a typical call
 _SLOW_RATIO_IF_OVERSIZED = 3
+_LOCKED_SHARE = 0.5  # of a call's time; with more spent waiting for a lock, the rest says too little about the row
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Outlier:
     seconds: float
     running: bool
     peaks: list[Peak]
+    may_be_loading: bool = False  # a worker's first call, whose time may have gone to something other than its row
 
 
 def median_bytes(operation: Operation) -> int:
@@ -33,8 +35,36 @@ def oversized_between(operation: Operation, start: int, stop: int) -> list[Peak]
     """The oversized rows of the call on rows [start, stop), largest first. Every diagnosis uses this definition."""
     median = median_bytes(operation)
     least = median * max(OVERSIZED_RATIO, (stop - start) * _SHARE_OF_BATCH)
-    peaks = [peak for peak in timing.peaks_between(operation, start, stop) if peak.bytes >= least]
+    by_row = {peak.row: peak for peak in timing.peaks_between(operation, start, stop)}
+    for image in _images_as_peaks(operation):
+        if start <= image.row < stop and image.bytes >= min(least, by_row.get(image.row, image).bytes):
+            by_row[image.row] = max(image, by_row.get(image.row, image), key=lambda peak: peak.bytes)
+    peaks = sorted((peak for peak in by_row.values() if peak.bytes >= least), key=lambda peak: -peak.bytes)
     return [peak for peak in peaks if peak.bytes >= _SHARE_OF_LARGEST * peaks[0].bytes]
+
+
+def _images_as_peaks(operation: Operation) -> list[Peak]:
+    """An image with n times the median's pixels weighs as much as n median rows, however small its file is."""
+    sizes = operation.sizes
+    if sizes is None or not sizes.median_pixels:
+        return []
+    per_pixel = median_bytes(operation) / sizes.median_pixels
+    return [Peak(row, int(width * height * per_pixel), sizes.image_column) for row, width, height in sizes.large_images]
+
+
+def pixels_of(operation: Operation, peak: Peak) -> tuple[int, int] | None:
+    """The width and height, if the row is oversized because of its image."""
+    if operation.sizes is None or peak.column != operation.sizes.image_column:
+        return None
+    return next(((width, height) for row, width, height in operation.sizes.large_images if row == peak.row), None)
+
+
+def size_of(operation: Operation, peak: Peak) -> str:
+    """For example "9 MB, 300 times the median"."""
+    if operation.sizes and (pixels := pixels_of(operation, peak)):
+        ratio = pixels[0] * pixels[1] / max(1, operation.sizes.median_pixels)
+        return f"{pixels[0]:,} x {pixels[1]:,} pixels, {units.times(ratio)} the median"
+    return f"{units.size(peak.bytes)}, {units.times(peak.bytes / median_bytes(operation))} the median"
 
 
 def oversized_in(operation: Operation, task: Task) -> list[Peak]:
@@ -44,23 +74,27 @@ def oversized_in(operation: Operation, task: Task) -> list[Peak]:
 
 
 def size_against_median(operation: Operation, peak: Peak) -> str:
+    if pixels_of(operation, peak):
+        return f'the image in column "{peak.column}" of row {peak.row} has {size_of(operation, peak)}'
     median = median_bytes(operation)
     against = f"{units.times(peak.bytes / median)} the median row ({units.size(median)})"
     return f'row {peak.row} is {units.size(peak.bytes)}, most of it in column "{peak.column}": {against}'
 
 
 def find(operation: Operation) -> list[Outlier]:
-    """Slowest first. A slow first call counts only if its row is oversized, or the other workers' was quick."""
+    """Slowest first. Waiting for a lock is not the row's doing, and nor is loading in a first call."""
     typical = timing.typical_call(operation)
     finished_calls = sum(task.progress.calls for task in operation.tasks)
     found = []
     for task in operation.tasks:
         if task.discarded:
             continue
-        calls = [(call.row, call.rows, call.seconds, False) for call in task.slow_calls]
+        finished, calls = _own_seconds(task), []
         if task.last and task.last.phase == Phase.FUNCTION and (quiet := stalls.quiet_of(task)):
             _, batch = stalls.call_of(operation, task)
-            calls.append((task.last.row, batch[1] - batch[0] if batch else 1, quiet, True))
+            call = (task.last.row, batch[1] - batch[0] if batch else 1)
+            calls.append((*call, quiet + finished.pop(call, 0.0), True))
+        calls += [(row, rows, seconds, False) for (row, rows), seconds in finished.items()]
         for row, rows, seconds, running in calls:
             peaks = oversized_between(operation, row, row + rows)
             ratio = _SLOW_RATIO_IF_OVERSIZED if peaks else _SLOW_RATIO
@@ -70,9 +104,51 @@ def find(operation: Operation) -> list[Outlier]:
                 is_slow = sum(peak.bytes for peak in peaks) > whole / 2 > 0
             else:
                 is_slow = seconds >= ratio * typical
-            if is_slow and (peaks or not _warms_up(operation, task, row)):
-                found.append(Outlier(task, row, rows, seconds, running, peaks))
+            if not is_slow or _is_in_file_lock(task, row):
+                continue
+            outlier = Outlier(task, row, rows, seconds, running, peaks, _warms_up(operation, task, row))
+            if peaks or not outlier.may_be_loading:
+                found.append(outlier)
+    # Once a large row was slow in a later call, size is known to cost time.
+    size_matters = any(each.peaks and not each.may_be_loading for each in found)
+    for each in found:
+        if each.may_be_loading and _outlasts_loading(operation, each, size_matters):
+            each.may_be_loading = False
     return sorted(found, key=lambda outlier: -outlier.seconds)
+
+
+def _own_seconds(task: Task) -> dict[tuple[int, int], float]:
+    """By (row, rows). Decoding and the rest of a call are reported apart, and are added up here."""
+    seconds: dict[tuple[int, int], float] = {}
+    for call in task.slow_calls:
+        waits_for_thread = any(
+            stacks.has_frame(stack[-1:], "/threading.py") for stack in task.samples_by_row.get(call.row, {})
+        )
+        locked = 0.0 if waits_for_thread else call.locked
+        if locked <= _LOCKED_SHARE * call.seconds:
+            seconds[call.row, call.rows] = seconds.get((call.row, call.rows), 0.0) + call.seconds - locked
+    return seconds
+
+
+def _is_in_file_lock(task: Task, row: int) -> bool:
+    """The `filelock` package sleeps between tries, so only the stack shows its wait."""
+    samples = task.samples_by_row.get(row, {})
+    waiting = sum(seconds for stack, seconds in samples.items() if stacks.has_frame(stack, "/filelock/"))
+    return waiting > _LOCKED_SHARE * sum(samples.values())
+
+
+def _outlasts_loading(operation: Operation, outlier: Outlier, size_matters: bool) -> bool:
+    """Whether a first call took far longer than the other workers' first calls show that loading takes."""
+    loads = [
+        call.seconds
+        for tasks in timing.lanes(operation).values()
+        for call in tasks[0].slow_calls
+        if _is_first(operation, tasks[0], call.row) and not oversized_between(operation, call.row, call.row + call.rows)
+    ]
+    if not loads:
+        return size_matters
+    # Workers may load in turn, and then the last one waits for all the others.
+    return outlier.seconds > max(_SLOW_RATIO_IF_OVERSIZED * max(loads), (timing.width(operation) + 1) * min(loads))
 
 
 def _is_first(operation: Operation, task: Task, row: int) -> bool:

@@ -2,11 +2,16 @@
 
 from mapdoctor.record.run import Operation
 
-NO_DEADLOCK = "this is no fork deadlock, and forkserver will not help"
 LEAST_SECONDS = 1.5  # a smaller loss is not worth a finding
 PAUSED_SHARE = 0.1  # of an operation's time; after longer pauses, its timings say little
 _HARMLESS_PAUSE_SECONDS = 0.5
 _MOST_REPEATS = 5
+
+
+def no_deadlock(operation: Operation) -> list[str]:
+    """Slow work looks like a fork deadlock only where workers were forked."""
+    forked = any(worker.spawned and worker.spawned.method == "fork" for worker in operation.workers)
+    return ["this is no fork deadlock, and forkserver will not help"] if forked else []
 
 
 def is_timed(operation: Operation) -> bool:

@@ -77,13 +77,7 @@ def _changed(operation: Operation, now: Fingerprinted, before: Fingerprinted, wh
         fix = f"keep {names} out of what the function captures, or leave it out in __getstate__"
         fix += "" if unread else "; if it is made from a set, sort it"
         headline = f"{operation.name} missed the cache, because {names} changed"
-        yield _finding(
-            operation,
-            Confidence.PROVED if unread else Confidence.LIKELY,
-            headline,
-            evidence + "; the function never reads that value" * unread,
-            fix,
-        )
+        yield _finding(operation, Confidence.PROVED, headline, evidence, fix)
     else:
         suspects = phrases.listed(name for name in now.values if name not in now.settings) or "a captured object"
         headline = f"{operation.name} missed the cache, because using {suspects} changes its state"

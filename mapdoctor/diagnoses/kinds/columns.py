@@ -95,7 +95,7 @@ def _encoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
         f'{operation.name} spends {units.share(seconds, operation.seconds)} of its time encoding column "{column}"'
     )
     evidence = [_share(operation, seconds, "encoding"), f'"{column}" is returned as {kind}, and {why}']
-    where = operation.started.definition or operation.site
+    where = operation.site
     yield Finding(
         "slow-encoding",
         Severity.WARNING,
@@ -131,8 +131,11 @@ def _decoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
     evidence = [_share(operation, seconds, "decoding")]
     if not used:
         needed = [name for name in started.mentioned if name != column]
-        evidence.append(f'the function never names "{column}", but gets every column decoded')
-        fix = f"pass input_columns={needed or '[...]'}, and take those columns as the function's arguments"
+        if operation.kind == "filter":
+            evidence.append("filter decodes every column, whether the function reads it or not")
+        # The names in the function's code prove nothing about what it reads, so the fix states its condition.
+        fix = f'if the function does not need "{column}", '
+        fix += f"pass input_columns={needed or '[...]'} and take those columns as its arguments"
         fix += f', or cast "{column}" to {kind}(decode=False) first' if kind not in _PLAIN else ""
     elif kind == "list":
         evidence.append(f'each element of "{column}" becomes a Python object')
@@ -143,7 +146,6 @@ def _decoding(operation: Operation, by_column: Counter[str]) -> Iterator[Finding
         f'{operation.name} spends {units.share(seconds, operation.seconds)} of its time decoding column "{column}"'
     )
     severity = Severity.NOTE if used and kind not in _PLAIN else Severity.WARNING
-    headline += ", which it does not use" * (not used)
     yield Finding(
         "slow-decoding",
         severity,

@@ -15,8 +15,8 @@ EXPLANATIONS = {
         TOO_SLOW,
         "cost per row grows with the batch",
         "`sum(lists, [])` and concatenation in a loop copy all that came before, once for every row of the batch.",
-        "A byte costs far more in the full batches than in the shard's shorter last one. Without that measurement, the "
-        "finding is only likely, and needs the time to go to `sum(lists, [])`, which is always quadratic. Your "
+        "A byte costs far more in the full batches than in the shard's shorter last one. Without such a batch, the "
+        "finding only says which line takes the time, and only if that line reads like `sum(lists, [])`. Your "
         "function is never called an extra time to find out.",
         "Use `list(itertools.chain.from_iterable(lists))`, or collect the parts and join them once.",
     ),
@@ -89,19 +89,23 @@ def _superlinear(run: Run, operation: Operation, in_function: float) -> Iterator
     # The text counts only on the line where the time was measured, and never makes the finding proved.
     sums_lists = bool(hot and _SUM_OF_LISTS.search(" ".join(run.statement(where).split())))
     last_rows, ratio = _cheaper_last_batch(operation) or (0, 0.0)
-    if not sums_lists and ratio <= _PROVING_RATIO:
+    is_linear = 0 < ratio <= _SUPPORTING_RATIO  # a measurement beats the text
+    if is_linear or (not sums_lists and ratio <= _PROVING_RATIO):
         return
     share = f"{units.share(lost, operation.seconds)} of the map's {units.duration(operation.seconds)}"
     evidence = [f"{'this line' if hot else 'the function'} takes {share}"]
     if ratio > _SUPPORTING_RATIO:
         last = f"the last one, of {last_rows:,} rows"
         evidence.append(f"a byte costs {units.times(ratio)} as much in a full batch as in {last}")
-    grows = "grows" if ratio > _SUPPORTING_RATIO else "seems to grow"
+    headline = f"the cost of a batch in {operation.name} grows faster than its size"
+    if ratio <= _SUPPORTING_RATIO:
+        headline = f"{operation.name} spends {units.share(lost, operation.seconds)} of its time on one line"
+        evidence = [f"batches have {_largest_batch(operation):,} rows; no smaller one could be timed to compare"]
     yield Finding(
         "superlinear-batch",
         Severity.WARNING,
         Confidence.PROVED if ratio > _PROVING_RATIO else Confidence.LIKELY,
-        f"the cost of a batch in {operation.name} {grows} faster than its size",
+        headline,
         where,
         evidence,
         _CHAIN if sums_lists else _MAKE_LINEAR,

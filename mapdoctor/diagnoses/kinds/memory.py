@@ -1,21 +1,25 @@
 """Private memory that keeps rising."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 
 from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units, worker_memory
 from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
+from mapdoctor.record.observations import Beat
 from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.wire.enums import Phase
 
 EXPLANATIONS = {
     "memory-growth": Explanation(
         TOO_SLOW,
         "a worker's private memory keeps rising",
         "The function keeps something from every row, such as a cache with no bound. Or the output itself stays in "
-        "memory, because the dataset has no cache files; that is only a note while there is room for it.",
+        "memory, because the dataset has no cache files; that is only a note while there is room for it. Or "
+        "the rows are large, and the writer holds `writer_batch_size` of them before each write.",
         "After its first call, a worker grows by more than 250 MB, and in each quarter of that time. Mapped Arrow "
-        "files do not count. The finding says when memory will run out, by the container's limit if there is one. "
+        "files do not count. The writer is blamed when the rows that it held, by their written size, explain the "
+        "growth. The finding says when memory will run out, by the container's limit if there is one. "
         "Where the kernel kills a container whole, any growth that is about to reach the limit is reported at once.",
         "Bound the cache, for example with `functools.lru_cache(maxsize=...)`. For output, pass `cache_file_name`, "
         "and a smaller `writer_batch_size` if rows are large.",
@@ -27,7 +31,11 @@ _FEWEST_CALLS = 4
 _STRETCHES = 5  # into which a task's time is cut; all but one of them must have a sample
 _LEAST_RISE_PER_STRETCH = 0.04  # of the whole growth
 _OUTPUT_SHARE = 1 / 3  # of the growth; with more output than this in memory, the output is the cause
-_WRITER_BATCH_ROWS = 1000  # the default of `writer_batch_size`
+_BUFFER_SHARE = 0.5  # of the growth; with more than this waiting to be written, the writer is the cause
+_BOXED_NUMBER_RATIO = 4  # a number in a Python list takes at least this many times its bytes in Arrow
+_BUFFER_BYTES = 50e6  # what the suggested `writer_batch_size` holds
+_BATCH_SIZES = (1, 2, 5, 10, 20, 50, 100, 200, 500)
+_PEAK_RATIO = 1.1  # to the end of the steady growth; a lower peak is the same fact
 _NEAR_LIMIT_SHARE = 0.3  # of the limit, still available
 _NEAR_LIMIT_SECONDS = 30.0
 _KILLED_WHOLE = "at the limit the kernel kills the whole container, mapdoctor too, so no report will follow"
@@ -40,6 +48,7 @@ class _Growth:
     last: int
     seconds: float
     rows: int
+    in_writer: bool = False
 
     @property
     def bytes(self) -> int:
@@ -47,7 +56,29 @@ class _Growth:
 
 
 def _growth(task: Task) -> _Growth | None:
-    beats = [beat for beat in task.beats if beat.progress.calls and beat.memory]
+    """Over the whole task, or else until the first write, since the writer's buffer fills and empties in turn."""
+    beats = [beat for beat in task.beats if beat.progress.calls and beat.memory and beat.phase != Phase.WRITE]
+    # What one long call takes for itself is not kept between rows, so each call counts once.
+    beats = [next(of_call) for _, of_call in groupby(beats, key=lambda beat: beat.progress.calls)]
+    whole = _steady_growth(task, beats)
+    filling = _steady_growth(task, [beat for beat in beats if beat.progress.write == beats[0].progress.write])
+    largest = max(filter(None, [whole, filling]), key=lambda growth: growth.bytes, default=None)
+    if filling and largest and filling.rows * _bytes_per_result(task) > _BUFFER_SHARE * largest.bytes:
+        return replace(filling, in_writer=True)
+    return whole
+
+
+def _bytes_per_result(task: Task) -> float:
+    """The least memory that a result takes while it waits to be written. Zero until the first write."""
+    costs = task.costs
+    if costs is None or not costs.written:
+        return 0.0
+    rows = next((beat.progress.done for beat in task.beats if beat.t >= costs.t), task.progress.done)
+    is_boxed = any(kind.endswith(("list of float", "list of int")) for kind in costs.returned.values())
+    return costs.written / max(1, rows) * (_BOXED_NUMBER_RATIO if is_boxed else 1)
+
+
+def _steady_growth(task: Task, beats: list[Beat]) -> _Growth | None:
     if len(beats) < _STRETCHES or beats[-1].progress.calls - beats[0].progress.calls < _FEWEST_CALLS:
         return None
     span = beats[-1].t - beats[0].t
@@ -86,8 +117,7 @@ def _near_limit(run: Run, operation: Operation) -> Iterator[Finding]:
         _KILLED_WHOLE,
     ]
     fix = "lower num_proc, batch_size or writer_batch_size, bound what the function keeps, or raise the limit"
-    where = stacks.fallback_line(operation)
-    yield Finding("memory-growth", Severity.WARNING, Confidence.LIKELY, headline, where, evidence, fix)
+    yield Finding("memory-growth", Severity.WARNING, Confidence.LIKELY, headline, operation.site, evidence, fix)
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
@@ -102,7 +132,10 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     per_row = f", or {units.size(worst.bytes / worst.rows)} a row" if worst.rows > 0 else ""
     rise = f"from {units.size(worst.first)} to {units.size(worst.last)} in {units.duration(worst.seconds)}"
     evidence, runs_out = [f"{rise}{per_row}; mapped files aside"], False
-    if run.memory:
+    peak = max(task.costs.peak_memory if task.costs else 0, *(beat.memory for beat in task.beats))
+    if peak > _PEAK_RATIO * worst.last:
+        evidence.append(f"at its peak, the process held {units.size(peak)}")
+    if run.memory and not worst.in_writer:  # a buffer stops growing when it is full
         pace = sum(growth.bytes / growth.seconds for growth in growing)
         seconds, left = run.memory.available / pace, timing.remaining(operation)
         limit = f"the {'container' if run.memory.contained else 'machine'}'s {units.size(run.memory.limit)}"
@@ -110,31 +143,37 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         runs_out = operation.running and (left is None or seconds < left)
         verb = "runs out in" if operation.running else "would have run out in another"
         ending = ", before the map ends" if runs_out and left else ""
-        evidence.append(f"that is {share} of {limit}, over all workers")
+        evidence.append(f"the growth is {share} of {limit}" + ", over all workers" * (len(growing) > 1))
         evidence.append(f"at this pace, memory {verb} {units.duration(seconds)}{ending}")
         if runs_out and run.memory.killed_whole:
             evidence.append(_KILLED_WHOLE)
     written = task.costs.written if task.costs else 0
-    severity = Severity.WARNING
-    fix = "bound what the function keeps between rows, such as a list or a cache: functools.lru_cache(maxsize=...)"
-    if "torch" in run.versions:
-        fix += "; a kept tensor holds its whole graph, unless it was made under torch.no_grad()"
-    if not operation.started.on_disk and written > _OUTPUT_SHARE * worst.bytes:
-        evidence.append(f"its output, {units.size(written)}, stays in memory, because the dataset has no cache files")
-        severity, fix = (
-            Severity.WARNING if runs_out else Severity.NOTE,
-            "pass cache_file_name=..., or load the dataset from disk",
-        )
-    elif (
-        not written
-        and task.running
-        and operation.started.batch_size is None
-        and task.progress.done < _WRITER_BATCH_ROWS
-    ):
-        evidence.append("nothing is written yet: datasets holds back 1,000 results at a time")
-        fix += "; if the results are large, lower writer_batch_size"
+    severity, confidence, where = Severity.WARNING, Confidence.PROVED, operation.site
     subject, ending = phrases.subject(operation, [growth.task for growth in growing])
     headline = f"{subject} keep{ending} growing, by {units.size(worst.bytes)}" + " each" * (not ending)
-    yield Finding(
-        "memory-growth", severity, Confidence.PROVED, headline, stacks.fallback_line(operation), evidence, fix
-    )
+    headline += " so far" * operation.running
+    if not operation.started.on_disk and written > _OUTPUT_SHARE * worst.bytes:
+        evidence.append(f"its output, {units.size(written)}, stays in memory, because the dataset has no cache files")
+        severity = Severity.WARNING if runs_out else Severity.NOTE
+        fix = "pass cache_file_name=..., or load the dataset from disk"
+    elif worst.in_writer:
+        headline = f"{subject} hold{ending} {units.size(worst.bytes)} of rows that wait to be written"
+        evidence.append(f"the writer keeps a whole batch of results, and {units.size(written)} of them were written")
+        fix = _smaller_batch(worst)
+    elif not written and not task.succeeded and operation.started.batch_size is None:
+        evidence.append("nothing is written yet, so this may be the results that the writer holds back")
+        confidence = Confidence.LIKELY
+        fix = f"{_smaller_batch(worst)}; if it still grows, bound what the function keeps between rows"
+    else:
+        if task.costs:
+            evidence.append(f"its output, {units.size(written)}, does not explain that")
+        where = stacks.fallback_line(operation)
+        fix = "bound what the function keeps between rows, such as a list or a cache: functools.lru_cache(maxsize=...)"
+        if "torch" in run.versions:
+            fix += "; a kept tensor holds its whole graph, unless it was made under torch.no_grad()"
+    yield Finding("memory-growth", severity, confidence, headline, where, evidence, fix)
+
+
+def _smaller_batch(growth: _Growth) -> str:
+    fitting = _BUFFER_BYTES * growth.rows / growth.bytes
+    return f"pass writer_batch_size={max((size for size in _BATCH_SIZES if size <= fitting), default=1)}"

@@ -19,7 +19,8 @@ EXPLANATIONS = {
         "One book among tweets holds up its worker, and the map with it. A tokenizer with `truncation=True` still "
         "reads the whole text before it throws nearly all of it away. This looks like a fork deadlock, and is none.",
         "A call takes several times as long as the others, and holds a row of at least ten times the median size. "
-        "Sizes come from Arrow's offsets, so the row is named while its call still runs, also inside a batch.",
+        "Sizes come from Arrow's offsets, so the row is named while its call still runs, also inside a batch. An "
+        "image counts by its pixels; headers are read for at most a second in each operation.",
         "Where the output is truncated anyway, cut the text before tokenizing. Otherwise split or filter out such "
         "rows. `--rebalance` starts them first, so that the rest is done alongside. `mapdoctor scan` lists them.",
     ),
@@ -28,7 +29,7 @@ EXPLANATIONS = {
         "a few rows of ordinary size take the time",
         "Something in the row's content makes the function slow, such as a regular expression that backtracks.",
         "A finished call took ten times as long as the others. A slow first call in every worker is taken for a "
-        "model load, and is no finding.",
+        "model load, and is no finding. Nor is a call that waited for a lock.",
         "Call the function on that row alone and correct the line, or bound it with `--rebalance --row-timeout`.",
     ),
 }
@@ -48,7 +49,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
     if not operation.kind.calls_function or operation.started.is_async:
         return
     found = [each for each in outliers.find(operation) if not each.running or _is_working(run, each)]
-    oversized = [each for each in found if each.peaks]
+    oversized = [each for each in found if each.peaks and not _is_excused(run, operation, each)]
     ordinary = [each for each in found if not each.peaks and not each.running]
     running = [each for each in oversized if each.running]
     grade = stalls.grade(run, operation, running[0].seconds) if running else None
@@ -64,6 +65,13 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
             yield from (Stall(pid, operation, finding.kind, limit=limit) for pid in pids)
     if _are_worth_naming(operation, ordinary, thresholds.LEAST_SECONDS):
         yield _with_delay(operation, ordinary, _slow_row(operation, ordinary))
+
+
+def _is_excused(run: Run, operation: Operation, outlier: Outlier) -> bool:
+    """A first call may be loading a model. Its large row is only suspected, once the call is a stall or very long."""
+    if not outlier.may_be_loading or outlier.seconds >= _LONG_DELAY_SECONDS:
+        return False
+    return not (outlier.running and stalls.grade(run, operation, outlier.seconds))
 
 
 def _are_worth_naming(operation: Operation, group: list[Outlier], least_seconds: float) -> bool:
@@ -82,8 +90,10 @@ def _are_worth_naming(operation: Operation, group: list[Outlier], least_seconds:
 
 def _with_delay(operation: Operation, group: list[Outlier], finding: Finding) -> Finding:
     lost = outliers.time_lost(operation, group)
-    evidence = [*finding.evidence, _at_stake(operation, lost), thresholds.NO_DEADLOCK]
-    return replace(finding, evidence=evidence, seconds_lost=lost, explains=_SYMPTOMS)
+    evidence = [*finding.evidence, _at_stake(operation, lost), *thresholds.no_deadlock(operation)]
+    decoding = max(task.progress.decode for task in operation.tasks)
+    symptoms = (*_SYMPTOMS, "slow-decoding") if 2 * lost > decoding else _SYMPTOMS
+    return replace(finding, evidence=evidence, seconds_lost=lost, explains=symptoms)
 
 
 def _is_working(run: Run, outlier: Outlier) -> bool:
@@ -109,7 +119,8 @@ def _at_stake(operation: Operation, lost: float) -> str:
 
 def _line(operation: Operation, group: list[Outlier]) -> Frame | None:
     samples = stacks.pooled_samples(each.task.samples_by_row.get(each.row, {}) for each in group)
-    return stacks.hottest_line(operation, samples or group[0].task.samples)
+    hot = stacks.hot_lines(operation, samples or group[0].task.samples)
+    return hot[0][0] if hot else operation.site
 
 
 def _took(operation: Operation, outlier: Outlier) -> str:
@@ -126,14 +137,18 @@ def _batch(operation: Operation, outlier: Outlier) -> tuple[int, int] | None:
 def _oversized(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
     worst, where = group[0], _line(operation, group)
     peaks = [peak for each in group for peak in each.peaks]
-    peak, median = peaks[0], outliers.median_bytes(operation)
+    peak, is_image = peaks[0], outliers.pixels_of(operation, peaks[0]) is not None
     whose = f"row {peak.row}" if worst.rows == 1 else f"the batch with row {peak.row}"
-    size = f"{units.size(peak.bytes)}, {units.times(peak.bytes / median)} the median"
-    headline = f"{whose} ({size}) {_took(operation, worst)}"
-    evidence = [outliers.size_against_median(operation, each) for each in peaks[:3]] + phrases.usual_call(operation)
+    headline = f"{whose} ({outliers.size_of(operation, peak)}) {_took(operation, worst)}"
+    evidence = [f'{"the image" if is_image else "most of the row"} is in column "{peak.column}"']
+    evidence += [outliers.size_against_median(operation, each) for each in peaks[1:3]] + phrases.usual_call(operation)
+    if worst.may_be_loading:
+        evidence.append("this is the worker's first call, so the time may also go to loading something")
     if len(peaks) > 3:
         evidence.append(f"so are rows {phrases.listed(each.row for each in peaks[3:])}")
     fixes = _suggestions(operation, _code(run, operation, where))
+    if is_image:
+        fixes = ["shrink such images on disk, or leave their rows out with select() before the map"]
     if phrases.can_rebalance(operation):
         fixes.append(
             f"failing that, {phrases.rebalance_flag(operation)} starts them first and moves the rest to other workers"
@@ -142,7 +157,7 @@ def _oversized(run: Run, operation: Operation, group: list[Outlier]) -> Finding:
     return Finding(
         "oversized-example",
         Severity.WARNING,
-        Confidence.PROVED,
+        Confidence.LIKELY if worst.may_be_loading else Confidence.PROVED,
         headline,
         where,
         evidence,
@@ -187,12 +202,14 @@ def _slow_row(operation: Operation, group: list[Outlier]) -> Finding:
     headline = f"{call} {_took(operation, worst)}" + (
         f", where others take {units.duration(typical)}" if typical else ""
     )
-    evidence = phrases.ordinary_size(operation)
+    sizes = operation.sizes
+    has_unmeasured_image = sizes and sizes.image_column and worst.row + worst.rows > sizes.images_measured
+    evidence = [] if has_unmeasured_image else phrases.ordinary_size(operation)
     if len(group) > 1:
         evidence.append(
             "also slow: " + phrases.listed(f"row {each.row} ({units.duration(each.seconds)})" for each in group[1:])
         )
-    fix = f"call {operation.started.function or 'the function'} on {call} alone, and correct this line"
+    fix = f"call {operation.started.function or 'the function'} on {call} alone, to see what in it makes the call slow"
     samples = worst.task.samples_by_row.get(worst.row)
     if samples and blocking.in_network_code(max(samples, key=samples.__getitem__)):
         evidence.append("that time went to waiting for the network")

@@ -64,6 +64,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     even = max(mean, min(cpu, sum(totals.values()) * 2) / run.header.cores)
     saved = max(totals[slowest], min(longest, totals[slowest] + even)) - even
     in_few_calls = sum(each.seconds for each in outliers.find(operation)[:_FEW_CALLS] if each.task in tasks)
+    in_few_calls = max(in_few_calls, sum(call.locked for each in tasks for call in each.slow_calls))
     excess = sum(map(timing.work, tasks)) - (0.0 if idle else min(totals.values()))
     whole = operation.seconds + (left[slowest] or 0.0)
     needed = _LEAST_SECONDS_SAVED_WHILE_RUNNING if operation.running else _LEAST_SECONDS_SAVED
@@ -107,7 +108,7 @@ def _finding(
     tense = "save" if left else "have saved"
     evidence += [
         f"even shards would {tense} {units.duration(saved)}, or {units.share(saved, whole)}",
-        thresholds.NO_DEADLOCK,
+        *thresholds.no_deadlock(operation),
     ]
     fix = "shuffle the dataset before the map, if its order does not matter"
     if operation.kind.makes_rows:

@@ -5,7 +5,9 @@ from bisect import bisect_left, bisect_right
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 
+from mapdoctor.injob import images
 from mapdoctor.injob import sizes as arrow_sizes
 from mapdoctor.injob.probe import budget
 from mapdoctor.injob.probe.operations import Operation
@@ -23,6 +25,9 @@ _BUCKETS_PER_SHARD = 8
 _MEDIAN_SAMPLES = 100_000
 _SHUFFLED_SHARE = 0.1  # of the steps from one row to the next that go backwards in the table
 _DISK_SHARE = 0.05  # of the free space, which a copy of the indices mapping may take
+_KEPT_BYTES = 256 << 20  # of the mappings that stay until the job ends
+_MOST_MEDIA_PATHS = 200_000
+_kept_bytes = 0
 
 
 def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -> None:
@@ -34,15 +39,59 @@ def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -
         event = _measure(operation, layout, sizes, mapping)
     if mapping is not None:
         layout.mapped = True
-        disk = os.statvfs(operation.mailbox.folder)
-        if mapping.nbytes < disk.f_bavail * disk.f_frsize * _DISK_SHARE:
-            with open(operation.mailbox.path("indices", operation.id), "wb") as file:  # not the job's mock of `open`
-                mapping.tofile(file)
+        _write_mapping(operation, operation.id, mapping)
+    if layout.media_column:
+        with debug.ignoring("reading the paths and headers of media files", pa.ArrowException, OSError, KeyError):
+            if not all(segment.file for segment in layout.segments):
+                _write_media_paths(operation, layout.media_column)
+            if event:
+                _measure_images(operation, event, mapping)
     is_plain_table = layout == Layout([Segment(len(dataset), None, 0, None)])  # a row is then found by its index alone
     if not is_plain_table:
         operation.mailbox.post_once(layout, operation.id)
     if event:
         operation.mailbox.emit(event)
+
+
+def keep_source(operation: Operation, layout: Layout) -> str | None:
+    """Post where a finished map's input is stored, under a name that outlasts the operation."""
+    global _kept_bytes
+    name, dataset = f"source-{operation.id}", operation.dataset
+    if dataset._indices is not None:
+        if _kept_bytes + 8 * len(dataset) > _KEPT_BYTES:
+            return None
+        _kept_bytes += 8 * len(dataset)
+        layout.mapped = True
+        _write_mapping(operation, name, arrow_sizes.mapping_of(dataset))
+    operation.mailbox.post_once(layout, name)
+    return name
+
+
+def _write_mapping(operation: Operation, name: str, mapping: np.ndarray | None) -> None:
+    disk = os.statvfs(operation.mailbox.folder)
+    if mapping is not None and mapping.nbytes < disk.f_bavail * disk.f_frsize * _DISK_SHARE:
+        with open(operation.mailbox.path("indices", name), "wb") as file:  # not the job's mock of `open`
+            mapping.tofile(file)
+
+
+def _write_media_paths(operation: Operation, column: str) -> None:
+    """The supervisor cannot read a table that is only in the job's memory."""
+    table = operation.dataset.data.table
+    if table.num_rows <= _MOST_MEDIA_PATHS:
+        paths = table.select([column]).flatten().select([f"{column}.path"])
+        with pa.ipc.new_stream(operation.mailbox.path("media", operation.id), paths.schema) as writer:
+            writer.write_table(paths)
+
+
+def _measure_images(operation: Operation, event: events.Sizes, mapping: np.ndarray | None) -> None:
+    dataset = operation.dataset
+    name = next((name for name, feature in dataset._info.features.items() if type(feature).__name__ == "Image"), None)
+    if name is None or not operation.kind.is_transform:
+        return
+    column, event.image_column = dataset.data.table.column(name), name
+    event.median_pixels, event.large_images, event.images_measured = images.survey(
+        len(dataset), lambda row: column[row if mapping is None else int(mapping[row])]
+    )
 
 
 def _measure(

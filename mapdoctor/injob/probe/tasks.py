@@ -70,6 +70,7 @@ class Task:
         self.times_rows = self.times_gathering = False  # only where rows are dear enough not to notice
         self.costs_due = time.monotonic() + 1
         self.encoding = TimeSampler()
+        self._peak_before = limits.peak_memory()
         self.row_timer: RowTimer | None = None
 
     @property
@@ -105,7 +106,8 @@ class Task:
         )
         has_failed = error is not None and reading.entered
         row = started.start + reading.running_row(started.step, started.rows) if has_failed else None
-        self.costs.t = time.monotonic()
+        self.costs.t, peak = time.monotonic(), limits.peak_memory()
+        self.costs.peak_memory = peak if peak > self._peak_before else 0
         self.probe.mailbox.emit(self.costs, events.TaskEnded(self.id, progress, failure_of(error, self.options), row))
 
     def run(self, shard: Iterator[Any]) -> Iterator[Any]:

@@ -257,7 +257,9 @@ def test_num_proc_advice_goes_both_ways(workers, cores, advice):
         ("pack(batch)", 0.1, ["proved"]),
         ("pack(batch)", 1.0, []),
         ("for x in xs: out = out + x", 1.0, []),
-        ("sum(batch['ids'], [])", 1.0, ["likely"]),
+        ("sum(batch['ids'], [])", 1.0, []),  # the measurement shows that it is linear
+        ("sum(batch['ids'], [])", 0.0, ["likely"]),
+        ("total = sum(lengths, total)", 0.0, []),
     ],
 )
 def test_only_a_measurement_proves_a_superlinear_batch(line, last_call, expected):

@@ -160,10 +160,27 @@ def _after_transform(operation: Operation, arguments: dict[str, Any], result: An
         storage.note_reordering(result, operation.callers[-1]._replace(function="filter"))
     wants_cache = datasets.is_caching_enabled() and arguments.get("load_from_cache_file") is not False
     named_by_user = arguments.get("cache_file_name") or arguments.get("new_fingerprint")
+    if operation.kind == "map" and result.cache_files:
+        # A cache file that the user named may have been made from any input.
+        _trace_output(operation, arguments, result, may_be_stale=bool(named_by_user) and operation.shards is None)
     if wants_cache and not named_by_user and operation.dataset.cache_files and not arguments.get("keep_in_memory"):
         output = storage.output_table(result, operation.kind)
         if event := fingerprints.describe(operation, arguments, result, output, datasets.fingerprint.Hasher.hash):
             operation.mailbox.emit(event)
+
+
+def _trace_output(operation: Operation, arguments: dict[str, Any], result: Any, may_be_stale: bool) -> None:
+    """Leave what the supervisor needs to follow a row of the result back to the input."""
+    dataset = operation.dataset
+    if result.cache_files[0] in dataset.cache_files:  # the function returned nothing, so no file was written
+        return
+    source = None
+    if dataset.cache_files and len(result) == len(dataset) and not may_be_stale:
+        layout, function = storage.layout_of(dataset), arguments.get("function")
+        is_cast = type(function) is functools.partial and function.func is sys.modules["datasets"].table.table_cast
+        layout.may_reorder = bool(arguments.get("batched")) and function is not None and not is_cast
+        source = measures.keep_source(operation, layout)
+    storage.note_output(result, source)
 
 
 def _timed_hashing(original: Any) -> Any:

@@ -12,6 +12,7 @@ from mapdoctor.wire.unmocked import os
 _MEDIA = ("Image", "Audio", "Video", "Pdf", "Nifti")
 _reorderings: dict[int, Frame] = {}  # by the id of the mapping's Arrow table, which copies of a Dataset share
 _splits: dict[str, tuple[int, int, list[str]]] = {}  # Arrow file -> its first row in the split, split's rows, sources
+_outputs: dict[str, tuple[str, int]] = {}  # see `Layout.sources`
 
 
 def column_kinds(features: Any) -> dict[str, str]:
@@ -68,7 +69,8 @@ def note_builder(builder: Any) -> None:
 
 
 def layout_of(dataset: Any) -> Layout:
-    layout = Layout([])
+    features = dataset._info.features or {}
+    layout = Layout([], media_column=next((name for name in features if type(features[name]).__name__ in _MEDIA), None))
     for block in _blocks(dataset.data):
         file, position = getattr(block, "path", None), 0
         for name, args, kwargs in getattr(block, "replays", []):
@@ -81,8 +83,22 @@ def layout_of(dataset: Any) -> Layout:
             first, rows, sources = _splits[file]
             if not layout.split_rows or sources == layout.data_files:
                 in_split, layout.split_rows, layout.data_files = first + position, rows, sources
+        elif file in _outputs:
+            layout.sources[file] = _outputs[file]
         layout.segments.append(Segment(len(block), file, int(position), in_split))
     return layout
+
+
+def note_output(result: Any, source: str | None) -> None:
+    """Remember that the files of a map's result hold, row for row, what it made of the Layout named `source`."""
+    first = 0
+    for block in _blocks(result.data):
+        file = getattr(block, "path", "")
+        if source and file:
+            _outputs[file] = (source, first)
+        else:
+            _outputs.pop(file, None)
+        first += len(block)
 
 
 def _blocks(table: Any) -> Iterator[Any]:
