@@ -157,8 +157,8 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         severity = Severity.WARNING if runs_out else Severity.NOTE
         fix = "pass cache_file_name=..., or load the dataset from disk"
     elif worst.in_writer:
-        headline = f"{subject} hold{ending} {units.size(worst.bytes)} of rows that wait to be written"
-        evidence.append(f"the writer keeps a whole batch of results, and {units.size(written)} of them were written")
+        headline = f"{subject} keep{ending} growing, with results that wait to be written"
+        evidence.append(f"the writer keeps a whole batch in memory, and the results come to {units.size(written)}")
         fix = _smaller_batch(worst)
     elif not written and not task.succeeded and operation.started.batch_size is None:
         evidence.append("nothing is written yet, so this may be the results that the writer holds back")
