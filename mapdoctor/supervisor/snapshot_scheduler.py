@@ -246,7 +246,9 @@ class SnapshotScheduler:
                 and self._use_allowance(now)
             ):
                 self._deadline += _SECONDS_PER_POOL_WORKER * len(pool)
-                return all(self._take(each) for each in (*pool, process))
+                # A round that ran out of time goes on where it stopped, or it would never reach the parent.
+                due = [each for each in pool if self._state(each.pid).last_snapshot < settled + _QUIET_SECONDS]
+                return all(self._take(each) for each in (*due, process))
         if is_rank and not self._spy.problem and self._is_rank_due(process, now):
             return bool(self._take(process))
         return False
