@@ -90,7 +90,9 @@ def find(operation: Operation) -> list[Outlier]:
         if task.discarded:
             continue
         finished, calls = _own_seconds(task), []
-        if task.last and task.last.phase == Phase.FUNCTION and (quiet := stalls.quiet_of(task)):
+        # The end of a call may be known before the next beat, which then still shows it as running.
+        has_ended = any(call.t > task.until for call in task.slow_calls)
+        if task.last and task.last.phase == Phase.FUNCTION and not has_ended and (quiet := stalls.quiet_of(task)):
             _, batch = stalls.call_of(operation, task)
             call = (task.last.row, batch[1] - batch[0] if batch else 1)
             calls.append((*call, quiet + finished.pop(call, 0.0), True))

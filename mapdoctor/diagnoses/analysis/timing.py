@@ -197,5 +197,6 @@ def typical_call(operation: Operation) -> float | None:
         return None
     running = sum(task.last.quiet for task in operation.tasks if not task.succeeded and task.last)
     seconds = sum(task.progress.function + task.progress.decode for task in operation.tasks) - running
-    slow = sorted((call.seconds for task in operation.tasks for call in task.slow_calls), reverse=True)[: calls // 2]
+    counted = (call.seconds for task in operation.tasks for call in task.slow_calls if call.t <= task.until)
+    slow = sorted(counted, reverse=True)[: calls // 2]
     return max(1e-6, (seconds - sum(slow)) / (calls - len(slow)))

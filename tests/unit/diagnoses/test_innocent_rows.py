@@ -50,6 +50,12 @@ def test_memory_that_one_long_call_takes_is_no_leak():
     assert kinds(job) == []
 
 
+def test_a_call_that_ended_after_the_last_beat_counts_once():
+    job = Map(peaks=[Peak(1500, 900_000, "text")]).finish(1).beat(1, 9, 500, quiet=8)
+    (finding,) = job.add(seen.SlowCall("1", 1500, 1, 8.1, t=9.1)).findings()
+    assert "took 8.1 s" in finding.headline
+
+
 def growing(written=None):
     job = Map(1, cores=1)
     for t in range(1, 10):
