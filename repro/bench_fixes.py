@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import main
 
 SCRIPTS = [path for path in sorted(Path(__file__).parent.glob("kinds/*.py")) if "--fixed" in path.read_text()]
-FORMS = {"wasted-work": ["nested", "load", "skip", "column", "rows", "pick", "grow", "join"]}
+FORMS = {"wasted-work": ["nested", "load", "skip", "column", "rows", "pick", "lookup", "grow", "join"]}
 
 
 def launcher(kind):

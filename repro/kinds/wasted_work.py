@@ -5,6 +5,7 @@
 
 import functools
 import json
+import random
 import sys
 import tempfile
 import time
@@ -69,13 +70,19 @@ def rows():
 
 def pick():
     pool = numbers(200_000)
-    listed = pool.to_list() if FIXED else []
 
     def add_shots(row):
-        shots = listed[row["id"] :: 70_000] if FIXED else pool.shuffle(seed=row["id"])[:3]
+        shots = pool[random.sample(range(len(pool)), 3)] if FIXED else pool.shuffle(seed=row["id"])[:3]
         return {"shots": len(shots)}
 
     numbers(400).map(add_shots)
+
+
+def lookup():
+    other = numbers(100_000)
+    if FIXED:
+        return numbers(100_000).map(lambda batch: {"found": other[batch["id"]]["key"]}, batched=True)
+    return numbers(100_000).map(lambda row: {"found": other[row["id"]]["key"]})
 
 
 def grow():

@@ -32,6 +32,7 @@ _LEAST_SHARE, _LEAST_SECONDS = 0.25, 2.5
 _ALWAYS_SECONDS = 60.0  # outside operations, however long the job trains afterwards
 _SAMPLED_SHARE = 0.4  # of an operation, for calls into `datasets` from its function
 _PLAIN_LOOP_SHARE, _PLAIN_LOOP_SECONDS = 0.5, 5.0  # for rows read in a loop, which is often how it has to be
+_MOST_VALUES_SHARE = 0.6  # of the time to read rows. If more goes to making their values, batches gain little
 _FEWEST_REPEATS = 10
 _WHOLE_TABLE_RATIO = 5  # of an inner operation's rows to those of the outer batch
 _SYMPTOMS = ("num-proc", "straggler", "slow-row", "throughput-decay", "scattered-reads")
@@ -42,15 +43,16 @@ _LOOK_UP = (
 )
 _COLUMN_ONCE = 'read the column once, with `values = ds["name"][:]`, and use that list'
 _IN_BATCHES = 'read many rows at once, with `for batch in ds.iter(batch_size=1000)`, or a column with `ds["name"][:]`'
-_ROWS_ONCE = "read the rows once, before the loop or the map, with `rows = ds.to_list()`, and pick from that list"
+_BY_POSITION = "take rows by position, as in `ds[random.sample(range(len(ds)), 3)]`, which makes no new dataset"
+_BATCHED = 'pass batched=True, and read the rows for a whole batch in one call, as in `other[batch["id"]]`'
 _BUILD_ONCE = "collect the rows in a list, and call `Dataset.from_list(rows)` once"
 _JOIN_ONCE = "collect the parts in a list, and call `concatenate_datasets(parts)` once"
 _MOVE_OUT = "call it once, before the loop or the map, and keep the result"
 _REPEATED_CALLS = {
     "add_item": _BUILD_ONCE,
     "concatenate_datasets": _JOIN_ONCE,
-    **dict.fromkeys(("select", "shuffle", "sort"), _ROWS_ONCE),
-    **dict.fromkeys(("to_pandas", "to_dict", "to_list", "unique", "load_from_disk"), _MOVE_OUT),
+    **dict.fromkeys(("select", "shuffle"), _BY_POSITION),
+    **dict.fromkeys(("sort", "to_pandas", "to_dict", "to_list", "unique", "load_from_disk"), _MOVE_OUT),
 }
 
 
@@ -173,7 +175,7 @@ def _reads_in_function(run: Run, operation: Operation) -> Finding | None:
         if habit and thresholds.matters(operation, habit.seconds, _SAMPLED_SHARE, _LEAST_SECONDS):
             share = units.share(habit.seconds, operation.seconds)
             headline = f"{operation.name} spends {share} of its time {habit.doing}, inside its function"
-            fix = _ROWS_ONCE if habit.is_plain_loop else habit.fix
+            fix = _BATCHED if habit.is_plain_loop else habit.fix
             return _finding(headline, calls[0][0].line, [_sampled(calls)], fix, habit.seconds, sure=False)
     return None
 
@@ -201,8 +203,8 @@ def _habit(calls: Sequence[tuple[DatasetsCall, float]], is_repeated: bool) -> _H
         return _Habit("reading a lazy Column one value at a time", _COLUMN_ONCE, seconds)
     if is_repeated and by_access[Access.COLUMN] > by_row + by_access[Access.BATCH]:
         return _Habit("reading a whole column again and again", _COLUMN_ONCE, seconds)
-    if by_row > by_access[Access.BATCH]:
-        return _Habit("reading a dataset one row at a time", _IN_BATCHES, seconds - by_access[Access.ROW_VALUES], True)
+    if by_row > by_access[Access.BATCH] and by_access[Access.ROW_VALUES] < _MOST_VALUES_SHARE * seconds:
+        return _Habit("reading a dataset one row at a time", _IN_BATCHES, seconds, is_plain_loop=True)
     return None
 
 

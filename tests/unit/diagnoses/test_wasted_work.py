@@ -97,6 +97,7 @@ ROW = in_dataset("__getitem__", "_getitem", "format_row")
         (in_dataset("__getitem__", "__getitem__"), 2, (), None),
         (ROW, 15, (), "one row at a time"),
         (ROW, 6, (), None),
+        (ROW + in_dataset("extract_row"), 15, (), None),
         (ROW + library("datasets/features/image.py", "decode_example"), 15, (), None),
         (in_dataset("__getitems__", "__getitem__", "format_batch"), 15, ["for step in steps:"], None),
         (in_dataset("__getitem__", "format_column"), 15, ["for i in rows:"], "whole column"),
