@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any
 
 from mapdoctor.injob import boot
-from mapdoctor.injob.probe import interruption, session, state
+from mapdoctor.injob.probe import interruption, session, state, uncaught
 from mapdoctor.record import folder as run_folder
 from mapdoctor.reports.result import Report, display_in_notebook, empty_report, report_of
 from mapdoctor.supervisor import process
@@ -87,6 +87,7 @@ class Watch:
                 yield
             except BaseException as error:
                 failure = error
+                uncaught.report(error, name)
                 raise
             finally:
                 if os.getpid() == pid:  # a forked child may leave the block too

@@ -12,7 +12,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import NamedTuple
 
-from mapdoctor.diagnoses import kinds
+from mapdoctor.diagnoses import kinds, outcome
 from mapdoctor.diagnoses.analysis import phrases, stacks, stalls, units
 from mapdoctor.diagnoses.finding import FORK_KINDS, SEVERITIES, TOO_SLOW, Explanation, Finding, Severity
 from mapdoctor.diagnoses.stall import Stall
@@ -44,16 +44,19 @@ def diagnose(runs: Sequence[Run], settled: Settled | None = None, block: str | N
     `block` limits the findings to one watch() block.
     """
     settled = {} if settled is None else settled
-    results: list[Finding | Stall] = []
+    of_job = [each for module in _modules() if hasattr(module, "of_job") for each in module.of_job(runs)]
+    found: list[Finding] = []
+    stalled: list[Stall] = []
     for run in runs:
+        results: list[Finding | Stall] = []
         for operation in run.notable_operations.values():
             results += settled[operation] if settle(run, operation, settled) else _of_operation(run, operation)
-    for module in _modules():
-        results += module.of_job(runs) if hasattr(module, "of_job") else []
-    found = [each for each in results if isinstance(each, Finding)]
-    stalled = [each for each in results if isinstance(each, Stall)]
-    if block:
-        found = [each for each in found if any(block in operation.started.blocks for operation in each.operations)]
+        results += of_job if run is runs[0] else []
+        stalled += [each for each in results if isinstance(each, Stall)]
+        own = [each for each in results if isinstance(each, Finding)]
+        if block:
+            own = [each for each in own if any(block in operation.started.blocks for operation in each.operations)]
+        found += outcome.settled_by_outcome(run, own, block)
     hangs = [stall for stall in stalled if stall.is_hang]
     merged = _merged(_causes_only(found, hangs), hangs)
     findings = sorted((_completed(runs, finding) for finding in merged), key=_order)

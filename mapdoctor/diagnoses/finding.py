@@ -43,6 +43,7 @@ class Finding:
     source: str | None = None  # the text of the line at `where`
     operations: list[Operation] = field(default_factory=list)
 
+    is_early: bool = False  # its severity will be known in a moment, so it is not announced yet
     explains: tuple[str, ...] = ()  # kinds that are mere symptoms of this one, in the same operation
 
     @property

@@ -65,6 +65,8 @@ class FileOwners:
                 event.callers = self.labelled(event.callers)
             case events.TaskEnded(failure=failure) | events.OperationEnded(failure=failure) if failure:
                 failure.stack = self.labelled(failure.stack)
+            case events.Uncaught():
+                event.failure.stack = self.labelled(event.failure.stack)
             case events.Forked() | seen.ProcessSnapshot():
                 for thread in event.threads:
                     thread.stack = self.labelled(thread.stack)

@@ -56,6 +56,7 @@ _LIBRARY_ROLES = (
     # The environment itself may lie in a folder that is called "datasets".
     (r"/datasets/(?!.*(-packages|/python3\.\d+t?)/)", _ANY_FUNCTION, FrameRole.DATASETS),
 )
+_GENERATED = re.compile(r"<(?!stdin>|i?python-input-)")
 _ENGINE = re.compile(r"/mapdoctor/(injob/engine|rebalance)/")
 
 
@@ -93,6 +94,9 @@ def user_frames(stack: Sequence[Frame]) -> list[Frame]:
 def user_frame(stack: Sequence[Frame]) -> Frame | None:
     """The innermost frame in the user's own code. A comprehension goes by the name of its function."""
     own = user_frames(stack)
+    # Templates and generated code have names such as "<template>", and no line that the user could open.
+    in_files = [frame for frame in own if not _GENERATED.match(frame.file)]
+    own = in_files or [frame for frame in own if frame.file == "<string>"]  # python -c
     if not own:
         return None
     names = [frame.function for frame in own if frame.function not in _COMPREHENSIONS]

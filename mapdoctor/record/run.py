@@ -12,6 +12,7 @@ from mapdoctor.wire.enums import ProcessRole
 from mapdoctor.wire.frames import Frame
 
 __all__ = ["Operation", "Process", "Run", "Samples", "Stack", "Task"]
+_MOST_UNCAUGHT = 200
 _PID_REUSE_SECONDS = 5.0  # before that, an event with the id of an ended process is only late
 _PACKED_FROM = 2000  # operations in a run. Packing takes time, and fewer than these take little memory
 
@@ -38,6 +39,7 @@ class Run:
     job: int | None = None
     signalled: events.Signalled | None = None
     ended: events.JobEnded | None = None
+    uncaught: list[events.Uncaught] = field(default_factory=list)  # the latest
     damaged_lines: int = 0
     file_owners: FileOwners = field(default_factory=FileOwners)
     _calls_by_site: Counter[Frame | None] = field(default_factory=Counter)
@@ -188,6 +190,8 @@ class Run:
         match event:
             case events.JobStarted():
                 self.job = event.pid
+            case events.Uncaught():
+                self.uncaught = [*self.uncaught, event][-_MOST_UNCAUGHT:]
             case events.CheckedIn():
                 process.checked_in = event
                 self.file_owners.add(event.libraries)

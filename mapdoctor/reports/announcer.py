@@ -104,7 +104,7 @@ class Announcer:
             name = (finding.key, finding.severity, finding.confidence)
             was_error = finding.severity == "warning" and (finding.key, "error", finding.confidence) in self._said
             # What is only worth a note can wait for the final figures, unless the job stands still.
-            early = (
+            early = finding.is_early or (
                 finding.severity == "note"
                 and finding.kind != "stalled"
                 and any(op.running for op in finding.operations)

@@ -161,7 +161,7 @@ def _frames_in(event: events.Event) -> Iterator[tuple[list[Frame], bool]]:
             yield [event.definition] if event.definition else [], True
         case events.Spawned():
             yield event.callers, False
-        case events.TaskEnded(failure=events.Failure() as failure):
+        case events.TaskEnded(failure=events.Failure() as failure) | events.Uncaught(failure=failure):
             yield user_frames(failure.stack), True
         case seen.ProcessGone():
             yield user_frames(event.crash_stack or event.sigterm_stack)[-1:], True

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mapdoctor.wire.enums import Action, FileOwner, OperationKind, ProcessRole, StageName
+from mapdoctor.wire.failures import Failure
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.options import Options
 from mapdoctor.wire.unmocked import time
@@ -86,11 +87,12 @@ class Exited(Event):
 
 
 @dataclass(slots=True)
-class Failure:
-    type: str
-    stack: list[Frame] = field(default_factory=list)
-    message: str | None = None  # only with show_data
-    mentions: list[str] = field(default_factory=list)  # which of a few known words its message has, such as "fork"
+class Uncaught(Event):
+    """An exception has ended a process, or has left this watch() block."""
+
+    pid: int
+    failure: Failure
+    block: str = ""
 
 
 @dataclass(slots=True)
@@ -229,7 +231,7 @@ class TaskEnded(Event):
     task: str
     progress: Progress
     failure: Failure | None = None
-    row: int | None = None  # where the failing call began
+    row: int | None = None  # where the failing call began, or the rows of the failing write
 
 
 @dataclass(slots=True)

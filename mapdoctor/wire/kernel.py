@@ -8,6 +8,7 @@ import sys
 from mapdoctor.wire.unmocked import open
 
 _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_PTRACER = 1, 36, 0x59616D61
+_KEEP_SIZE = 1
 _FUTEX = {"x86_64": "202", "aarch64": "98"}
 
 
@@ -30,6 +31,15 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     _prctl(_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def reserve(descriptor: int, start: int, length: int) -> None:
+    """Set blocks aside past a file's end, so that appending works although the disk has filled up since."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(start), ctypes.c_int64(length))
 
 
 def caught_signals(pid: int | str) -> set[int]:

@@ -8,12 +8,13 @@ import signal
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from mapdoctor.wire import codec, debug, events
+from mapdoctor.wire import codec, debug, events, kernel
 from mapdoctor.wire.enums import EndReason, EntryPoint
 from mapdoctor.wire.options import Options
 from mapdoctor.wire.unmocked import open, os
 
 T = TypeVar("T")
+_RESERVED_BYTES = 1 << 19
 
 
 def _spare_signal(offset: int, fallback: str) -> int:
@@ -88,7 +89,7 @@ class Mailbox:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._prefix = os.path.join(folder, "")
-        self._read_to = 0
+        self._read_to = self._reserved_to = 0
 
     def path(self, kind: str, name: object = "") -> str:
         return f"{self._prefix}{kind}-{name}"
@@ -118,11 +119,19 @@ class Mailbox:
         except OSError:
             return []
         self._read_to += sum(map(len, lines))
+        if self._read_to + _RESERVED_BYTES // 2 > self._reserved_to:
+            self._reserve()
         found = []
         for line in lines:
             with debug.ignoring("reading an event of the job", ValueError):
                 found.append((codec.decode(line, events.KINDS), line))
         return found
+
+    def _reserve(self) -> None:
+        """This folder is often on the very disk that the job fills, and the report of that has to get through."""
+        self._reserved_to = self._read_to + _RESERVED_BYTES
+        with debug.ignoring("reserving room for events", OSError), open(self.path("events"), "ab") as file:
+            kernel.reserve(file.fileno(), self._read_to, _RESERVED_BYTES)
 
     def post(self, message: object, name: object = "") -> None:
         """Leave a message, whole or not at all, for `fetch`."""

@@ -2,6 +2,7 @@
 
 import linecache
 import socket
+import subprocess
 from typing import NamedTuple
 
 import pytest
@@ -34,6 +35,10 @@ CASES = {
     "stalled": Expected(HUNG, "signal.pause()", 42),
     "worker-died": Expected(1, "libc.strlen(", 421, "SIGSEGV"),
     "worker-raised": Expected(1, "float(row", 3, "ValueError"),
+    "write-failed": Expected(1, "ds.map(find_entities", 1240, "features=Features("),
+    "cannot-pickle": Expected(1, "docs.map(", mentions="self.judge.tls"),
+    "disk-full": Expected(1, "ds.map(add_tokens", mentions="TMPDIR"),
+    "job-failed": Expected(-11, "ctypes.string_at(0)", mentions="SIGSEGV"),
     "missing-main-guard": Expected(1, "ds.map(", mentions="__main__"),
     "straggler": Expected(0, "Counter(", mentions="--rebalance"),
     "oversized-example": Expected(0, "if word not in seen", 1637, '"text"'),
@@ -69,6 +74,8 @@ def under_torchrun(script):
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.core] * (kind in CORE)) for kind in CASES])
 def test_script_is_diagnosed(kind, jobs):
     expected, script = CASES[kind], script_of(kind)
+    if kind == "disk-full" and subprocess.run("unshare -rm true", shell=True).returncode:
+        pytest.skip("needs unshare and user namespaces")
     options = ["--on-hang", "abort"]
     if expected.status == HUNG and not expected.proved:
         options += ["--stall-after", 3]

@@ -12,7 +12,7 @@ def test_planted_secrets_appear_only_with_show_data(jobs, flags):
     env = {"PLANTED": "planted-in-environment", "XDG_CACHE_HOME": jobs.folder / "home"}
     arguments = [*flags, "--stall-after", "2", "--on-hang", "abort", "job.py", "planted-in-argument"]
     job = jobs.run(*arguments, env=env, umask=0).wait()
-    assert {"worker-raised", "blocked-io"} <= {finding["kind"] for finding in job.findings}
+    assert {"worker-raised", "blocked-io"} <= {finding["kind"] for finding in job.report["findings"]}
 
     paths = [job.out, *job.out.rglob("*"), *(jobs.folder / "home/mapdoctor").rglob("*")]
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o600, 0o700}

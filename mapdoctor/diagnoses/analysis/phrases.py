@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.diagnoses.finding import FORK_KINDS
 from mapdoctor.record.run import Operation, Task
-from mapdoctor.wire.events import Failure
+from mapdoctor.wire.failures import Failure
 
 
 def listed(items: Iterable[object], most: int = 5) -> str:

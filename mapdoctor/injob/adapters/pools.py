@@ -4,9 +4,9 @@ import functools
 import sys
 from typing import Any
 
-from mapdoctor.injob.probe import operations
+from mapdoctor.injob.probe import operations, uncaught
 from mapdoctor.injob.probe.state import Probe
-from mapdoctor.injob.probe.tracebacks import own_frames_hidden
+from mapdoctor.injob.probe.tracebacks import hide_own_frames, own_frames_hidden
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import ProcessRole
 from mapdoctor.wire.unmocked import os
@@ -19,6 +19,24 @@ def install(probe: Probe) -> None:
         for method in ("fork", "forkserver"):  # spawn inherits all of it from fork
             name = f"{package}.popen_{method}"
             probe.when_imported(name, functools.partial(_hook, probe, name))
+        probe.when_imported(f"{package}.process", functools.partial(_hook_run, probe, f"{package}.process"))
+
+
+def _hook_run(probe: Probe, module: str) -> None:
+    """A child leaves through `os._exit`, so its last exception is not kept until `atexit`."""
+
+    def report_uncaught(original: Any) -> Any:
+        def wrapper(self: Any) -> Any:
+            try:
+                return original(self)
+            except BaseException as error:
+                hide_own_frames()
+                uncaught.report(error)
+                raise
+
+        return wrapper
+
+    probe.patches.wrap(sys.modules[module].BaseProcess, "run", report_uncaught)
 
 
 def _hook(probe: Probe, module: str) -> None:

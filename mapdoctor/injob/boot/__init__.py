@@ -3,7 +3,9 @@
 Until the job imports `datasets` or starts a process, only this module and its import hook are loaded.
 """
 
+import atexit
 import os
+import sys
 
 from mapdoctor.injob.probe.imports import when_imported
 
@@ -33,6 +35,17 @@ def start_from_environment() -> None:
         os.register_at_fork(after_in_child=lambda: _allow_tracing(mailbox))  # a child does not inherit the grant
     for name in _TRIGGERS:
         when_imported(name, start_now)
+    atexit.register(_report_uncaught)
+
+
+def _report_uncaught() -> None:
+    """Python keeps the exception that it has printed, so no hook is needed that the job could see or replace."""
+    error, is_interactive = getattr(sys, "last_value", None), hasattr(sys, "ps1")
+    if isinstance(error, Exception) and not is_interactive:
+        from mapdoctor.injob.probe import uncaught
+
+        start_now()
+        uncaught.report(error)
 
 
 def _yama_restricts_tracing() -> bool:

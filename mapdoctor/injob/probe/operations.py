@@ -10,10 +10,11 @@ from threading import get_native_id
 from typing import Any
 
 from mapdoctor.injob.probe import state
+from mapdoctor.injob.probe.failures import failure_of
 from mapdoctor.injob.probe.libraries import is_user_file, report_changes
 from mapdoctor.wire import debug, events
 from mapdoctor.wire.enums import Action, OperationKind, StageName
-from mapdoctor.wire.frames import Frame, stack_of, stack_of_traceback
+from mapdoctor.wire.frames import Frame, stack_of
 from mapdoctor.wire.options import Options
 from mapdoctor.wire.unmocked import os, time
 
@@ -125,7 +126,7 @@ class Operation:
     def end(self, error: BaseException | None) -> None:
         self.release()
         if os.getpid() == self._pid:
-            self.mailbox.emit(events.OperationEnded(self.id, failure_of(error, self.options)))
+            self.mailbox.emit(events.OperationEnded(self.id, failure_of(error, self.options.show_data)))
 
     def __enter__(self) -> None:
         self._outer, _here.operation = current(), self
@@ -145,20 +146,6 @@ def current() -> Operation | None:
     """The operation that this thread is running. A forked worker does not inherit its parent's."""
     operation: Operation | None = getattr(_here, "operation", None)
     return operation if operation and operation._pid == os.getpid() else None
-
-
-def failure_of(error: BaseException | None, options: Options) -> events.Failure | None:
-    if error is None:
-        return None
-    # Builders wrap what the user's generator raised.
-    if type(error).__name__ == "DatasetGenerationError" and error.__cause__ is not None:
-        error = error.__cause__
-    failure = events.Failure(type(error).__name__, stack_of_traceback(error.__traceback__))
-    with contextlib.suppress(Exception):
-        message = str(error)
-        failure.mentions = [word for word in ("fork", "cuda", "initializ") if word in message.lower()]
-        failure.message = message[:300] if options.show_data else None
-    return failure
 
 
 def user_callers(probe: state.Probe) -> list[Frame]:

@@ -10,12 +10,14 @@ from threading import get_native_id
 from typing import Any
 
 from mapdoctor.injob.probe import state
+from mapdoctor.injob.probe.failures import failure_of
 from mapdoctor.injob.probe.libraries import is_user_file
-from mapdoctor.injob.probe.operations import OperationRef, failure_of
+from mapdoctor.injob.probe.operations import OperationRef
 from mapdoctor.injob.probe.row_timer import RowTimer
 from mapdoctor.injob.probe.time_sampler import TimeSampler
 from mapdoctor.injob.probe.tracebacks import hide_own_frames
 from mapdoctor.wire import events, limits
+from mapdoctor.wire.failures import FailedStage, Failure
 from mapdoctor.wire.heartbeat import (
     CALLS,
     DONE,
@@ -104,11 +106,33 @@ class Task:
             time.process_time() - started.cpu,
             max(0.0, limits.run_queue_seconds() - started.waited),
         )
-        has_failed = error is not None and reading.entered
-        row = started.start + reading.running_row(started.step, started.rows) if has_failed else None
+        failure = failure_of(error, self.options.show_data)
+        first = self._first_failing_row(failure, reading) if failure else None
         self.costs.t, peak = time.monotonic(), limits.peak_memory()
         self.costs.peak_memory = peak if peak > self._peak_before else 0
-        self.probe.mailbox.emit(self.costs, events.TaskEnded(self.id, progress, failure_of(error, self.options), row))
+        row = None if first is None else started.start + first
+        self.probe.mailbox.emit(self.costs, events.TaskEnded(self.id, progress, failure, row))
+
+    def _first_failing_row(self, failure: Failure, reading: HeartbeatReading) -> int | None:
+        """Of the call or the write that failed, counted from the task's start. `failure.index` counts from there."""
+        step, rows = self.started.step, self.started.rows
+        if reading.entered or failure.stage is FailedStage.DECODING:
+            return reading.running_row(step, rows)
+        if self.is_async or not step or not reading.calls:
+            return None
+        last_call, misfit = (int(reading.calls) - 1) * step, failure.misfit
+        if failure.stage is FailedStage.RESULT:
+            return last_call
+        if misfit is None:
+            return None
+        done = reading.rows_done(step, rows)
+        if step > 1:
+            if misfit.rows != done - last_call:  # the batch has changed its length, so a result is no input's
+                failure.index = None
+            return last_call
+        # The engine's writer does not count from the task's start, but it checks that each row gave a result.
+        has_every_row = self.options.rebalance or misfit.written + misfit.rows == done
+        return done - misfit.rows if has_every_row and done >= misfit.rows else None
 
     def run(self, shard: Iterator[Any]) -> Iterator[Any]:
         """Pass on what a shard generator yields. Its last item is marked done."""

@@ -148,9 +148,10 @@ def test_a_fault_of_fork_counts_even_in_a_discarded_task():
 
 
 def test_an_exception_under_the_engine_counts_only_once_the_operation_has_failed():
+    stock = events.Rebalanced("op", Action.STOCK, t=0)
     assert errors_of(Map().add(RAISED)) == ["worker-raised"]
     assert errors_of(Map(rebalance=True).add(RAISED)) == []
-    assert errors_of(Map(rebalance=True).add(events.Rebalanced("op", Action.STOCK, t=0), RAISED)) == ["worker-raised"]
+    assert errors_of(Map(rebalance=True).add(stock, RAISED)) == ["worker-raised"]
 
 
 def test_a_rank_is_named_even_if_the_functions_name_contains_that_word():

@@ -3,7 +3,8 @@
 import operator
 import sys
 
-from mapdoctor.injob.adapters.datasets import calls, costs, pools, shards, streams
+from mapdoctor.injob.adapters.datasets import calls, costs, faults, pools, shards, streams
+from mapdoctor.injob.probe import failures
 from mapdoctor.injob.probe.state import Probe
 from mapdoctor.wire import events
 
@@ -30,4 +31,5 @@ def install(probe: Probe) -> bool:
     for part in (calls, pools, shards, costs, streams):
         with probe.guard():
             part.install(probe, datasets)
+    failures.examiners["datasets"] = faults.examine
     return True

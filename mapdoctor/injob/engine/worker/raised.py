@@ -10,10 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from mapdoctor.injob.engine.plan.failures import describe
+from mapdoctor.injob.probe.failures import failure_of
+from mapdoctor.wire.failures import Failure
 
 
 class WorkerTraceback(Exception):
     """The cause of an exception that came from a worker, so that Python prints where it was raised."""
+
+    failure: Failure | None = None  # what the worker's frames showed
 
 
 def _pickled(value: Any) -> bytes | None:
@@ -29,6 +33,7 @@ class SentError:
         self.type_name = type(error).__name__
         self._text = "".join(traceback.format_exception(error))
         self._lineage = [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__]
+        self._failure = failure_of(error, show_data=False)
         self._whole = _pickled(error)
         self._args = [_pickled(each) or pickle.dumps(repr(each)) for each in error.args]
         self._attributes = {name: data for name, each in vars(error).items() if (data := _pickled(each))}
@@ -47,7 +52,8 @@ class SentError:
             error.args = tuple(map(pickle.loads, self._args))
             vars(error).update({name: pickle.loads(data) for name, data in self._attributes.items()})
         where = f" on {describe(rows)}" if rows else ""
-        error.__cause__ = WorkerTraceback(f"a worker raised this{where}:\n\n{self._text}")
+        error.__cause__ = cause = WorkerTraceback(f"a worker raised this{where}:\n\n{self._text}")
+        cause.failure = self._failure
         if rows and hasattr(error, "add_note"):
             error.add_note(f"mapdoctor: raised{where}")
         return error

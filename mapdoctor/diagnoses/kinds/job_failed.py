@@ -1,0 +1,69 @@
+"""A job that failed for a reason that no other finding gives. `outcome` asks for it, once it knows the others."""
+
+import os
+
+from mapdoctor.diagnoses.analysis import deaths, exceptions, phrases
+from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
+from mapdoctor.record.roles import user_frame
+from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.enums import EntryPoint
+from mapdoctor.wire.failures import FailedStage, Failure
+
+EXPLANATIONS = {
+    "job-failed": Explanation(
+        CANNOT_FINISH,
+        "any other exception or crash that ends the job",
+        "The job ended with a status other than 0, or an exception left a `watch()` block, and no other error explains "
+        "it. So `--fail-on error` fails for every job that failed.",
+        "By the exception that Python printed, or by faulthandler's stack after a crash. Of a library's message, the "
+        "parts that its own code spells out are kept. A call of `sys.exit` has no line.",
+        "Start from the line. `python -m pdb -c continue script.py` stops at the exception.",
+    ),
+}
+
+
+def by_exception(run: Run, failure: Failure, operation: Operation | None, subject: str) -> Finding:
+    """`operation` is the one that the exception left, if any."""
+    subject = operation.name if operation else subject
+    where = user_frame(failure.stack) or (operation.site if operation else None)
+    account = exceptions.account_of(failure, subject) or _account(run, failure, subject)
+    fields = account.headline, where, account.evidence, account.fix
+    return Finding(
+        account.kind, Severity.ERROR, Confidence.PROVED, *fields, operations=[operation] if operation else []
+    )
+
+
+def _account(run: Run, failure: Failure, subject: str) -> exceptions.Account:
+    headline, evidence = f"{subject} raised {failure.type}", exceptions.facts(failure)
+    fix = "change this call as the message says" if failure.template else "correct this line"
+    if run.header.entry_point == EntryPoint.RUN and run.header.program.endswith(".py"):
+        fix += f"; `python -m pdb -c continue {run.header.program}` stops at the exception"
+    if failure.stage is FailedStage.DECODING:
+        headline += f' while decoding column "{failure.column}"'
+        evidence = [f"the file is {failure.file}"] * bool(failure.file) + evidence
+        fix = "repair or drop that row; cast_column with decode=False lets you open each file yourself"
+    elif failure.file:
+        headline += f" on {failure.file}"
+        fix = "check that path" + ", which counts from the working folder" * (not os.path.isabs(failure.file))
+    return exceptions.Account("job-failed", headline, fix, evidence)
+
+
+def by_status(run: Run, status: int) -> Finding:
+    """The process that crashed may be a child of a shell or a launcher, which only passes its end on."""
+    ends = [death for process in run.processes.values() if (death := deaths.death_of(run, process))]
+    crashes = [death for death in ends if death.crash_stack]
+    death = crashes[-1] if crashes else deaths.Death(status, run.now, [], any(each.oom_kill for each in ends) or None)
+    evidence, fix = death.evidence(), death.remedy()
+    if status > 0 and not crashes:
+        evidence = ["no exception reached the top level: it called sys.exit, or a command other than Python failed"]
+        fix = "see the last lines that the job printed"
+    return Finding(
+        "job-failed",
+        Severity.ERROR,
+        Confidence.PROVED,
+        f"the job {phrases.status(status)}",
+        user_frame(death.crash_stack),
+        evidence,
+        fix,
+        stacks={"its last stack": death.crash_stack} if len(death.crash_stack) > 1 else {},
+    )

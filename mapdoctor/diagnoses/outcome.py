@@ -1,0 +1,114 @@
+"""Holds the findings against how the job ended: a failed job has an error, and a caught exception is only a note."""
+
+from dataclasses import replace
+
+from mapdoctor.diagnoses.analysis import stalls
+from mapdoctor.diagnoses.finding import Finding, Severity
+from mapdoctor.diagnoses.kinds import job_failed, raised
+from mapdoctor.record.roles import user_frame
+from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.enums import EntryPoint
+from mapdoctor.wire.events import Uncaught
+
+_UNWINDING_SECONDS = 1.5  # after an operation has raised, by which time a job that does not catch it has said so
+_SAME_END_SECONDS = 60.0  # before a job's end; a child that failed earlier is not why the job did
+
+
+def settled_by_outcome(run: Run, found: list[Finding], block: str | None) -> list[Finding]:
+    """`found` are this run's findings, or those of one watch() block in it."""
+    uncaught = _fatal_exceptions(run, block)
+    findings = [_graded(run, finding, uncaught, block) for finding in _one_for_each_exception(found)]
+    errors = [finding for finding in findings if finding.severity == Severity.ERROR]
+    return [*findings, *_unexplained(run, errors, uncaught, block)]
+
+
+def _status(run: Run) -> int:
+    """0 also while the job runs, and where someone stopped it."""
+    return (run.ended.status or 0) if run.ended and not run.signalled else 0
+
+
+def _fatal_exceptions(run: Run, block: str | None) -> list[Uncaught]:
+    if block:
+        return [each for each in run.uncaught if each.block == block]
+    if run.header.entry_point == EntryPoint.WATCH:
+        return [each for each in run.uncaught if each.block][-1:] if _status(run) else []
+    of_processes = [each for each in run.uncaught if not each.block]
+    if run.ended is None:
+        return of_processes
+    return [each for each in of_processes if _status(run) and run.ended.t - each.t < _SAME_END_SECONDS]
+
+
+def _is_for_exception(finding: Finding) -> bool:
+    return finding.kind in raised.EXPLANATIONS and bool(finding.operations)
+
+
+def _exception_of(operation: Operation) -> tuple[int, str] | None:
+    """The same for each operation that one exception passed through, in the process that raised it."""
+    for task in operation.tasks:
+        if task.ended and task.ended.failure and task.ended.failure.chain:
+            return task.started.pid, task.ended.failure.chain[0]
+    return None
+
+
+def _one_for_each_exception(found: list[Finding]) -> list[Finding]:
+    """Of nested operations, the outermost that knows its row counts. A stream only passes its source's error on."""
+    kept: list[Finding] = []
+    places: dict[tuple[int, str], int] = {}
+    for finding in found:
+        key = _exception_of(finding.operations[0]) if _is_for_exception(finding) else None
+        outer = kept[places[key]] if key in places else None
+        # A later exception may get the address of one that is gone, so the operations must also overlap in time.
+        if key and outer and outer.operations[0].until >= finding.operations[0].started.t:
+            if not (outer.rows or outer.batch):
+                kept[places[key]] = finding
+            continue
+        if key:
+            places[key] = len(kept)
+        kept.append(finding)
+    return kept
+
+
+def _ended(operation: Operation, uncaught: Uncaught) -> bool:
+    failure = operation.ended.failure if operation.ended else None
+    is_same = failure is not None and bool(set(failure.chain[:1]) & set(uncaught.failure.chain))
+    return is_same and uncaught.pid == operation.process.pid
+
+
+def _graded(run: Run, finding: Finding, uncaught: list[Uncaught], block: str | None) -> Finding:
+    operation = finding.operations[0] if _is_for_exception(finding) else None
+    if not operation or any(_ended(operation, each) for each in uncaught):
+        return finding
+    failed = [task.until for task in operation.tasks if stalls.has_failed(task)]
+    is_final = bool(run.ended or run.signalled or block)
+    if not is_final and run.now - min(failed, default=operation.until) < _UNWINDING_SECONDS:
+        return replace(finding, is_early=True)
+    failure = operation.ended.failure if operation.ended else None
+    is_last = operation.number == len(run.operations)
+    is_kept_back = failure is None or failure.type in stalls.INTERRUPTIONS
+    # A command-line framework catches the exception, prints it and exits.
+    ended_job = _status(run) and is_last and not any(each.pid == operation.process.pid for each in uncaught)
+    is_unwinding = not is_final and run.now - operation.until < _UNWINDING_SECONDS
+    if is_kept_back or ended_job or is_unwinding:
+        return finding
+    return replace(finding, severity=Severity.NOTE, evidence=[*finding.evidence, "the job caught this exception"])
+
+
+def _unexplained(run: Run, errors: list[Finding], uncaught: list[Uncaught], block: str | None) -> list[Finding]:
+    if not (uncaught if block else _status(run)):
+        return []
+    blamed = [operation for finding in errors for operation in finding.operations]
+    has_other_error = any(not finding.operations or not finding.operations[0].ended for finding in errors)
+    if has_other_error or any(_ended(operation, each) for operation in blamed for each in uncaught):
+        return []
+    if not uncaught:
+        return [] if errors else [job_failed.by_status(run, _status(run))]
+    # A launcher raises too when its child has failed, so the first exception in the user's own code is the cause.
+    root = [each for each in uncaught if each.pid == run.job and each.failure.type != "CalledProcessError"]
+    own = [each for each in root + uncaught if user_frame(each.failure.stack)]
+    if errors and not own:
+        return []
+    fatal = (own or uncaught)[0]
+    operation = next((each for each in run.notable_operations.values() if _ended(each, fatal)), None)
+    rank = run.process(fatal.pid).rank
+    subject = "the block" if fatal.block else "the job" if rank is None else f"rank {rank}"
+    return [job_failed.by_exception(run, fatal.failure, operation, subject)]

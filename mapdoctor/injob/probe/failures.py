@@ -1,0 +1,110 @@
+"""Examines an exception while its frames still hold their variables. Nothing of the user's is called again."""
+
+import errno
+import traceback
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from mapdoctor.injob.probe import forks, pickling
+from mapdoctor.injob.probe.libraries import is_user_file
+from mapdoctor.wire import debug
+from mapdoctor.wire.failures import Failure
+from mapdoctor.wire.frames import Frame, stack_of_traceback
+from mapdoctor.wire.unmocked import os
+
+_KNOWN_WORDS = ("fork", "cuda", "initializ")
+_WRAPPERS = ("DatasetGenerationError", "DatasetGenerationCastError", "SchemaInferenceError")
+_LONGEST_CHAIN = 8
+_LONGEST_MESSAGE = 300
+_SHORTEST_CONSTANT = 8  # a shorter one may match a piece of the user's data by chance
+_SHORTEST_TEMPLATE = 20
+
+
+class Step(NamedTuple):
+    """One frame of a traceback, at the line where the exception passed."""
+
+    frame: FrameType
+    line: int
+
+    @property
+    def name(self) -> str:
+        return self.frame.f_code.co_name
+
+    @property
+    def module(self) -> str:
+        return str(self.frame.f_globals.get("__name__"))
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return forks.locals_of(self.frame)
+
+
+Examiner = Callable[[Failure, BaseException, list[Step]], None]
+examiners: dict[str, Examiner] = {}  # each adapter's, which adds what it knows of its library's frames
+
+
+def failure_of(error: BaseException | None, show_data: bool) -> Failure | None:
+    if error is None:
+        return None
+    chain = list(_chain(error))
+    cause = next((each for each in chain if type(each).__name__ not in _WRAPPERS), error)
+    carried = getattr(cause.__cause__, "failure", None)  # from one of the engine's workers
+    failure = carried if isinstance(carried, Failure) else _examined(cause, chain)
+    failure.chain = [_name_of(each) for each in chain]
+    if show_data:
+        failure.message = _message_of(cause)[:_LONGEST_MESSAGE]
+    return failure
+
+
+def _examined(error: BaseException, chain: list[BaseException]) -> Failure:
+    failure = Failure(type(error).__name__, stack_of_traceback(error.__traceback__))
+    if not isinstance(error, Exception):
+        return failure
+    steps, message = [Step(*each) for each in traceback.walk_tb(error.__traceback__)], _message_of(error)
+    failure.mentions = [word for word in _KNOWN_WORDS if word in message.lower()]
+    if steps and not is_user_file((code := steps[-1].frame.f_code).co_filename):
+        failure.template = template_of(message, code)
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        failure.stack.append(Frame(error.filename, error.lineno, "<module>"))
+    if isinstance(error, OSError) and isinstance(error.filename, str):
+        failure.file = error.filename
+    if any(isinstance(each, OSError) and each.errno in (errno.ENOSPC, errno.EDQUOT) for each in chain):
+        failure.full_folder = os.path.dirname(os.path.abspath(failure.file)) if failure.file else ""
+    for examine in (pickling.examine, *examiners.values()):
+        with debug.ignoring("examining an exception", Exception):
+            examine(failure, error, steps)
+    return failure
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_LONGEST_CHAIN):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _name_of(error: BaseException) -> str:
+    """An address alone may be used again by a later exception."""
+    origin = stack_of_traceback(error.__traceback__)[-1:]
+    return f"{id(error):x}:{type(error).__name__}:{origin[0].line if origin else 0}"
+
+
+def _message_of(error: BaseException) -> str:
+    with debug.ignoring("reading an exception's message", Exception):
+        return str(error)
+    return ""
+
+
+def template_of(message: str, code: CodeType) -> str:
+    """The message, with "…" for all that this code did not spell out, since that may be the user's data."""
+    constants = [each for each in code.co_consts if isinstance(each, str) and len(each) >= _SHORTEST_CONSTANT]
+    found = sorted((message.find(each), -len(each)) for each in constants if each in message)
+    text, end = "", 0
+    for start, negative_length in found:
+        if start >= end:
+            text += "…" * (start > end) + message[start : start - negative_length]
+            end = start - negative_length
+    text = " ".join((text + "…" * (end < len(message))).split())
+    return text[:_LONGEST_MESSAGE] if len(text) >= _SHORTEST_TEMPLATE else ""

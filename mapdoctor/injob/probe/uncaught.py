@@ -1,0 +1,13 @@
+"""Reports the exception that ends a process or a watch() block."""
+
+from mapdoctor.injob.probe import failures, operations, state
+from mapdoctor.wire import events
+from mapdoctor.wire.unmocked import os
+
+
+def report(error: BaseException, block: str = "") -> None:
+    if (probe := state.active) and isinstance(error, Exception):
+        with probe.guard():
+            operations.user_callers(probe)  # for the source of a notebook's cells
+            if failure := failures.failure_of(error, probe.options.show_data):
+                probe.mailbox.emit(events.Uncaught(os.getpid(), failure, block))

@@ -1,0 +1,90 @@
+"""An exception is reported with its stage, its line and its row, and a failed job always has an error."""
+
+import linecache
+import re
+
+import datasets
+import pytest
+import scripts
+from jobs import ROOT
+
+PROGRAM = ROOT / "tests" / "programs" / "failures.py"
+# By the mapped function: the kind, the rows or else the batch, a part of the line, and a part of what is said.
+CAUGHT = {
+    "in_loop": ("worker-raised", [37], "text.upper()", "text is null"),
+    "by_index": ("worker-raised", [37], 'len(batch["text"][i])', "TypeError"),
+    "in_comprehension": ("worker-raised", [37], "text.strip()", "AttributeError"),
+    "in_helper": ("worker-raised", [37], "assert text", "AssertionError"),
+    "after_loop": ("worker-raised", (30, 40), "raise ValueError", "no variable shows"),
+    "after_sorting": ("worker-raised", (30, 40), "assert text", "no variable shows"),
+    "in_native_code": ("worker-raised", (30, 40), ".join(", "in row 37, text is null"),
+    "in_filter": ("worker-raised", [37], "assert text", "row 37"),
+    "misspelt": ("worker-raised", [], 'row["txt"]', 'column "txt"'),
+    "always": ("worker-raised", [], "len(None)", "not at fault"),
+    "returns_list": ("worker-raised", [37], "def returns_list", "return a dict"),
+    "late_type": ("write-failed", [37], "map(late_type", '"tags"'),
+    "late_float": ("write-failed", [37], "map(late_float", "float64"),
+    "chunks": ("write-failed", (0, 10), "map(chunks", "remove_columns"),
+    "lacks_key": ("write-failed", [37], "map(lacks_key", '"out"'),
+    "by_shard": ("write-failed", [], "map(by_shard", '"out"'),
+    "wrong_features": ("write-failed", [37], "map(wrong_features", "that were passed"),
+    "unstorable": ("write-failed", [37], "map(unstorable", "cannot store"),
+    "outer": ("worker-raised", [5], "assert text", "row 5"),
+    "upstream": ("worker-raised", [37], "assert text", "row 37"),
+    "ignores_photo": ("worker-raised", [37], "filter(ignores_photo", "bad.png"),
+    "reads_photo": ("worker-raised", [37], "map(reads_photo", '"photo"'),
+    "holds_generator": ("cannot-pickle", [], "map(make_closure", "state.rows"),
+    "generates": ("worker-raised", [], "int(line)", "part-1"),
+    "csv": ("write-failed", [], 'load_dataset("csv"', "part-1"),
+    "parquet": ("worker-raised", [], 'load_dataset("parquet"', 'load_dataset("json"'),
+}
+
+
+def line_of(finding):
+    return linecache.getline(finding["where"]["file"], finding["where"]["line"])
+
+
+@pytest.mark.core
+def test_each_stage_has_its_own_facts_and_a_caught_exception_is_a_note(jobs):
+    job = jobs.run(PROGRAM).wait()
+    operations = job.report["operations"]
+    found = {operations[each["operations"][0]]["function"]: each for each in job.report["findings"]}
+
+    assert (job.status, job.findings) == (0, [])
+    assert set(found) == set(CAUGHT)
+    for name, (kind, rows, line, words) in CAUGHT.items():
+        finding = found[name]
+        assert (finding["kind"], finding["rows"] or tuple(finding["batch"] or ()) or []) == (kind, rows), finding
+        assert line in line_of(finding) and words in scripts.text_of(finding), finding
+    assert "bad text" not in (job.out / "report.json").read_text()
+
+    features = eval(re.fullmatch("pass features=(.*)", found["late_type"]["fix"])[1], vars(datasets))
+    rows = datasets.Dataset.from_dict({"n": range(50), "text": ["a"] * 50})
+    cured = rows.map(lambda row: {"tags": ["a"] * (row["n"] == 37)}, writer_batch_size=10, features=features)
+    assert cured[37]["tags"] == ["a"]
+
+
+MAP = "from datasets import Dataset\nds = Dataset.from_dict({'n': range(9)})\ndef bad(row): return 1 / (row['n'] - 4)\n"
+ENDINGS = {
+    "no datasets": ("import json\njson.loads('secret')", "job-failed", 2),
+    "syntax": ("x = 1\nx = = 2", "job-failed", 2),
+    "exit": ("raise SystemExit(3)", "job-failed", None),
+    "in a child": ("import subprocess, sys\nsys.exit(subprocess.call([sys.executable, 'child.py']))", "job-failed", 3),
+    "after a caught one": (
+        MAP + "try: ds.map(lambda r: bad(r) and r)\nexcept Exception: pass\nds[99]",
+        "job-failed",
+        6,
+    ),
+    "caught to exit": (MAP + "try: ds.map(lambda r: bad(r) and r)\nexcept Exception: exit(2)", "worker-raised", 3),
+}
+
+
+@pytest.mark.parametrize(("source", "kind", "line"), ENDINGS.values(), ids=ENDINGS)
+def test_a_job_that_fails_has_one_error(jobs, source, kind, line):
+    (jobs.folder / "child.py").write_text("\n\n{}['key']")
+    job = jobs.run(jobs.script(source)).wait()
+
+    (finding,) = job.findings
+    assert (finding["kind"], finding["severity"]) == (kind, "error")
+    assert (finding["where"] and finding["where"]["line"]) == line
+    assert job.status != 0 and "no problems" not in job.stderr
