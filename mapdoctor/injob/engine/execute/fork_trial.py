@@ -34,7 +34,7 @@ class Suspicion:
 
     def refusal(self, raised: Raised) -> Refusal | None:
         error = rebuilt(raised.error)
-        failure = failure_of(error, self._options)
+        failure = failure_of(error, show_data=False)
         if failure and fork_signs.exception_blames_fork(failure, in_use.of_process(os.getpid()).devices):
             return Refusal(failure.type, fork_signs.is_about_cuda(failure))
         return None
