@@ -33,6 +33,7 @@ class Process:
     gone: seen.ProcessGone | None = None
     snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)
     barrier_snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)  # waiting for other ranks
+    interrupted: events.Interrupted | None = None
     final_snapshot: seen.ProcessSnapshot | None = None
 
     @property

@@ -70,6 +70,8 @@ class FileOwners:
             case events.Forked() | seen.ProcessSnapshot():
                 for thread in event.threads:
                     thread.stack = self.labelled(thread.stack)
+            case events.Interrupted():
+                event.stack = self.labelled(event.stack)
             case seen.ProcessGone():
                 event.crash_stack = self.labelled(event.crash_stack)
                 event.sigterm_stack = self.labelled(event.sigterm_stack)

@@ -202,6 +202,8 @@ class Run:
                     owner.workers.append(process)
             case events.Forked():
                 process.forked = event
+            case events.Interrupted():
+                process.interrupted = event
             case events.Exited():
                 process.exited = process.exited or event
             case seen.ProcessSeen():

@@ -124,6 +124,9 @@ def _interrupted_stacks(run: Run) -> dict[Process, list[Frame]]:
                 run.signalled.signal == "SIGINT" or not process.final_snapshot
             ):
                 found[process] = _with_callers(operation, process, ended.failure.stack)
+    for process in run.processes.values():
+        if process.interrupted and process.interrupted.t > run.signalled.t - _RACE_SECONDS:
+            found.setdefault(process, process.interrupted.stack)
     return found
 
 

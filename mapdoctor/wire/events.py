@@ -263,6 +263,14 @@ class Signalled(Event):
 
 
 @dataclass(slots=True)
+class Interrupted(Event):
+    """Ctrl-C has ended a process, or has left a watch() block. This is where it struck."""
+
+    pid: int
+    stack: list[Frame]
+
+
+@dataclass(slots=True)
 class JobStarted(Event):
     pid: int
 

@@ -126,3 +126,12 @@ def test_abort_spares_a_child_that_the_launcher_inherited(jobs):
     run = [*MAPDOCTOR, "run", "--out", "out", "--on-hang", "abort", "--stall-after", "1", "--"]
     job = jobs.python(ROOT / "tests/programs/starts_a_neighbour.py", *run, sys.executable, "-c", hangs).wait(40)
     assert (job.status, job.stdout) == (124, "the neighbour read to the end\n"), job.stderr
+
+
+@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+def test_a_job_that_is_stopped_outside_any_operation_shows_its_line(jobs, send, number):
+    job = jobs.run(ROOT / "tests/programs/waits_outside_operations.py").wait_for("ready")
+    send(job.pid, number)
+    (position,) = job.wait().report["positions"]
+    assert (position["who"], position["where"]["function"]) == ("the main process", "wait")
+    assert "in wait  time.sleep(" in job.stderr and "no problems" not in job.stderr

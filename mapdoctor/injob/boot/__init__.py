@@ -41,7 +41,7 @@ def start_from_environment() -> None:
 def _report_uncaught() -> None:
     """Python keeps the exception that it has printed, so no hook is needed that the job could see or replace."""
     error, is_interactive = getattr(sys, "last_value", None), hasattr(sys, "ps1")
-    if isinstance(error, Exception) and not is_interactive:
+    if isinstance(error, Exception | KeyboardInterrupt) and not is_interactive:
         from mapdoctor.injob.probe import uncaught
 
         start_now()

@@ -2,10 +2,14 @@
 
 from mapdoctor.injob.probe import failures, operations, state
 from mapdoctor.wire import events
+from mapdoctor.wire.frames import stack_of_traceback
 from mapdoctor.wire.unmocked import os
 
 
 def report(error: BaseException, block: str = "") -> None:
+    if (probe := state.active) and isinstance(error, KeyboardInterrupt):
+        with probe.guard():
+            probe.mailbox.emit(events.Interrupted(os.getpid(), stack_of_traceback(error.__traceback__)))
     if (probe := state.active) and isinstance(error, Exception):
         with probe.guard():
             operations.user_callers(probe)  # for the source of a notebook's cells
