@@ -126,17 +126,19 @@ def facts(failure: Failure) -> list[str]:
 
 
 def _library_place(stack: list[Frame]) -> list[str]:
-    """The library's first frame says which step failed, and its last one may be only a helper."""
+    """The library's first frame says which step failed. Its last one is often only a helper, so it gives a package."""
     own = own_frames(stack)
     last_user = max((index for index, frame in enumerate(own) if user_frame([frame])), default=-1)
     inside = [frame for frame in own[last_user + 1 :] if os.path.isabs(frame.file) and not role_of(frame).is_pool]
     frames = [frame for frame in inside if role_of(frame) is FrameRole.LIBRARY] or inside[-1:]
     if not frames:
         return []
-    first, last = _named(frames[0]), _named(frames[-1])
-    return [last if first == last else f"{last}, under {first}"]
+    first, last = frames[0], frames[-1]
+    package = _path_in_package(last).partition("/")[0].removesuffix(".py")
+    named = f"{first.function} ({_path_in_package(first)}:{first.line})"
+    return [named if _path_in_package(first).startswith(package) else f"{package}, under {named}"]
 
 
-def _named(frame: Frame) -> str:
+def _path_in_package(frame: Frame) -> str:
     _, is_installed, path = frame.file.rpartition("-packages/")
-    return f"{frame.function} ({path if is_installed else os.path.basename(path)}:{frame.line})"
+    return path if is_installed else os.path.basename(path)

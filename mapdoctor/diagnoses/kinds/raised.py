@@ -188,7 +188,8 @@ def _in_function(operation: Operation, task: Task, place: str, is_batch: bool) -
         evidence.append("no variable shows which row of the batch it was")
         fix = "rerun with batch_size=1 to learn the row, and correct this line or that row"
     elif odd := next((each for each in failure.oddities if each.index_in_call == (failure.index or 0)), None):
-        fix = f"filter out the rows in which {odd.path} is {odd.state} first, or handle them in {function}"
+        fix = f"filter out the rows in which {odd.path} is {odd.state} first"
+        fix += f", or handle them in {function}" * bool(operation.started.definition)
     return replace(_finding(Account("worker-raised", headline, fix, evidence), operation), where=where)
 
 
