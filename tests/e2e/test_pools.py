@@ -94,3 +94,9 @@ def test_idle_pools_long_tasks_and_sleeping_helpers_are_healthy(jobs):
     )
     (jobs.folder / "go").touch()
     assert (job.wait().status, job.report["findings"]) == (0, [])
+
+
+def test_a_worker_that_hangs_while_it_loads_the_function_is_diagnosed(jobs):
+    script = jobs.script(scripts.program("hangs_when_unpickled"))
+    (finding,) = jobs.run("--on-hang", "abort", script).wait().findings
+    assert (finding["kind"], finding["where"]["line"]) == ("fork-lost-threads", scripts.marked_line(script))

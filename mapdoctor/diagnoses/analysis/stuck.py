@@ -49,7 +49,7 @@ def examine(run: Run, operation: Operation, task: Task) -> StuckTask | None:
         shown = {f"stack of {phrases.workers(operation, [task])}": stack} if stack else None
         remedy = "if calls really take this long, raise --stall-after; otherwise start from this stack"
         if grade.severity == Severity.NOTE:
-            remedy = "nothing, if the function loads a model or has a very large first batch; otherwise see the stack"
+            remedy = "wait, if the function loads a model or has a very large first batch; otherwise see the stack"
         cause = Cause("stalled", "", cause.evidence if cause else [], remedy, False, shown)
     return StuckTask(task, cause, line or where, grade)
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mapdoctor.diagnoses import faults
-from mapdoctor.diagnoses.analysis import deaths, outliers, phrases, stacks, stalls, units
+from mapdoctor.diagnoses.analysis import deaths, exceptions, outliers, phrases, stalls, units
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.roles import (
+    own_frames,
     task_frames,
     user_frame,
 )
@@ -96,7 +97,8 @@ def _died(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]])
     doing = {Phase.WRITE: "while writing", Phase.READ: "between rows"}.get(last.phase if last else Phase.READ, "")
     place = f"on {phrases.call(rows[:1] if not batch else [], batch)}" if rows or batch else doing
     who = phrases.subject(operation, [task])[0]
-    finding = faults.worker_died(who, death, stacks.blamed_line(operation, stack), place, evidence)
+    # Without a stack, nothing shows that the function's own lines were at fault.
+    finding = faults.worker_died(who, death, user_frame(stack) or operation.site, place, evidence)
     return replace(
         finding,
         fix=phrases.with_rebalance(operation, finding.fix, finding.kind),
@@ -141,7 +143,11 @@ def _died_starting(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
         if faults.restarts_for_ever(len(failed), operation.started.num_proc or 1):
             yield Stall(operation.process.pid, operation, finding.kind, proved=True)
         return
-    where, evidence = stacks.blamed_line(operation, death.crash_stack), ["it was starting, or loading the function"]
+    raised = next((each.failure for each in run.uncaught if each.pid == process.pid), None)
+    where = user_frame(own_frames(raised.stack) if raised else death.crash_stack) or operation.site
+    evidence = ["it was starting, or loading the function"]
+    if raised:
+        evidence = [f"it raised {raised.type} while starting, or loading the function", *exceptions.facts(raised)]
     in_use = process.forked.in_use if process.forked and method == "fork" else None
     if in_use and in_use.devices:
         evidence.append(f"the parent had opened {in_use.devices[0]}, and a forked worker cannot load a model onto it")

@@ -69,7 +69,22 @@ def _endless_wait(run: Run, operation: Operation, while_idle: list[ProcessSnapsh
         finding = _import_deadlock(operation, latest) or _lost_task(operation, latest)
         if finding:
             return finding
-    return _deadlock(run, operation, while_idle[-1]) if while_idle else None
+    return (_deadlock(run, operation, while_idle[-1]) if while_idle else None) or _worker_deadlock(run, operation)
+
+
+def _worker_deadlock(run: Run, operation: Operation) -> Finding | None:
+    """A worker runs the user's code before its task begins, when it unpickles the function."""
+    if StageName.COLLECTED in operation.stages or stalls.runs_in_engine(operation):
+        return None
+    for worker in operation.workers:
+        for snapshot in filter(locks.is_deadlocked, stalls.snapshots_while_idle(operation, worker.snapshots)[-1:]):
+            thread = stacks.thread_of(snapshot)
+            if thread and stacks.has_frame(own_frames(thread.stack), "/_dill.py", "loads"):
+                cause = locks.explain(run, worker, snapshot, thread)
+                subject = f"a worker of {operation.name}, which is still loading the function, waits"
+                where = user_frame(own_frames(thread.stack)) or operation.site
+                return faults.proved_wait(subject, f"process {worker.pid}", cause, where)
+    return None
 
 
 def _import_deadlock(operation: Operation, snapshot: ProcessSnapshot) -> Finding | None:
