@@ -80,15 +80,16 @@ def _graded(run: Run, finding: Finding, uncaught: list[Uncaught], block: str | N
         return finding
     failed = [task.until for task in operation.tasks if stalls.has_failed(task)]
     is_final = bool(run.ended or run.signalled or block)
-    if not is_final and run.now - min(failed, default=operation.until) < _UNWINDING_SECONDS:
+    # Only a pool keeps an exception back. Without one it is on its way out, however slow the machine is.
+    raised_at = min(failed, default=operation.until) if operation.pooled and operation.running else operation.until
+    if not is_final and run.now - raised_at < _UNWINDING_SECONDS:
         return replace(finding, is_early=True)
     failure = operation.ended.failure if operation.ended else None
     is_last = operation.number == len(run.operations)
     is_kept_back = failure is None or failure.type in stalls.INTERRUPTIONS
     # A command-line framework catches the exception, prints it and exits.
     ended_job = _status(run) and is_last and not any(each.pid == operation.process.pid for each in uncaught)
-    is_unwinding = not is_final and run.now - operation.until < _UNWINDING_SECONDS
-    if is_kept_back or ended_job or is_unwinding:
+    if is_kept_back or ended_job:
         return finding
     return replace(finding, severity=Severity.NOTE, evidence=[*finding.evidence, "the job caught this exception"])
 

@@ -12,6 +12,7 @@ from mapdoctor.reports.verdict import Verdict
 from mapdoctor.wire.frames import Frame
 
 _RECENT_SECONDS = 60.0  # What was printed this recently is taken to be still on the screen.
+_JUST_NOW_SECONDS = 5.0  # What was printed this recently needs no reminder.
 _CHANGE_RATIO = 1.5  # between an early figure and its final one, from which the final one is printed
 _FIGURE = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 
@@ -36,6 +37,13 @@ def _is_refuted(missing: Finding, verdict: Verdict) -> bool:
         return True
     # A warning rests on figures that may cross their threshold many times, so it waits for the final ones.
     return verdict.outcome == "unfinished" and missing.severity == Severity.ERROR
+
+
+def _is_just_above(printed: _Printed, verdict: Verdict) -> bool:
+    """Whether the only problem was printed a moment ago. In a job that was stopped, many tracebacks may follow it."""
+    run = verdict.runs[0]
+    ended_by_itself = not run.signalled and all(operation.ended for _, operation in verdict.operations)
+    return ended_by_itself and len(verdict.loud) == 1 and run.seconds - printed.at < _JUST_NOW_SECONDS
 
 
 class Announcer:
@@ -144,7 +152,8 @@ class Announcer:
             if finding.fix and not _says_the_same(before.finding.fix, finding.fix):
                 changes.append(terminal.fix_line(finding.fix))
             has_changed = changes or not _says_the_same(before.finding.headline, finding.headline)
-            if has_changed or (finding.severity != Severity.NOTE and place < terminal.MOST_HEADLINES):
+            is_worth_repeating = finding.severity != Severity.NOTE and place < terminal.MOST_HEADLINES
+            if has_changed or (is_worth_repeating and not _is_just_above(before, verdict)):
                 lines += [[("  ", ""), *terminal.headline(finding)], *changes]
                 self._printed[finding.key] = _Printed(finding, before.at) if has_changed else before
         return lines

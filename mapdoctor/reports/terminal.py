@@ -112,6 +112,8 @@ def show(lines: list[Line], stream: TextIO | None, over_job: bool = False) -> No
         if stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
             text = "\r\x1b[K" * over_job + _coloured(lines, stream)
         else:
+            if over_job and not lines[-1]:
+                lines = lines[:-1]  # The next message begins with a blank line of its own.
             text = "\n" * over_job + "".join("".join(printable(part) for part, _ in line) + "\n" for line in lines)
         encoding = stream.encoding or "utf-8"
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

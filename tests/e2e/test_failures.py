@@ -20,6 +20,8 @@ CAUGHT = {
     "in_native_code": ("worker-raised", (30, 40), ".join(", "in row 37, text is null"),
     "in_filter": ("worker-raised", [37], "assert text", "row 37"),
     "misspelt": ("worker-raised", [], 'row["txt"]', 'column "txt"'),
+    "opens_value": ("worker-raised", [37], "read_text", "FileNotFoundError"),
+    "table_cast": ("worker-raised", (0, 100), "cast_column", "does not convert"),
     "always": ("worker-raised", [], "len(None)", "not at fault"),
     "returns_list": ("worker-raised", [37], "def returns_list", "return a dict"),
     "late_type": ("write-failed", [37], "map(late_type", '"tags"'),
@@ -57,6 +59,9 @@ def test_each_stage_has_its_own_facts_and_a_caught_exception_is_a_note(jobs):
         assert (finding["kind"], finding["rows"] or tuple(finding["batch"] or ()) or []) == (kind, rows), finding
         assert line in line_of(finding) and words in scripts.text_of(finding), finding
     assert "bad text" not in (job.out / "report.json").read_text()
+    assert "PRIVATE WORDS" not in (job.out / "record.jsonl").read_text()
+    assert found["in_native_code"]["fix"].startswith("filter out the rows in which text is null")
+    assert "error[" not in job.stderr and "\n\n\n" not in job.stderr
 
     features = eval(re.fullmatch("pass features=(.*)", found["late_type"]["fix"])[1], vars(datasets))
     rows = datasets.Dataset.from_dict({"n": range(50), "text": ["a"] * 50})
@@ -68,6 +73,11 @@ MAP = "from datasets import Dataset\nds = Dataset.from_dict({'n': range(9)})\nde
 ENDINGS = {
     "no datasets": ("import json\njson.loads('secret')", "job-failed", 2),
     "syntax": ("x = 1\nx = = 2", "job-failed", 2),
+    "in a plain pool": (
+        "import multiprocessing as mp\ndef bad(n): 1 / n\nwith mp.get_context('fork').Pool(1) as p: p.map(bad, [0])",
+        "job-failed",
+        2,
+    ),
     "exit": ("raise SystemExit(3)", "job-failed", None),
     "in a child": ("import subprocess, sys\nsys.exit(subprocess.call([sys.executable, 'child.py']))", "job-failed", 3),
     "after a caught one": (

@@ -133,6 +133,11 @@ def generates(paths):
             yield {"n": int(line)}
 
 
+def opens_value(row):
+    if row["n"] == 37:
+        Path(row["text"]).read_text()
+
+
 def make_closure():
     state = {"rows": (n for n in range(3))}
 
@@ -178,6 +183,10 @@ def main():
         texts("bad text").filter(in_filter, batch_size=10)
     with caught:
         texts().map(misspelt)
+    with caught:
+        texts("private words".upper()).map(opens_value, num_proc=2)
+    with caught:
+        texts().cast_column("text", Value("int64"))
     with caught:
         texts("text").map(always, num_proc=2)
     with caught:

@@ -184,9 +184,16 @@ def _in_function(operation: Operation, task: Task, place: str, is_batch: bool) -
         fix = "return a dict of columns" + ", each a list with a value for each row" * is_batched
     elif failure.stage is FailedStage.UNKNOWN and task.ended and task.ended.row is None:
         where, fix = user_frame(failure.stack) or operation.site, "check the arguments and the input of this call"
+    elif function == "table_cast":  # the map that cast and cast_column run
+        headline = f"a cast raised {failure.type}{on}: a value does not convert to the new type"
+        evidence = exceptions.facts(failure)
+        fix = "convert the values with a map first, or cast to a type that fits them all"
+        fix += "; ds.cast(features, batch_size=1) names the row" * is_batch
     elif is_batch:
         evidence.append("no variable shows which row of the batch it was")
         fix = "rerun with batch_size=1 to learn the row, and correct this line or that row"
+        if gap := next(iter(failure.oddities), None):
+            fix = f"filter out the rows in which {gap.path} is {gap.state}; if it still fails, {fix}"
     elif odd := next((each for each in failure.oddities if each.index_in_call == (failure.index or 0)), None):
         fix = f"filter out the rows in which {odd.path} is {odd.state} first"
         fix += f", or handle them in {function}" * bool(operation.started.definition)

@@ -1,6 +1,7 @@
 """Examines an exception while its frames still hold their variables. Nothing of the user's is called again."""
 
 import errno
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -19,6 +20,7 @@ _LONGEST_CHAIN = 8
 _LONGEST_MESSAGE = 300
 _SHORTEST_CONSTANT = 8  # a shorter one may match a piece of the user's data by chance
 _SHORTEST_TEMPLATE = 20
+_PRINTED_FRAME = re.compile(r'^  File "(.+)", line (\d+), in (\S+)$', re.MULTILINE)
 
 
 class Step(NamedTuple):
@@ -71,10 +73,25 @@ def _examined(error: BaseException, chain: list[BaseException]) -> Failure:
         failure.file = error.filename
     if any(isinstance(each, OSError) and each.errno in (errno.ENOSPC, errno.EDQUOT) for each in chain):
         failure.full_folder = os.path.dirname(os.path.abspath(failure.file)) if failure.file else ""
+    if _remote_traceback(error):
+        failure.file = ""  # Only the worker's frames could tell a file of the job's from a value of a row.
     for examine in (pickling.examine, *examiners.values()):
         with debug.ignoring("examining an exception", Exception):
             examine(failure, error, steps)
     return failure
+
+
+def _remote_traceback(error: BaseException) -> str:
+    """A pool sends a worker's exception without its frames, and attaches their text as the cause."""
+    cause = error.__cause__
+    return _message_of(cause) if cause and type(cause).__name__.endswith("RemoteTraceback") else ""
+
+
+def worker_frames(error: BaseException) -> list[Frame]:
+    """Where a pool's worker raised this exception, outermost first."""
+    last = _remote_traceback(error).rpartition("Traceback (most recent call last):")[2]
+    printed = _PRINTED_FRAME.findall(last)
+    return [Frame(file, int(line), function) for file, line, function in printed if os.path.isfile(file)]
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

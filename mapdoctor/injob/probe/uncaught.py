@@ -14,4 +14,5 @@ def report(error: BaseException, block: str = "") -> None:
         with probe.guard():
             operations.user_callers(probe)  # for the source of a notebook's cells
             if failure := failures.failure_of(error, probe.options.show_data):
+                failure.stack += failures.worker_frames(error)
                 probe.mailbox.emit(events.Uncaught(os.getpid(), failure, block))

@@ -95,6 +95,16 @@ def test_a_finding_is_printed_whole_again_only_after_a_long_time(stopped, times)
     assert log.getvalue().count("fix: clear it") == times
 
 
+@pytest.mark.parametrize(("ended", "times"), [(2, 1), (30, 2)])
+def test_a_headline_is_not_repeated_just_below_its_finding(ended, times):
+    job, log = Map().finish(1, 1), io.StringIO()
+    announcer = Announcer(log)
+    announcer.news(Verdict([job.run], [GROWTH]))
+    announcer.closing(Verdict([job.add(events.JobEnded(1, t=ended)).run], [GROWTH]), None)
+    assert log.getvalue().count(GROWTH.headline) == times
+    assert "\n\n\n" not in log.getvalue()
+
+
 def test_a_note_without_a_fix_has_no_fix_line():
     verdict = Verdict([Map().run], [replace(GROWTH, severity=Severity.NOTE, fix="")])
     assert "fix:" not in (closing_text(verdict) + markdown.render(verdict)).lower()

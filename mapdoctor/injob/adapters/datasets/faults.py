@@ -66,6 +66,7 @@ def _is_decoding_own_row(inside: list[Step]) -> bool:
 
 def _examine_call(failure: Failure, error: BaseException, steps: list[Step], call: int, inside: list[Step]) -> None:
     failure.stage = FailedStage.FUNCTION
+    failure.file = ""  # What the function tried to open may be any value of the row.
     outside, filtering = steps[: call + 1], steps[call + 1 : -len(inside)]
     arguments, table = _arguments(outside[-1]) or [None], outside[-1].variables.get("pa_inputs")
     asked = next((step for step in inside[-1:] if step.module.endswith(".formatting.formatting")), None)
