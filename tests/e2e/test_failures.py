@@ -98,3 +98,5 @@ def test_a_job_that_fails_has_one_error(jobs, source, kind, line):
     assert (finding["kind"], finding["severity"]) == (kind, "error")
     assert (finding["where"] and finding["where"]["line"]) == line
     assert job.status != 0 and "no problems" not in job.stderr
+    assert ("in loads (json/__init__.py:" in job.stderr) == ("json.loads" in source)
+    assert not ("Pool(" in source and "pdb" in finding["fix"])

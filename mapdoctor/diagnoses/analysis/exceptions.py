@@ -1,6 +1,7 @@
 """The finding for an exception, by the stage in which it was raised."""
 
 import os
+import re
 from dataclasses import dataclass, field
 
 from mapdoctor.diagnoses.analysis import phrases
@@ -140,5 +141,5 @@ def _library_place(stack: list[Frame]) -> list[str]:
 
 
 def _path_in_package(frame: Frame) -> str:
-    _, is_installed, path = frame.file.rpartition("-packages/")
-    return path if is_installed else os.path.basename(path)
+    match = re.fullmatch(r".*(?:-packages|/lib/python[\d.]+t?)/(.+)", frame.file)
+    return match[1] if match else os.path.basename(frame.file)

@@ -4,7 +4,7 @@ import os
 
 from mapdoctor.diagnoses.analysis import deaths, exceptions, phrases
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
-from mapdoctor.record.roles import user_frame
+from mapdoctor.record.roles import role_of, user_frame
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.failures import FailedStage, Failure
@@ -36,7 +36,8 @@ def by_exception(run: Run, failure: Failure, operation: Operation | None, subjec
 def _account(run: Run, failure: Failure, subject: str) -> exceptions.Account:
     headline, evidence = f"{subject} raised {failure.type}", exceptions.facts(failure)
     fix = "change this call as the message says" if failure.template else "correct this line"
-    if run.header.entry_point == EntryPoint.RUN and run.header.program.endswith(".py"):
+    is_from_pool = any(role_of(frame).is_pool for frame in failure.stack)  # pdb does not follow into a worker
+    if run.header.entry_point == EntryPoint.RUN and run.header.program.endswith(".py") and not is_from_pool:
         fix += f"; `python -m pdb -c continue {run.header.program}` stops at the exception"
     if failure.stage is FailedStage.DECODING:
         headline += f' while decoding column "{failure.column}"'
