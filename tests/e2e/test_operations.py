@@ -160,10 +160,9 @@ def test_a_stall_that_ends_is_no_longer_an_error(jobs):
     job = jobs.run("--stall-after", "2", "job.py").wait_for("error[blocked-io]")
     (jobs.folder / "go").touch()
     assert (job.wait().status, job.stdout) == (7, scripts.GATED_RESULT)
-    assert [(each["kind"], each["severity"], each["rows"]) for each in job.findings] in (
-        [],
-        [("slow-row", "warning", [37])],
-    )
+    exit_status, *others = [(each["kind"], each["severity"], each["rows"]) for each in job.findings]
+    assert exit_status == ("job-failed", "error", [])
+    assert others in ([], [("slow-row", "warning", [37])])
 
 
 def test_a_python_without_hooks_is_diagnosed_from_stacks(jobs):

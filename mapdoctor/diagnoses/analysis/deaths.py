@@ -50,7 +50,7 @@ class Death:
         if self.crashed:
             return "check what this line passes to native code, such as a missing value or a damaged file"
         if self.status is not None and self.status >= 0:
-            return "raise an exception instead of exiting, so that the pool can pass it on"
+            return "raise an exception instead of exiting, so that its cause is reported"
         return "find out who sends this signal, or catch it"
 
 

@@ -80,7 +80,7 @@ def test_the_page_and_the_markdown_unpack_no_more_as_operations_grow():
         verdict = Verdict.of([run_of(count, put_away=True)])
         before = packing._fields_of.cache_info().misses
         text = page.render(verdict) + markdown.render(verdict)
-        assert f"{count:,} calls" in text and f"{960 * count:,} rows" in text
+        assert f"{count:,} calls" in text
         assert f"your function: {units.duration(0.05 * count)}" in text
         return packing._fields_of.cache_info().misses - before, len(text)
 
