@@ -38,6 +38,7 @@ def watch(
     assume_stateless: bool | None = None,
     ignore_state: str | Iterable[str] | None = None,
     resume: str | None = None,
+    skip_errors: int | None = None,
 ) -> "Watch":
     """Diagnose the `datasets` operations inside a `with` block. The keywords are the options of `mapdoctor run`.
 

@@ -19,7 +19,11 @@ _FLAGS = {
     "on_bad_row": ("raise|skip", "for a row that times out or keeps killing its worker (default: raise)"),
     "assume_stateless": (None, "split shards even where the function keeps state, such as a memo"),
     "ignore_state": ("NAMES", "split although these variables change, separated by commas; all others still count"),
-    "resume": ("auto|off", "auto goes on from a checkpoint if nothing has changed (default)"),
+    "resume": (
+        "auto|edited|off",
+        "auto goes on from a checkpoint if nothing has changed (default); edited also after the code has changed",
+    ),
+    "skip_errors": ("N", "drop up to N rows of a map on which the function or decoding raises"),
 }
 
 

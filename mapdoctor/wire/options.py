@@ -23,6 +23,7 @@ class Options:
     assume_stateless: bool = False
     ignore_state: str = ""  # names, separated by commas
     resume: str = "auto"
+    skip_errors: int = 0
 
 
 def _seconds(value: Any) -> float:
@@ -67,7 +68,8 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "on_bad_row": _one_of("raise", "skip"),
     "assume_stateless": _SWITCH,
     "ignore_state": (_names, "names of variables, separated by commas"),
-    "resume": _one_of("auto", "off"),
+    "resume": _one_of("auto", "edited", "off"),
+    "skip_errors": (_count, "a whole number from 0"),
 }
 NAMES = tuple(_PARSERS)
 
