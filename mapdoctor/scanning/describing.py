@@ -1,7 +1,8 @@
-"""A scan in words, as lines of plain text with a style each."""
+"""A scan in words, as lines of plain text with a style each, or as the fields of --json."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mapdoctor.diagnoses.analysis import units
 
@@ -25,7 +26,25 @@ def printable(text: str) -> str:
 
 
 def lines(scan: "Scan", split: str = "") -> list[Line]:
-    return [Line(printable(line.text).rstrip(), line.style) for line in _lines(scan, f"{split}: " if split else "")]
+    raw = [*_lines(scan, f"{split}: " if split else ""), *(Line(f"note: {note}") for note in scan._details.notes)]
+    return [Line(printable(line.text).rstrip(), line.style) for line in raw]
+
+
+def fields(scan: "Scan", title: str) -> dict[str, Any]:
+    config, _, split = title.rpartition("/")
+    return {
+        "config": config or None,
+        "split": split or None,
+        "num_rows": scan.num_rows,
+        "total_bytes": scan.total_bytes,
+        "median_bytes": scan.median_bytes,
+        "largest": [{**asdict(row), "remarks": scan._details.remarks.get(row.index, [])} for row in scan.largest],
+        "shards": [asdict(shard) for shard in scan.shards],
+        "speedup": scan.speedup,
+        "oversized": bool(scan.num_rows) and _is_oversized(scan),
+        "skewed": scan.speedup >= _WORTHWHILE_SPEEDUP,
+        "notes": list(scan._details.notes),
+    }
 
 
 def _lines(scan: "Scan", title: str) -> Iterator[Line]:
@@ -40,8 +59,6 @@ def _lines(scan: "Scan", title: str) -> Iterator[Line]:
     for section in (_distribution, _largest, _shards, _verdict):
         yield Line("")
         yield from section(scan)
-    for note in scan._details.notes:
-        yield Line(f"note: {note}")
 
 
 def _bar(part: float, whole: float) -> str:
@@ -84,13 +101,20 @@ def _shards(scan: "Scan") -> Iterator[Line]:
         yield Line(f"  and {units.count(len(rest), 'more shard')} of {each}")
 
 
+def _outweighs_a_shard(scan: "Scan") -> bool:
+    return scan.largest[0].bytes > _WORTHWHILE_SPEEDUP * scan.total_bytes / len(scan.shards)
+
+
+def _is_oversized(scan: "Scan") -> bool:
+    # Where most rows are empty, an ordinary one would be infinitely larger than the median.
+    usual = max(scan.median_bytes, scan.total_bytes / scan.num_rows / 10, 10)
+    return scan.largest[0].bytes >= _OVERSIZED_RATIO * usual or _outweighs_a_shard(scan)
+
+
 def _verdict(scan: "Scan") -> Iterator[Line]:
     top = scan.largest[0]
     number, heaviest = max(enumerate(scan.shards), key=lambda pair: pair[1].bytes)
-    outweighs_a_shard = top.bytes > _WORTHWHILE_SPEEDUP * scan.total_bytes / len(scan.shards)
-    # Where most rows are empty, an ordinary one would be infinitely larger than the median.
-    oversized = top.bytes >= _OVERSIZED_RATIO * max(scan.median_bytes, scan.total_bytes / scan.num_rows / 10, 10)
-    if oversized or outweighs_a_shard:
+    if _is_oversized(scan):
         share = top.bytes / scan.total_bytes
         weight = f"{share:.0%} of all the bytes" if share >= 0.01 else units.size(top.bytes)
         yield Line(f"oversized: row {top.index} alone holds {weight}, and workers cannot share a row", "bold yellow")
@@ -101,7 +125,7 @@ def _verdict(scan: "Scan") -> Iterator[Line]:
         yield Line(f"fix: --rebalance would be up to {units.times(scan.speedup)} as fast, if time goes by bytes")
     elif len(scan.shards) == 1:
         yield Line("one worker: there are no shards to even out")
-    elif outweighs_a_shard:
+    elif _outweighs_a_shard(scan):
         yield Line("rebalancing would gain little, because the map ends no sooner than that row")
     else:
         yield Line(f"even: rebalancing would save at most {1 - 1 / scan.speedup:.0%}, if time goes by bytes", "green")

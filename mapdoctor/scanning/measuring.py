@@ -54,7 +54,8 @@ def worker_count(num_proc: int | None) -> int:
 
 
 def _scan_split(dataset: Any, workers: int) -> Scan:
-    return summarise(arrow_sizes.row_sizes(dataset), workers, cells_of(dataset))
+    cells = cells_of(dataset)
+    return summarise(arrow_sizes.row_sizes(dataset), workers, lambda row: arrow_sizes.largest_column(cells(row), 0))
 
 
 def cells_of(dataset: Any) -> Callable[[int], pa.Table]:
@@ -66,14 +67,14 @@ def cells_of(dataset: Any) -> Callable[[int], pa.Table]:
 def summarise(
     sizes: np.ndarray,
     workers: int,
-    cells: Callable[[int], pa.Table],
+    largest_column: Callable[[int], str],
     remarks: Callable[[int], list[str]] = lambda row: [],
     notes: tuple[str, ...] = (),
 ) -> Scan:
-    """`cells` and `remarks` are asked only about the rows that `largest_rows` picks."""
+    """`largest_column` and `remarks` are asked only about the rows that `largest_rows` picks."""
     if not len(sizes):
-        return Scan(0, 0, 0, (), (), 1.0)
-    largest = tuple(Row(row, int(sizes[row]), arrow_sizes.largest_column(cells(row), 0)) for row in largest_rows(sizes))
+        return Scan(0, 0, 0, (), (), 1.0, Details(notes=notes))
+    largest = tuple(Row(row, int(sizes[row]), largest_column(row)) for row in largest_rows(sizes))
     shards = _shards(sizes, min(workers, len(sizes)))
     total = sum(shard.bytes for shard in shards)
     # However the rows are shared out, the map takes at least as long as its largest row.

@@ -1,56 +1,57 @@
-"""Scans what is on disk. Files are streamed through `datasets`' loaders, so that no copy of them is ever written."""
+"""Scans what is on disk, as `load_dataset` or `load_from_disk` would read it."""
 
-import bisect
-import contextlib
-import glob
+import io
 import json
-import tempfile
-from collections.abc import Iterator
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import datasets
-import numpy as np
 import pyarrow as pa
+import pyarrow.json
 
 from mapdoctor.injob import sizes as arrow_sizes
-from mapdoctor.scanning import faults, measuring, sources
+from mapdoctor.scanning import faults, loading, measuring, sources
 from mapdoctor.scanning.previews import preview
 from mapdoctor.scanning.result import Scan, Scans
+from mapdoctor.scanning.tally import Tally
 from mapdoctor.wire.errors import MapdoctorError
 
-_BATCH_ROWS = 1000
 
-
-def scan_paths(arguments: list[str], num_proc: int | None, show_data: bool) -> Scans:
-    """A scan for each split. Data without splits has the one key ""."""
+def scan_paths(
+    arguments: list[str],
+    num_proc: int | None,
+    show_data: bool,
+    config: str | None = None,
+    loader: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Scans:
+    """A scan for each split, by "split" or "config/split". Data without splits has the one key ""."""
     workers = measuring.worker_count(num_proc)
-    with _quiet_datasets():
+    with loading.quiet_and_offline():
         try:
             paths = sources.expand(arguments)
-            if len(paths) == 1 and sources.is_saved(paths[0]):
+            saved, is_folder = sources.is_saved(paths[0]), paths[0].is_dir()
+            if config is not None and (saved or loader or not is_folder):
+                raise MapdoctorError("only a folder with a dataset card has configs", "leave out --config or --format")
+            if saved and (loader or options):
+                raise MapdoctorError(f"save_to_disk wrote {paths[0]}", "leave out --format and --option")
+            if saved:
                 return _scan_saved(paths[0], workers, show_data)
-            splits = sources.split_files(paths)
-        except OSError as error:
-            raise MapdoctorError(f"cannot read {error.filename or arguments[0]}: {error.strerror or error}") from error
-        return Scans({split: _scan_files(files, workers, show_data) for split, files in splits.items()})
-
-
-@contextlib.contextmanager
-def _quiet_datasets() -> Iterator[None]:
-    """The loaders log row content when they fail, and report each load to a web counter."""
-    verbosity, counted = datasets.logging.get_verbosity(), datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
-    had_bars = not datasets.are_progress_bars_disabled()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        datasets.logging.set_verbosity(verbosity)
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counted
-        if had_bars:
-            datasets.enable_progress_bars()
+            if not is_folder:
+                tally = _measure(sources.of_files(paths, loader, options or {}), show_data)["train"]
+                return Scans({"": tally.scan(workers)})
+            scans = Scans()
+            for name, load in sources.of_folder(paths[0], loader, config, options or {}).items():
+                for split, tally in _measure([load], show_data).items():
+                    scans[f"{name}/{split}" if name else split] = tally.scan(workers)
+            return scans
+        except MapdoctorError:
+            raise
+        except Exception as error:  # `datasets` has no common class for its errors
+            raise faults.explain(error, arguments[0], show_data) from error
 
 
 def _scan_saved(folder: Path, workers: int, show_data: bool) -> Scans:
@@ -67,93 +68,50 @@ def _scan_saved(folder: Path, workers: int, show_data: bool) -> Scans:
 
 def _scan_loaded(dataset: datasets.Dataset, workers: int, show_data: bool) -> Scan:
     cells = measuring.cells_of(dataset)
-    sizes = arrow_sizes.row_sizes(dataset)
-    return measuring.summarise(sizes, workers, cells, lambda row: [preview(cells(row))] if show_data else [])
+    return measuring.summarise(
+        arrow_sizes.row_sizes(dataset),
+        workers,
+        lambda row: arrow_sizes.largest_column(cells(row), 0),
+        lambda row: [preview(cells(row))] if show_data else [],
+    )
 
 
-class _Measured:
-    """The size of every row so far, and the cells of the largest."""
-
-    def __init__(self) -> None:
-        self.rows = 0
-        self.notes: list[str] = []
-        self.sizes = [np.zeros(0, np.int64)]
-        self.largest: dict[int, tuple[int, pa.Table]] = {}
-
-    def add(self, table: pa.Table) -> None:
-        sizes = arrow_sizes.table_sizes(table)
-        full = len(self.largest) == measuring.LARGEST
-        if not full or sizes.max(initial=0) > min(size for size, _ in self.largest.values()):
-            for row in measuring.largest_rows(sizes):
-                self.largest[self.rows + row] = int(sizes[row]), table.slice(row, 1)
-            ranked = sorted(self.largest.items(), key=lambda item: (-item[1][0], item[0]))
-            self.largest = dict(ranked[: measuring.LARGEST])
-        self.sizes.append(sizes)
-        self.rows += len(sizes)
-
-    def cells(self, row: int) -> pa.Table:
-        return self.largest[row][1]
-
-
-def _scan_files(files: list[Path], workers: int, show_data: bool) -> Scan:
-    measured, first_rows = _Measured(), []
-    for path in files:
-        first_rows.append(measured.rows)
-        loader = None
+def _measure(loads: list[sources.Load], show_data: bool, long_lines: bool = False) -> dict[str, Tally]:
+    """The rows of all the calls, one after the other, by split."""
+    tallies: dict[str, Tally] = defaultdict(lambda: Tally(show_data))
+    for load in loads:
+        dry_run = loading.DryRun(load, tallies.__getitem__)
         try:
-            loader = sources.loader_of(path)
-            if loader == "json":
-                _measure_json(path, measured)
-            else:
-                for table in _tables(path, loader):
-                    measured.add(table)
+            dry_run.run()
         except MapdoctorError:
             raise
         except Exception as error:
-            raise faults.explain(path, loader, error, show_data) from error
-
-    def remarks(row: int) -> list[str]:
-        number = bisect.bisect_right(first_rows, row) - 1
-        place = [f"row {row - first_rows[number]} of {files[number]}"] if len(files) > 1 else []
-        return place + ([preview(measured.cells(row))] if show_data else [])
-
-    return measuring.summarise(np.concatenate(measured.sizes), workers, measured.cells, remarks, (*measured.notes,))
-
-
-def _measure_json(path: Path, measured: _Measured) -> None:
-    if not faults.has_json_rows(path):
-        return
-    first_row = measured.rows
-    try:
-        for table in _tables(path, "json"):
-            measured.add(table)
-    except pa.ArrowInvalid as error:
-        if "CAPACITY" not in str(error):
-            raise
-        # pyarrow 27 rejects any line of over 1 MB, and those are the rows that a scan is for.
-        with sources.opened(path) as file:
-            rows = map(json.loads, islice((line for line in file if line.strip()), measured.rows - first_row, None))
-            while batch := list(islice(rows, _BATCH_ROWS)):
-                measured.add(pa.Table.from_struct_array(pa.array(batch)))
-        measured.notes.append(f"load_dataset will fail on {path}: a line is too long for pyarrow {pa.__version__}")
+            if long_lines or not _is_long_line(faults.cause_of(error)):
+                raise faults.explain(error, load.label, show_data, dry_run.loader, dry_run.file) from error
+            # pyarrow 27 rejects any line of over 1 MB, and those are the rows that a scan is for.
+            with mock.patch.object(pyarrow.json, "read_json", _with_long_lines(pyarrow.json.read_json)):
+                tallies = _measure(loads, show_data, long_lines=True)
+            note = f"load_dataset will fail on {dry_run.file}: a line is too long for pyarrow {pa.__version__}"
+            for tally in tallies.values():
+                tally.notes.append(note)
+            return tallies
+    if len(loads) > 1:
+        tallies["train"].notes.append("the files differ in format, so one call of load_dataset cannot read them all")
+    return tallies
 
 
-def _tables(path: Path, loader: str) -> Iterator[pa.Table]:
-    if loader == "arrow" and not sources.compression_of(path):
+def _is_long_line(error: BaseException) -> bool:
+    return isinstance(error, pa.ArrowInvalid) and "CAPACITY" in str(error)
+
+
+def _with_long_lines(read_json: Callable[..., pa.Table]) -> Callable[..., pa.Table]:
+    def read(batch: io.BytesIO, **options: Any) -> pa.Table:
         try:
-            mapped = datasets.Dataset.from_file(str(path))  # only its offsets are then read
-        except pa.ArrowInvalid:
-            pass  # Arrow's other layout, which the loader knows
-        else:
-            yield mapped.data.table
-            return
-    with tempfile.TemporaryDirectory(prefix="mapdoctor-scan-") as folder:
-        # The loaders take a name for a pattern, a URL and a format all at once, so they get a plain one.
-        link = Path(folder, f"data.{loader}{sources.usual_suffix(path)}")
-        link.symlink_to(path.resolve())
-        stream = datasets.load_dataset(
-            loader, data_files=glob.escape(str(link)), split="train", streaming=True, cache_dir=folder
-        )
-        for table in stream.with_format("arrow").iter(_BATCH_ROWS):
-            table.validate(full=loader == "json")  # some versions pass on text that is not UTF-8
-            yield table
+            return read_json(batch, **options)
+        except pa.ArrowInvalid as error:
+            if not _is_long_line(error):
+                raise
+        rows = [json.loads(line) for line in batch.getvalue().splitlines() if line.strip()]
+        return pa.Table.from_struct_array(pa.array(rows))
+
+    return read

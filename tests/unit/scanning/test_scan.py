@@ -24,6 +24,7 @@ pytestmark = pytest.mark.core
 TEXTS = ["x" * 10] * 30 + ["é" * 50] * 9 + ["SECRET" * 50]
 LINES = [json.dumps({"text": text}, ensure_ascii=False).encode() for text in TEXTS]
 JSONL = b"\n".join(LINES) + b"\n"
+CSV = "\n".join(["text", *TEXTS]).encode()
 
 
 @pytest.fixture
@@ -124,14 +125,19 @@ SAVED_AS = {
     "a.jsonl.xz": lzma.compress(JSONL),
     "a.zip": zipped(b"\n".join(LINES[:7]), b"\n".join(LINES[7:])),
     "compressed-in-secret.jsonl": gzip.compress(JSONL),
-    "decompressed-by-a-browser.jsonl.gz": JSONL,
     "part [1] of*.JSONL": JSONL,
     ".hidden": JSONL,
+    "a.csv": CSV,
+    "excel.CSV": b"\xef\xbb\xbf" + CSV.replace(b"\n", b"\r\n"),
+    "a.csv.gz": gzip.compress(CSV),
+    "a.tsv": CSV,
+    "a.txt": "\n".join(TEXTS).encode(),
+    "windows.txt": "\r\n".join(TEXTS).encode(),
 }
 
 
 @pytest.mark.parametrize("name", SAVED_AS)
-def test_json_as_people_save_it(name, dataset, tmp_path):
+def test_files_as_people_save_them(name, dataset, tmp_path):
     assert scan_file(tmp_path / name, SAVED_AS[name]) == mapdoctor.scan(dataset, 4)
 
 
@@ -181,7 +187,13 @@ UNREADABLE = {
     "cut.parquet": (b"PAR1 SECRET", "Parquet"),
     "cut.arrow": (b"\xff\xff\xff\xffSECRET", "Arrow"),
     "pointer.parquet": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-    "table.csv": (b"text\nSECRET\n", "not an Arrow, Parquet or JSON Lines file"),
+    "decompressed-by-a-browser.jsonl.gz": (JSONL, "not compressed as its name says"),
+    "empty.jsonl": (b"", "load_dataset will fail: .* is empty"),
+    "ragged.csv": (b"a,b\n1,2\n1,SECRET,3,4\n", "load_dataset will fail: .* in line 3"),
+    "excel.csv": ("text\nSECRET é\n".encode("cp1252"), "load_dataset will fail: line 2 of .* is not UTF-8"),
+    "wide.tsv": ("a\tb\n1\tSECRET\n".encode("utf-16"), "load_dataset will fail: .* UTF-16"),
+    "late.csv": (b"n\n" + b"1\n" * 10_000 + b"SECRET\n", "load_dataset will fail: .* changes its type"),
+    "table.unknown": (b"text\nSECRET\n", "--format"),
     "missing.jsonl": (None, "no such file"),
     ".": (None, "holds no data files"),
 }
