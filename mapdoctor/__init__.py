@@ -16,6 +16,25 @@ __version__ = "0.1.0"
 __all__ = ["BadRowError", "HangError", "MapdoctorError", "scan", "watch"]
 
 
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """IPython calls this for `%load_ext mapdoctor`."""
+    if sys.platform == "win32":
+        from mapdoctor.wire.windows import UNSUPPORTED
+
+        print(f"mapdoctor: {UNSUPPORTED}; the notebook goes on unwatched", file=sys.stderr)
+        return
+    __import__("mapdoctor.notebook", fromlist=["load"]).load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    if notebook := sys.modules.get("mapdoctor.notebook"):
+        notebook.unload(shell)
+
+
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'mapdoctor' has no attribute {name!r}")

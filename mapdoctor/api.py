@@ -2,12 +2,13 @@
 
 import atexit
 import contextlib
+import functools
 import json
 import os
 import shutil
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -50,16 +51,16 @@ def watch(
 class Watch:
     """After the block, `report` holds what was found in it."""
 
+    is_cell = False  # a notebook's cell, which says nothing unless it has a problem
+
     def __init__(self, given: dict[str, Any]) -> None:
         self._given = given
         self._exits: list[contextlib.AbstractContextManager[None]] = []
-        self._report: Report | None = None
 
-    @property
+    @functools.cached_property
     def report(self) -> Report:
-        if self._report is None:
-            raise MapdoctorError("the report is ready only once the watch() block has ended")
-        return self._report
+        """The end of the block sets a plain attribute in its place, because tab completion runs no property."""
+        raise MapdoctorError("the report is ready only once the watch() block has ended")
 
     def __enter__(self) -> "Watch":
         block = self._block()
@@ -93,29 +94,42 @@ class Watch:
             finally:
                 if os.getpid() == pid:  # a forked child may leave the block too
                     with _lock:
-                        self._report = _close(scope, name, failure)
-                    display_in_notebook(self._report)
+                        self.report = _close(scope, name, failure)
+                    self._show(self.report)
+
+    def _show(self, report: Report) -> None:
+        display_in_notebook(report)
+        for listener in listeners:
+            listener(report)
+
+    def _claim(self, options: Options, outer: state.Probe | None) -> Path | None:
+        own_folder = options.out and (
+            not outer
+            or (self._given["out"] and os.path.realpath(options.out) != os.path.realpath(outer.settings.folder))
+        )
+        return run_folder.claim(options.out, latest=not outer) if own_folder else None
 
     def _open(self, name: str) -> "_Outer | _Inner | None":
         boot.start_now()
         options = resolve(self._given, state.active.options if state.active else None)
         outer = state.active
-        own_folder = options.out and (
-            not outer
-            or (self._given["out"] and os.path.realpath(options.out) != os.path.realpath(outer.settings.folder))
-        )
-        chosen = run_folder.claim(options.out, latest=not outer) if own_folder else None
+        chosen = self._claim(options, outer)
         try:
-            scope = _Inner(outer, name, chosen) if outer else _Outer(options, chosen or run_folder.claim(None))
+            scope = (
+                _Inner(outer, name, chosen)
+                if outer
+                else _Outer(options, chosen or run_folder.claim(None), self.is_cell)
+            )
         except (OSError, MapdoctorError) as error:
             debug.log_error("starting a watch() block", error)
             process.say(f"cannot watch this block ({error}); the job goes on")
-            self._report = empty_report(str(error))
+            self.report = empty_report(str(error))
             return None
         scope.probe.blocks[name] = options
         return scope
 
 
+listeners: list[Callable[[Report], None]] = []  # Each is given the report of every block that ends.
 _lock = threading.RLock()  # Blocks in several threads share one run, so they open and close one at a time.
 _outlived: "_Outer | None" = None  # a run whose own block has ended before the blocks that joined it
 
@@ -167,7 +181,7 @@ def _in_notebook() -> bool:
 class _Outer:
     """A block that has a run of its own."""
 
-    def __init__(self, options: Options, folder: Path) -> None:
+    def __init__(self, options: Options, folder: Path, is_cell: bool) -> None:
         self._supervisor = _supervisor()
         self._folder = folder
         notebook = _in_notebook()
@@ -177,6 +191,7 @@ class _Outer:
         settings = Settings(
             EntryPoint.WATCH, os.getpid(), str(self._folder), options, program, identity, notebook, helpers
         )
+        settings.is_cell = is_cell
         self._mailbox = process.open_mailbox(settings)
         probe = session.start(self._mailbox.folder)
         assert probe

@@ -14,6 +14,8 @@ _COMMANDS = {
     "attach": "diagnose a job that was started without mapdoctor",
     "top": "show a running job's workers, live",
     "report": "render the reports again from one or more records",
+    "runs": "list earlier and live runs, or delete old ones",
+    "diff": "compare two runs: time, rate, and findings gone and new",
     "scan": "show size skew and oversized rows, before any map",
     "explain": "say what a kind of finding means and how to fix it",
     "demo": "diagnose and cure a real deadlock and a real skewed map",

@@ -10,9 +10,11 @@ import time
 import psutil
 
 from mapdoctor.cli import flags
+from mapdoctor.diagnoses.analysis import units
 from mapdoctor.record import folder as run_folder
+from mapdoctor.reports import table, terminal
 from mapdoctor.supervisor import process
-from mapdoctor.supervisor.collect import permissions, tree, unhooked
+from mapdoctor.supervisor.collect import likely_jobs, permissions, tree, unhooked
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.loop import Supervisor
 from mapdoctor.wire.enums import EntryPoint
@@ -20,14 +22,19 @@ from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Settings
 
 _WATCH_SECONDS = 5.0
+_LONGEST_COMMAND = 100  # characters
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add(parser, ("out", "stall_after"))
-    parser.add_argument("pid", type=int, metavar="PID", help="the job's main process, or any of its workers")
+    text = "the job's main process, or any of its workers (default: list your likely jobs)"
+    parser.add_argument("pid", type=int, nargs="?", metavar="PID", help=text)
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.pid is None:
+        terminal.show(_job_lines(likely_jobs.find(), table.width()), sys.stdout)
+        return 0
     deadline = time.monotonic() + _WATCH_SECONDS
     options = dataclasses.replace(flags.read(args), rebalance=False, on_hang="wait")
     command = shlex.join(["mapdoctor", "attach", *args.argv])
@@ -49,6 +56,36 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
+def _job_lines(jobs: list[likely_jobs.Job], width: int) -> list[terminal.Line]:
+    if not jobs:
+        return [
+            [("None of your Python processes seems to use datasets.", "")],
+            [("To see them all: pgrep -af python", "")],
+        ]
+    rows = []
+    for job in jobs:
+        command = terminal.printable(job.command)
+        if len(command) > (most := min(_LONGEST_COMMAND, width - 2)):
+            command = command[: most - 3] + "..."
+        rows.append(
+            [
+                (text, "")
+                for text in (
+                    str(job.pid),
+                    units.duration(job.age),
+                    units.count(job.children, "child", "children"),
+                    command,
+                )
+            ]
+        )
+    example = f"mapdoctor attach {jobs[0].pid if len(jobs) == 1 else 'PID'}"
+    return [
+        *table.aligned(("PID", "AGE", "PROCESSES", "COMMAND"), rows, width),
+        [],
+        [("Next: ", "bold"), (example, "")],
+    ]
+
+
 def _python_process(pid: int, command: str) -> psutil.Process:
     try:
         target = psutil.Process(pid)
@@ -61,7 +98,7 @@ def _python_process(pid: int, command: str) -> psutil.Process:
         remedy = f"its Python process is {inside[0]}: mapdoctor attach {inside[0]}" if inside else ""
         raise MapdoctorError(f"process {pid} is {target.name()}, not a Python job", remedy)
     except (psutil.NoSuchProcess, ValueError, OverflowError):
-        raise MapdoctorError(f"there is no process {pid}", "find the job's with: pgrep -af python") from None
+        raise MapdoctorError(f"there is no process {pid}", "list your likely jobs with: mapdoctor attach") from None
     except psutil.AccessDenied:
         raise MapdoctorError(f"no permission to read process {pid}", permissions.remedy(pid, command)) from None
 

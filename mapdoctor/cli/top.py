@@ -23,6 +23,7 @@ from mapdoctor.diagnoses import Settled
 from mapdoctor.record import folder as folders
 from mapdoctor.record.roles import task_frames, user_frame
 from mapdoctor.record.run import Run, Task
+from mapdoctor.reports.history import live_or_latest
 from mapdoctor.reports.live import frame, most_urgent
 from mapdoctor.reports.terminal import printable
 from mapdoctor.reports.verdict import Verdict
@@ -35,7 +36,9 @@ _PAUSE_RATIO = 4  # the pause, as a multiple of a frame's time, so that `top` do
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", metavar="DIR", help="the run's folder (default: the latest run)")
+    parser.add_argument(
+        "folder", nargs="?", metavar="DIR", help="the run's folder (default: a live run, or else the latest)"
+    )
 
 
 def main(args: argparse.Namespace) -> int:
@@ -43,7 +46,7 @@ def main(args: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="replace")
     console = Console(markup=False, highlight=False, emoji=False, force_terminal=sys.stdout.isatty())
     with contextlib.suppress(KeyboardInterrupt):
-        job = _Job(Path(args.folder) if args.folder else folders.latest_folder())
+        job = _Job(Path(args.folder) if args.folder else live_or_latest())
         on_screen = console.is_terminal and not console.is_dumb_terminal
         if on_screen and job.live and not _follow(job, console):
             return 0

@@ -1,6 +1,7 @@
 """The run folder: a record that only grows, and a small file with the latest moment, which is replaced."""
 
 import contextlib
+import hashlib
 import json
 import os
 import socket
@@ -20,6 +21,7 @@ from mapdoctor.wire.events import Event
 RECORD = "record.jsonl"
 LATEST = "latest.jsonl"
 _OWN_FILES = (LATEST, "report.json", "report.md", "report.html", debug.FILE, RECORD)
+_CHOSEN = "chosen"  # in the cache: the paths of the run folders that lie elsewhere
 _SILENT_SECONDS = 60  # a live supervisor writes more often than this
 _FRESH_SECONDS = 5  # a file that was written more recently may belong to a node that has just started
 _LARGEST_PID = 2**30
@@ -36,10 +38,68 @@ def claim(out: str | None, latest: bool = True) -> Path:
     except OSError as error:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise MapdoctorError(f"cannot write to the run folder {out}: {reason}", "choose another folder") from None
-    with contextlib.suppress(OSError):
-        if latest:
-            replace_file(_private_folder(cache_home()) / "latest", os.fsencode(folder))
+    if out:
+        _remember(Path(out))
+    if latest:
+        mark_latest(folder)
     return folder
+
+
+def mark_latest(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        replace_file(_private_folder(cache_home()) / "latest", os.fsencode(folder))
+
+
+def _remember(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        _private_folder(_private_folder(cache_home()) / _CHOSEN)
+        replace_file(_entry_for(folder), os.fsencode(os.path.realpath(folder)))
+
+
+def _entry_for(folder: Path) -> Path:
+    """A file for each folder, so that runs which start together need no lock."""
+    return cache_home() / _CHOSEN / hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:24]
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except (OSError, ValueError):
+        return []
+
+
+def own_folders() -> list[Path]:
+    """Those in mapdoctor's cache. A link there leads to a folder of the user's."""
+    return [folder for folder in _children(cache_home() / "runs") if not os.path.islink(folder)]
+
+
+def chosen_folders() -> list[Path]:
+    """Those that were given as `out`. They may have been moved or deleted since."""
+    folders = []
+    for entry in _children(cache_home() / _CHOSEN):
+        with contextlib.suppress(OSError):
+            folders.append(Path(os.fsdecode(entry.read_bytes())))
+    return [folder for folder in folders if folder.is_absolute() and "\0" not in str(folder)]
+
+
+def known_folders() -> list[Path]:
+    """Every folder that may hold a run of this user, once."""
+    chosen = chosen_folders()
+    earlier = [each for folder in chosen for each in _children(folder / "earlier")]
+    return list({os.path.realpath(folder): folder for folder in [*chosen, *earlier, *own_folders()]}.values())
+
+
+def forget(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        _entry_for(folder).unlink()
+
+
+def forget_missing(before: float) -> None:
+    """Forget the chosen folders that are gone, and were last claimed before this time."""
+    for folder in chosen_folders():
+        with contextlib.suppress(OSError):
+            if not folder.exists() and _entry_for(folder).stat().st_mtime < before:
+                forget(folder)
 
 
 def _private_folder(folder: Path) -> Path:
@@ -88,13 +148,21 @@ def is_live(run: Run, folder: Path) -> bool:
     """Whether the run's supervisor is still writing to this folder."""
     if run.ended:
         return False
-    supervisor = max(1, min(run.header.supervisor, _LARGEST_PID))  # a damaged record may hold any number
-    if run.header.host == socket.gethostname() and not psutil.pid_exists(supervisor):
+    if run.header.host == socket.gethostname() and not supervisor_exists(run.header):
         return False
-    return any(
-        path.exists() and time.time() - path.stat().st_mtime < _SILENT_SECONDS
-        for path in (folder / LATEST, folder / RECORD)
-    )
+    return was_just_written(folder)
+
+
+def supervisor_exists(header: RunStarted) -> bool:
+    return psutil.pid_exists(max(1, min(header.supervisor, _LARGEST_PID)))  # a damaged record may hold any number
+
+
+def was_just_written(folder: Path) -> bool:
+    for name in (LATEST, RECORD):
+        with contextlib.suppress(OSError):
+            if time.time() - (folder / name).stat().st_mtime < _SILENT_SECONDS:
+                return True
+    return False
 
 
 def latest_folder() -> Path:

@@ -49,14 +49,24 @@ def _is_just_above(printed: _Printed, verdict: Verdict) -> bool:
 class Announcer:
     """Says each thing once, between the job's own lines."""
 
-    def __init__(self, stream: TextIO | None) -> None:
+    def __init__(self, stream: TextIO | None, quiet: bool = False) -> None:
+        self._quiet = quiet  # A run with no finding prints nothing.
         self._stream = stream
         self._said: set[object] = set()
         self._printed: dict[object, _Printed] = {}  # the latest text of each finding, by key
         self._stop_told_at: float | None = None  # when the state of the stopped job was printed
         self._lines_told: set[Frame | None] = set()  # the user's lines at which processes were said to be
 
+    def _keeps_quiet(self, verdict: Verdict) -> bool:
+        if not self._quiet or self._printed:
+            return False
+        if verdict.operations:
+            return not (verdict.findings or verdict.was_signalled)
+        return all(finding.kind == "job-failed" for finding in verdict.loud)  # The notebook shows the traceback.
+
     def news(self, verdict: Verdict) -> None:
+        if self._keeps_quiet(verdict):
+            return
         lines = self._withdrawn(verdict)
         lines += [*self._in_full(verdict, self._unsaid(verdict)), *self._limitations(verdict)]
         show(lines, self._stream, over_job=True)
@@ -72,6 +82,8 @@ class Announcer:
         show([*lines, *self._limitations(verdict)], self._stream, over_job=True)
 
     def closing(self, verdict: Verdict, folder: Path | None) -> None:
+        if self._keeps_quiet(verdict):
+            return
         lines = self._withdrawn(verdict)
         findings = self._unsaid(verdict)
         cut_short = verdict.outcome != "finished" or any(op.ended is None for _, op in verdict.operations)

@@ -16,6 +16,10 @@ class Entry(dict[str, Any]):
         except KeyError:
             raise AttributeError(name) from None
 
+    def __dir__(self) -> list[str]:
+        """Tab completion offers the fields, which the methods of a dict would bury."""
+        return [key for key in self if isinstance(key, str) and key.isidentifier()]
+
 
 def _entries(value: Any) -> Any:
     if isinstance(value, dict):

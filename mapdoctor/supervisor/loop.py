@@ -46,7 +46,7 @@ class Supervisor:
         self.run = self._recorder.run
         self._observer = Observer(settings, mailbox, self._recorder, spy or PySpy())
         self._enforcer = Enforcer(settings, mailbox, self._observer.tree, self._conclude_hang)
-        self._announcer = Announcer(stream or sys.stderr)
+        self._announcer = Announcer(stream or sys.stderr, quiet=settings.is_cell)
         self._settled: diagnoses.Settled = {}
         self._written: object = None
         self._diagnosed = self._cost = self._latest_due = self._writing_cost = self._rewrite_due = 0.0
@@ -232,9 +232,10 @@ class Supervisor:
             verdict = self._verdict()
             self._recorder.close()
             with self._guard():
-                self._write(verdict)
+                has_page = bool(verdict.operations or verdict.loud) or not self._settings.is_cell
+                self._write(verdict, has_page)
                 if self._settings.entry_point == "watch":  # its report must not depend on the run folder
-                    files.write(verdict, Path(self._mailbox.path("report")), page=self._settings.notebook)
+                    files.write(verdict, Path(self._mailbox.path("report")), has_page and self._settings.notebook)
             self._announcer.closing(verdict, self._recorder.folder if self._recorder.writable else None)
         return verdict
 

@@ -37,6 +37,7 @@ class Settings:
     identity: str = ""  # a digest of the command and its folder, to find the same job's previous run
     notebook: bool = False
     helpers: list[int] = field(default_factory=list)  # mapdoctor's own processes, the supervisor first
+    is_cell: bool = False  # of a watched notebook, where a healthy run prints nothing
 
 
 @dataclass

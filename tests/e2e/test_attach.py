@@ -158,3 +158,12 @@ def test_a_wrong_pid_gets_a_clear_error(jobs):
 )
 def test_the_remedy_fits_the_machine(machine, remedy):
     assert remedy in choose_remedy("mapdoctor attach 1", **machine)
+
+
+def test_with_no_pid_it_lists_the_job_and_not_its_workers(jobs):
+    job = start_and_wait_for_workers(jobs, jobs.script(scripts.GATED))
+    bystander = jobs.python("-c", "import signal; signal.pause()")
+    listing = jobs.mapdoctor("attach").wait()
+    rows = {line.split()[0]: line for line in listing.stdout.splitlines() if line}
+    assert listing.status == 0 and "3 children" in rows[str(job.pid)]
+    assert not rows.keys() & {str(each.pid) for each in [*job.descendants(), bystander]}

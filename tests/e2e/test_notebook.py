@@ -63,3 +63,40 @@ def test_abort_spares_the_kernel_and_rebalance_cures_the_cell(notebook):
     assert "HangError" in notebook.start("with mapdoctor.watch(on_hang='abort'):\n    hang()").read()
     cure = "with mapdoctor.watch(rebalance=True):\n    ds = Dataset.from_dict({'n': range(40)}).map(label, num_proc=2)"
     assert "labels 20" in notebook.start(cure + "\nprint('labels', sum(ds['label']))").read()
+
+
+def test_the_extension_watches_every_cell_and_speaks_only_of_problems(notebook, jobs):
+    def cell(code):
+        return html.unescape(notebook.start(code).read())
+
+    def completions(code):
+        return {each.rpartition(".")[2] for each in notebook.client.complete(code, reply=True)["content"]["matches"]}
+
+    cells = jobs.folder / "cells"
+    cell(f"import datasets, os; datasets.disable_progress_bars(); os.environ['MAPDOCTOR_OUT'] = {str(cells)!r}")
+    assert cell("%load_ext mapdoctor") == cell("ds = Dataset.from_dict({'n': range(40)})") == cell("") == ""
+    assert cell("1 / 0") == "ZeroDivisionError"
+    assert list(cells.iterdir()) == []
+    assert cell("%%capture\nfine = ds.map(lambda row: row)") == ""
+    assert len(list(cells.glob("cell-*/report.html"))) == 1
+
+    for _ in range(2):  # The same cell fails again, and is told again.
+        failed = cell("ds.map(lambda row: {'x': 1 / (row['n'] - 7)})")
+        assert "row 7" in failed.partition("<iframe")[0] and "caught" not in failed and failed.count("<iframe") == 1
+    assert cell("with mapdoctor.watch() as run:\n    ds.map(lambda row: 1 / 0)").count("<iframe") == 1
+    assert cell("print(run.report.operations[0].status); finding = run.report.findings[0]") == "failed\n"
+    assert {"watch", "scan", "HangError"} <= completions("mapdoctor.") and "sys" not in completions("mapdoctor.")
+    assert {"findings", "operations", "folder"} <= completions("run.report.")
+    assert {"kind", "rows", "fix"} <= completions("finding.")
+
+    assert "error[fork-inherited-lock]" in notebook.start("hang()").read(until="fix: ")
+    notebook.kernel.process.send_signal(2)
+    assert "fork-inherited-lock" in notebook.read().partition("<iframe")[2]
+
+    cell("%env MAPDOCTOR_ON_HANG=stop")
+    assert "MAPDOCTOR_ON_HANG must be wait or abort" in cell("%env MAPDOCTOR_ON_HANG=abort")
+    aborted = cell("ds.map(label, num_proc=2)")
+    assert "HangError" in aborted and "<iframe" in aborted and "callback" not in aborted
+    assert cell("%unload_ext mapdoctor") == ""
+    assert cell("ds.map(lambda row: 1 / 0)") == "ZeroDivisionError"
+    assert cell("print('_MAPDOCTOR_MAILBOX' in os.environ)") == "False\n"
