@@ -51,6 +51,7 @@ class Span(NamedTuple):
     results: list
     dropped: tuple
     is_encoded: bool
+    errors: tuple = ()
 
 
 @dataclass
@@ -76,6 +77,7 @@ class _Worker:
     is_thrown_away: bool = False
     is_stuck: bool = False
     state_wanted: bool = False
+    raised: object = None  # what the worker tells of the exception that ends its task
 
 
 class ModelExecutor:
@@ -167,7 +169,7 @@ class ModelExecutor:
         if kind == "spin":
             worker.is_stuck = True
         elif kind == "raise":
-            self._end(number, worker, m.Raised(fault, worker.task.shape.call_at(worker.position.row)))
+            self._end(number, worker, m.Raised(fault, *worker.raised))
         elif kind == "unsplittable":
             self._end(number, worker, m.Unsplittable("it returns None for some rows only"))
         else:
@@ -211,8 +213,16 @@ class ModelExecutor:
                 return m.WarmUpFailed()
         if isinstance(task, m.Piece):
             yield from self._piece(number, worker, task)
-        else:
+        elif task.search is m.Search.FATAL_ROW:
             yield from self._retry(worker, task)
+        else:
+            began = worker.state
+            for call in dict.fromkeys(map(task.shape.call_at, range(task.start, task.stop))):
+                rows = [row for row in call if row >= task.start and row not in task.dropped]
+                one_by_one = task.search is m.Search.IN_ORDER and call.stop == task.stop
+                for part in [[row] for row in rows] if one_by_one else filter(None, [rows]):
+                    yield from self._search(worker, part, began)
+            return m.Done(self._look(worker) == began)
         return m.Done()
 
     def _call(self, worker, rows):
@@ -239,13 +249,40 @@ class ModelExecutor:
                 if fault.args[0] != "raise":
                     raise
 
+    def _search(self, worker, rows, began):
+        worker.position = Position(Activity.CALLING, rows[0], rows[0])
+        try:
+            return (yield from self._call(worker, rows))
+        except Fault as fault:
+            kept_state = self._look(worker) == began
+            if fault.args[0] != "raise" or len(rows) == 1 or not kept_state:
+                worker.raised = range(rows[0], rows[-1] + 1), m.RowError("Fault", kept_state)
+                raise
+        yield from self._search(worker, rows[: len(rows) // 2], began)
+        yield from self._search(worker, rows[len(rows) // 2 :], began)
+
+    def _save(self, piece, rows, states, results, is_encoded):
+        dropped = tuple(row for row in piece.dropped if row in rows)
+        errors = tuple(each for each in piece.errors if each[0] in rows)
+        span = Span(rows.start, rows.stop, *(each.token for each in states), results, dropped, is_encoded, errors)
+        self.store.setdefault(piece.name, []).append(span)
+
     def _piece(self, number, worker, piece):
         shape, job, row = piece.shape, self._job, piece.start
         start, began, results, is_encoded = row, worker.state, [], True
         while True:
             call = shape.call_at(row)
             worker.position = Position(Activity.CALLING, row, row)
-            results += yield from self._call(worker, [each for each in call if each not in piece.dropped])
+            try:
+                results += yield from self._call(worker, [each for each in call if each not in piece.dropped])
+            except Fault as fault:
+                worker.raised = call, None
+                if fault.args[0] == "raise" and job.rules.skip_errors:
+                    kept_state = self._look(worker) == began
+                    worker.raised = call, m.RowError("Fault", kept_state)
+                    if kept_state and start < row and not piece.plain:
+                        self._save(piece, range(start, row), (began, began), results, False)
+                raise
             row, ends_group = call.stop, call.stop == shape.group_at(row).stop
             is_last = row >= worker.stop
             if ends_group or is_last:
@@ -256,9 +293,8 @@ class ModelExecutor:
                 is_encoded &= ends_group and start % shape.group == 0 and shape.index in self._schemas
                 is_due = is_last or (self._rng.random() < job.commits and UNREADABLE not in worker.variables)
                 if row == shape.rows or (is_due and not piece.plain):
-                    state, dropped = self._look(worker), tuple(each for each in piece.dropped if start <= each < row)
-                    span = Span(start, row, began.token, state.token, results, dropped, is_encoded)
-                    self.store.setdefault(piece.name, []).append(span)
+                    state = self._look(worker)
+                    self._save(piece, range(start, row), (began, state), results, is_encoded)
                     start, began, results, is_encoded = row, state, [], True
             if is_last:
                 return
@@ -287,7 +323,8 @@ class ModelExecutor:
                 assert (before.stop, before.ended) == (after.start, after.began), "joined pieces do not follow on"
             results = [each for span in spans for each in span.results]
             dropped = tuple(row for span in spans for row in span.dropped)
-            self.store[join.name] = [Span(0, spans[-1].stop, "", spans[-1].ended, results, dropped, True)]
+            errors = tuple(each for span in spans for each in span.errors)
+            self.store[join.name] = [Span(0, spans[-1].stop, "", spans[-1].ended, results, dropped, True, errors)]
         return m.Done()
 
 
@@ -296,7 +333,8 @@ def _summary(spans, last=INITIAL, is_first=False, shape=None):
     marks = tuple(Mark(span.stop, last if span.ended == last.token else State(span.ended)) for span in spans)
     has_schema = bool(is_first and spans and spans[-1].stop >= shape.group_at(0).stop)
     dropped = tuple(row for span in spans for row in span.dropped)
-    return Saved(marks, all(span.is_encoded for span in spans), has_schema, dropped)
+    errors = tuple(each for span in spans for each in span.errors)
+    return Saved(marks, all(span.is_encoded for span in spans), has_schema, dropped, errors)
 
 
 def _recover(shape, store):
@@ -315,7 +353,7 @@ def simulate(job, seed=0, store=None, crash_at=float("inf")):
     """Runs the loop of `engine.mapping`. With the `store` of an earlier run, it resumes."""
     rules = replace(job.rules, name="b" if store else "a")
     if job.in_process:
-        rules = replace(rules, workers=1, splits=False, warms_up=False)
+        rules = replace(rules, workers=1, splits=False, warms_up=False, in_process=True)
     result = Result(store or {})
     executor = ModelExecutor(replace(job, rules=rules), result.store, random.Random(seed))
     saved = {shape.index: _recover(shape, result.store) for shape in job.shapes}
@@ -329,7 +367,7 @@ def simulate(job, seed=0, store=None, crash_at=float("inf")):
             if isinstance(command, m.Fail):
                 result.failure = command
                 return result
-            if not isinstance(command, m.Note):
+            if not isinstance(command, m.Note | m.Skip):
                 actions[type(command)](*command)
         if coordinator.is_done:
             journals = [result.store[each.result] if each.shape.rows else [] for each in coordinator.book.shards]

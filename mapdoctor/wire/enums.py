@@ -104,6 +104,8 @@ class Action(Word):
     REPLACED = "replaced"  # worker `pid` died, hung or timed out, and its rows are retried
     DISCARDED = "discarded"  # the latest task of worker `pid` does not count, so neither does its exception or death
     DROPPED = "dropped"  # the row was left out as a bad row
+    NOT_SKIPPED = "not-skipped"  # an exception ended the operation in spite of `skip_errors`, and `detail` says why
+    REUSED = "reused"  # the result, with its dropped rows, is that of an earlier run
     OVERDUE = "overdue"  # the row ran past the row timeout, which ended the operation
     RESUMED = "resumed"  # the rows came from a checkpoint
     NOT_RESUMED = "not-resumed"  # there was a checkpoint, and `detail` says why it was not used

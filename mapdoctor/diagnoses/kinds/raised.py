@@ -9,6 +9,7 @@ from mapdoctor.diagnoses.analysis.exceptions import Account
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.roles import user_frame
 from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.wire.enums import Action
 from mapdoctor.wire.failures import FailedStage, Failure, MisfitKind
 
 EXPLANATIONS = {
@@ -21,7 +22,8 @@ EXPLANATIONS = {
         "The probe reads the exception's frames. Inside a batch, the row is the one that the running loop or an inner "
         "call held; where no variable shows it, the finding gives the batch. A decoding error names the column and the "
         "file, and a builder's error its data file. The message is recorded only with `--show-data`.",
-        "Correct the line, or filter out the row. To skip decoding, use `cast_column` with `decode=False`.",
+        "Correct the line, or filter out the row. To skip decoding, use `cast_column` with `decode=False`. "
+        "`--rebalance --skip-errors N` drops up to N such rows of a map or a filter.",
     ),
     "write-failed": Explanation(
         CANNOT_FINISH,
@@ -53,6 +55,7 @@ EXPLANATIONS = {
 _SYMPTOMS = ("straggler", "num-proc")
 _BUILDERS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet", ".arrow": "arrow"}
 _LEAST_HIDDEN_SECONDS = 1.0
+_SKIP_FACTOR = 10  # the limit that is offered, as a multiple of the rows that are known to raise
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
@@ -103,7 +106,23 @@ def _in_tasks(operation: Operation, tasks: list[Task]) -> Finding:
         evidence.append(phrases.builder_position(operation, first))
     hidden = operation.until - tasks[0].until
     evidence = [*finding.evidence, *evidence, *_delay(operation, hidden)]
-    return replace(finding, evidence=evidence, rows=rows, batch=batch, seconds_lost=hidden)
+    evidence += [each.detail for each in operation.actions(Action.NOT_SKIPPED)[-1:]]
+    can_be_skipped = finding.kind == "worker-raised" and failure.stage in (FailedStage.FUNCTION, FailedStage.DECODING)
+    fix = finding.fix + (_skipping(operation, len(rows)) if place and can_be_skipped else "")
+    return replace(finding, evidence=evidence, fix=fix, rows=rows, batch=batch, seconds_lost=hidden)
+
+
+def _skipping(operation: Operation, known_rows: int) -> str:
+    """The end of a fix. A larger limit helps only where the limit was what stopped the map."""
+    allowed = operation.started.options.skip_errors
+    at_limit = any(each.remedy for each in operation.actions(Action.NOT_SKIPPED))
+    if not operation.kind.is_transform or (allowed and not at_limit):
+        return ""
+    count = _SKIP_FACTOR * max(1, allowed, known_rows)
+    spelled = f"--rebalance --skip-errors {count}"
+    if operation.started.blocks:
+        spelled = f"watch(rebalance=True, skip_errors={count})"
+    return f"; to drop up to {count} such rows, rerun with {spelled}"
 
 
 def _rows_of(operation: Operation, task: Task) -> tuple[list[int], tuple[int, int] | None]:

@@ -36,8 +36,9 @@ EXPLANATIONS = {
     "rows-dropped": Explanation(
         NOTES,
         "bad rows were left out of the result",
-        "With `--on-bad-row skip`, rows that timed out or kept killing their worker were dropped. The result has a "
-        "fingerprint of its own, so a plain run never takes it from the cache.",
+        "With `--skip-errors N`, rows that raised were dropped, and with `--on-bad-row skip`, rows that timed out or "
+        "kept killing their worker. The result has a fingerprint of its own, so a plain run never takes it from the "
+        "cache. A rerun with the same options does.",
         "`rows` lists every dropped row.",
         "Look at those rows, and fix them or the function.",
     ),
@@ -50,7 +51,9 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     if dropped := operation.actions(Action.DROPPED):
         rows = list(dict.fromkeys(each.start for each in dropped))
         headline = f"{operation.name} dropped {units.count(len(rows), 'bad row')}: {phrases.listed(rows)}"
-        evidence = [f"row {each.start}: {each.detail}" for each in dropped[:5]]
+        evidence = _why_dropped(dropped)
+        if operation.actions(Action.REUSED):
+            evidence.append("this is the result of an earlier run, from the cache; --resume off computes it again")
         fix = "look at those rows, and fix them or the function; the result has a fingerprint of its own"
         severity = Severity.NOTE if operation.running else Severity.WARNING  # told once, when the list is whole
         yield Finding("rows-dropped", severity, Confidence.PROVED, headline, operation.site, evidence, fix, rows)
@@ -66,6 +69,14 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         )
     if operation.running or operation.succeeded:
         yield from _done(operation)
+
+
+def _why_dropped(dropped: list[Rebalanced]) -> list[str]:
+    """One line for each cause."""
+    by_cause: dict[str, list[int]] = {}
+    for row, detail in sorted({each.start: each.detail for each in reversed(dropped)}.items()):
+        by_cause.setdefault(detail, []).append(row)
+    return [f"row{'s' * (len(rows) > 1)} {phrases.listed(rows, 12)}: {why}" for why, rows in by_cause.items()]
 
 
 def _overdue(operation: Operation, overdue: Rebalanced) -> Finding:

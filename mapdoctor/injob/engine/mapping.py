@@ -1,6 +1,7 @@
 """Drives one map or filter: passes the coordinator's commands to an executor, and its replies back."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Generator
@@ -9,6 +10,7 @@ from typing import Any
 
 from mapdoctor.injob import sizes as arrow_sizes
 from mapdoctor.injob.engine import resume, stock
+from mapdoctor.injob.engine.dropped import Allowance, DroppedRows
 from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
 from mapdoctor.injob.engine.execute.ladder import Ladder, Sampler
 from mapdoctor.injob.engine.plan import messages
@@ -17,7 +19,7 @@ from mapdoctor.injob.engine.plan.coordinator import Coordinator
 from mapdoctor.injob.engine.plan.ledger import Mark, Saved
 from mapdoctor.injob.engine.plan.messages import Call, Command, Ended, Fail, Piece, Raised, Reply, Sample, Task
 from mapdoctor.injob.engine.plan.shard import ShardState
-from mapdoctor.injob.engine.store import journal, pieces, samples
+from mapdoctor.injob.engine.store import journal, pieces, receipts, samples
 from mapdoctor.injob.engine.store.checkpoint import Checkpoint
 from mapdoctor.injob.engine.store.journal import Span
 from mapdoctor.injob.engine.store.publish import publish
@@ -72,6 +74,7 @@ class _Map:
         self._ladder = Ladder(operation, workload, config, self._sampler())
         self._is_checked = self._is_finished = False
         self._shown = 0
+        self._dropped = DroppedRows(operation)
         self._state_in_process = INITIAL
         self._tasks: dict[int, Task] = {}
 
@@ -88,6 +91,9 @@ class _Map:
             self._store.close()
 
     def work(self) -> Generator[Any, None, list[Any]]:
+        if earlier := self._dropped.earlier_result(self._jobs, self._shapes, self._survey.key):
+            yield None, False, sum(shape.rows for shape in self._shapes)
+            return earlier
         if obstacle := self._survey.obstacle:
             self._operation.note(Action.UNSPLIT, detail=obstacle[0], remedy=obstacle[1])
         elif all(1 < shape.rows <= shape.step for shape in self._shapes):
@@ -106,6 +112,10 @@ class _Map:
                 deviations.append(identity.digest([part.extent.digest for part in journal.parts_of(spans)]))
             results.append(publish(self._store.folder, job, spans, deviations))
             self._operation.deviations += deviations
+            self._dropped.tell_errors(shape, spans)
+        if self._operation.deviations and self._survey.key and not own:
+            for job, shape, spans in zip(self._jobs, self._shapes, shards):
+                receipts.write(self._store.folder, job, self._survey.key, self._options, spans, shape.offset)
         self._is_finished = True
         return results
 
@@ -122,12 +132,12 @@ class _Map:
         return why
 
     def _recover(self, executor: Executor) -> list[resume.Pieces]:
-        store, skips = self._store, self._options.on_bad_row == "skip"
+        store, admits = self._store, Allowance(self._options).admits
         if self._ladder.distrusts_saved_rows:
             self._ladder.distrusts_saved_rows = False
             for shape in self._shapes:
                 store.keep_only(shape.rank, {})
-        saved = [store.recover(shape.rank, shape.rows, with_dropped=skips) for shape in self._shapes]
+        saved = [store.recover(shape.rank, shape.rows, functools.partial(admits, shape)) for shape in self._shapes]
         if self._is_checked or not any(saved) or self._checkpoint is None:
             self._is_checked = True
             return saved
@@ -144,9 +154,7 @@ class _Map:
         for shape, found in zip(self._shapes, saved):
             for spans in found.values():
                 self._operation.note(Action.RESUMED, shape.in_dataset(range(spans[0].start, spans[-1].stop)))
-                for row in (row for span in spans for row in span.dropped):
-                    detail = "an earlier run found it to be a bad row"
-                    self._operation.note(Action.DROPPED, shape.in_dataset(range(row, row + 1)), detail=detail)
+                self._dropped.tell_earlier(shape, spans)
         return saved
 
     def _check(self, executor: Executor, task: Task) -> Ended:
@@ -165,6 +173,7 @@ class _Map:
         sizes = arrow_sizes.row_sizes(operation.dataset) if splits and rows <= _MAX_ROWS_TO_WEIGH else None
         skips, look = options.on_bad_row == "skip", self._survey.tracker.look_seconds
         rules = Rules(workers, options.retries, skips, splits, not executor.in_process, look, os.urandom(4).hex())
+        rules = replace(rules, skip_errors=options.skip_errors, in_process=executor.in_process)
         coordinator = Coordinator(self._shapes, rules, rows, sizes, saved)
         results: dict[int, list[Span]] = {}
         started = time.monotonic()
@@ -229,6 +238,8 @@ class _Map:
             case messages.Note(action, rows, worker, detail, remedy):
                 pid = None if worker is None else executor.pid_of(worker)
                 self._operation.note(action, rows, pid=pid, detail=detail, remedy=remedy)
+            case messages.Skip():
+                self._dropped.check(command, executor, self._ladder)
             case Fail(Raised(error, rows), shape) if shape:
                 if rows:
                     self._ladder.confirm(Sample((Call(shape, shape.call_at(rows.start)),)))

@@ -79,6 +79,17 @@ def filtered_row(error: BaseException) -> int | None:
     return next((frame.f_locals.get("i") for frame in frames), None)
 
 
+def raising_call(error: BaseException) -> int | None:
+    """The first row, counted from the loop's start, of the call whose function or decoding raised. None otherwise."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals is vars(arrow_dataset)]
+    names = [frame.f_code.co_name for frame in frames]
+    if "validate_function_output" in names or "prepare_outputs" in names:
+        return None
+    calls = (frame for frame, name in zip(frames, names) if "apply_function" in name)
+    indices = next((frame.f_locals.get("indices") for frame in calls), None)
+    return indices[0] if isinstance(indices, list) else indices
+
+
 def lacked_a_writer(error: BaseException) -> bool:
     """A function returned None for a range's first row, for which no writer is made, and a result for a later one."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

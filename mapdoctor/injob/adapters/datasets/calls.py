@@ -9,13 +9,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from mapdoctor.injob.adapters.datasets import storage
+from mapdoctor.injob.adapters.datasets import lineage, storage
 from mapdoctor.injob.probe import captured, fingerprints, forks, measures, operations, state
 from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tracebacks import own_frames_hidden
 from mapdoctor.wire import events
-from mapdoctor.wire.enums import OperationKind
+from mapdoctor.wire.enums import Action, OperationKind
 from mapdoctor.wire.frames import stack_of
 from mapdoctor.wire.unmocked import time
 
@@ -71,12 +71,19 @@ def _operation(probe: state.Probe, kind: str, announce: Callable[..., None], ori
                 return original(*args, **kwargs)
             operation, arguments = begun
             with operation:
+                if operation.kind.is_transform and (changes := lineage.renamed(arguments)):
+                    why = f"its input is not stock's, so it did not use your {' or '.join(changes)}"
+                    operation.note(Action.OWN_FINGERPRINT, detail=why)
+                    args = tuple(changes.pop(name, value) for name, value in zip(signature.parameters, args))
+                    kwargs |= changes
                 result = original(*args, **kwargs)
                 if operation.deviations:
                     from mapdoctor.injob.engine import stock
 
                     result._fingerprint = stock.own_fingerprint(result._fingerprint, operation.deviations)
                 if kind in ("map", "filter"):
+                    if operation.deviations or lineage.is_own(arguments["self"]._fingerprint):
+                        lineage.add(result._fingerprint)
                     with probe.guard():
                         _after_transform(operation, arguments, result)
                 return result
@@ -188,6 +195,8 @@ def _timed_hashing(original: Any) -> Any:
         operation, started = operations.current(), time.monotonic()
         with own_frames_hidden:
             fingerprint = original(*args, **kwargs)
+        if args and lineage.is_own(args[0]):
+            lineage.add(fingerprint)
         if operation and operation.shards is None:
             operation.hashed(time.monotonic() - started)
             operation.weigh_if_slow(operation.hashing)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mapdoctor.injob.engine.plan.ledger import Claim, Mark, Saved, Shape
 from mapdoctor.injob.engine.plan.messages import (
@@ -34,6 +34,8 @@ class Rules:
     warms_up: bool = True  # whether a new worker may repeat a shard's first call, to get into its state
     look_seconds: float = 0.0  # what one look at the function's state costs
     name: str = "a"  # makes the names of pieces differ from those of earlier runs
+    skip_errors: int = 0  # how many rows that raise may be dropped
+    in_process: bool = False  # every worker is the job's own process, so a lost state cannot be had again
 
 
 @dataclass(eq=False)
@@ -97,11 +99,13 @@ class Book:
         dropped = tuple(sorted(shard.dropped))
         if shard.suspects and (shard.plain or rows.start == shard.suspects.batch.start):
             shard.state = ShardState.RETRYING
-            retry = RowByRowRetry(shard.shape, rows.start, shard.suspects.batch.stop, dropped, warm_up_to)
+            start, stop = max(rows.start, shard.suspects.start), shard.suspects.batch.stop
+            retry = RowByRowRetry(shard.shape, start, stop, dropped, warm_up_to, shard.suspects.search)
             return self.start(retry, worker)
         claim = Claim(self.new_name(shard), rows.start, rows.stop, state)
         shard.ledger.add(claim)
         piece = Piece(claim.name, shard.shape, rows.start, rows.stop, dropped, shard.plain, warm_up_to, self.splits)
+        piece = replace(piece, errors=tuple(sorted(shard.errors.items())))
         return self.start(piece, worker, claim)
 
     def spare(self) -> list[Worker]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mapdoctor.injob.engine.plan import failures
+from mapdoctor.injob.engine.plan import failures, skipping
 from mapdoctor.injob.engine.plan.book import Book, Rules, Worker
 from mapdoctor.injob.engine.plan.dispatch import Dispatcher
 from mapdoctor.injob.engine.plan.ledger import Claim, Saved, Shape
@@ -28,6 +28,7 @@ from mapdoctor.injob.engine.plan.messages import (
     Raised,
     Reply,
     RowByRowRetry,
+    Search,
     StateSeen,
     Unsplittable,
     WarmUpFailed,
@@ -57,6 +58,7 @@ class Coordinator:
             for claim in (saved or {}).get(shard.shape.index, ()):
                 shard.ledger.add(claim)
                 shard.dropped += claim.saved.dropped if claim.saved else ()
+                shard.errors.update(claim.saved.errors if claim.saved else ())
             shard.trend.add(shard.ledger.front.state)
 
     @property
@@ -127,11 +129,13 @@ class Coordinator:
         elif isinstance(task, Piece) and claim:
             self._on_piece(worker, shard, task, claim, ended)
         elif isinstance(outcome, Done):
-            self._on_chore(shard, task)
+            self._on_chore(shard, task, outcome)
         else:
             self._on_trouble(worker, shard, task, outcome)
         if isinstance(outcome, Lost):
             del book.workers[worker.number]
+        elif isinstance(outcome, Raised) and skipping.keeps_worker(book, shard, outcome):
+            return
         elif not isinstance(outcome, Done | WarmUpFailed) or isinstance(task, RowByRowRetry):
             book.retire(worker)  # there is no telling what state it is in
 
@@ -166,18 +170,22 @@ class Coordinator:
         shard.only_in_turn.update(rows[:: shape.step][:1] if isinstance(outcome, Raised) else rows[:: shape.step])
         shard.ledger.cuts.update((rows.start, rows.stop))
 
-    def _on_chore(self, shard: Shard, task: Piece | RowByRowRetry | Join) -> None:
+    def _on_chore(self, shard: Shard, task: Piece | RowByRowRetry | Join, done: Done) -> None:
         if isinstance(task, Join) and not task.schema_only:
             shard.state, shard.result = ShardState.DONE, task.name
         elif isinstance(task, RowByRowRetry) and (suspects := shard.suspects):
             shard.suspects = None
-            if suspects.cause:
+            if suspects.search is not Search.FATAL_ROW:
+                skipping.on_searched(self.book, shard, suspects, kept_state=done.result)
+            elif suspects.cause:
                 self._fail(failures.bad_batch(suspects.cause, shard.shape.in_dataset(suspects.batch)))
 
     def _on_trouble(self, worker: Worker, shard: Shard, task: Piece | RowByRowRetry | Join, outcome: Outcome) -> None:
         book = self.book
-        if isinstance(outcome, Raised):
+        if isinstance(outcome, Raised) and isinstance(task, Join):
             book.commands.append(Fail(outcome, shard.shape))
+        elif isinstance(outcome, Raised) and not isinstance(task, Join):
+            skipping.on_raised(book, worker, shard, task, outcome)
         elif isinstance(outcome, Unsplittable):
             book.explain(outcome.reason)
             book.stop_splitting()
@@ -209,6 +217,8 @@ class Coordinator:
             tries = shard.failures.add(activity, rows if activity is Activity.WRITING else range(1))
             if tries > book.rules.retries:
                 self._fail(failures.out_of_retries(lost, f"shard {shape.rank}", tries))
+        elif isinstance(task, RowByRowRetry) and task.search is Search.HALVES:  # the call may have had many rows
+            shard.suspects = shard.suspects and Suspects(shard.suspects.batch, lost)
         elif isinstance(task, RowByRowRetry):
             self._mark_bad_row(shard, call.start, lost)
             shard.suspects = Suspects(shard.suspects.batch, None) if shard.suspects and call.stop < task.stop else None

@@ -48,6 +48,7 @@ class Saved:
     is_encoded: bool = False  # nothing in it waits for a join
     has_schema: bool = False  # it has told the shard's other pieces the schema
     dropped: tuple[int, ...] = ()
+    errors: tuple[tuple[int, str], ...] = ()  # the dropped rows that raised, each with the type of its exception
 
 
 @dataclass(eq=False)

@@ -38,17 +38,27 @@ class Piece:
     plain: bool = False  # the whole shard, with every result passed straight to the writer
     warm_up_to: State | None = None  # first repeat the shard's first call, which should lead to this state
     reports_state: bool = False  # after its first call
+    errors: tuple[tuple[int, str], ...] = ()  # the dropped rows that raised, each with the type of its exception
+
+
+class Search(enum.Enum):
+    """How the bad row of a batch is looked for."""
+
+    FATAL_ROW = enum.auto()  # each row alone, until the worker is lost; exceptions are ignored
+    HALVES = enum.auto()  # a call that raises is halved, until one row raises alone
+    IN_ORDER = enum.auto()  # each row alone and only once, until one raises; for a function that keeps state
 
 
 @dataclass(frozen=True)
 class RowByRowRetry:
-    """Call the function on each of these rows alone, to see which one is bad. The results are thrown away."""
+    """Call the function on parts of these rows, to see which one is bad. The results are thrown away."""
 
     shape: Shape
     start: int
     stop: int
     dropped: tuple[int, ...] = ()
     warm_up_to: State | None = None  # as for a piece
+    search: Search = Search.FATAL_ROW
 
 
 @dataclass(frozen=True)
@@ -97,9 +107,19 @@ class Done:
 
 
 @dataclass(frozen=True)
+class RowError:
+    """The function or decoding raised, and not the writer. Only with `skip_errors` is this looked into."""
+
+    type: str
+    kept_state: bool  # the state is the one after the task's last saved row, so its other rows can run again here
+    saved_all: bool = False  # every row before the failed call is saved
+
+
+@dataclass(frozen=True)
 class Raised:
     error: Any  # a `SentError`, or in the main process the exception itself
     rows: range | None = None  # of the call that raised, if it was a call
+    row_error: RowError | None = None
 
 
 @dataclass(frozen=True)
@@ -195,6 +215,14 @@ class Note(NamedTuple):
     remedy: str = ""
 
 
+class Skip(NamedTuple):
+    """This row raised, and is left out from now on, unless the way in which workers start is to blame."""
+
+    shape: Shape
+    row: int
+    raised: Raised
+
+
 class Fail(NamedTuple):
     """The operation cannot finish."""
 
@@ -202,4 +230,4 @@ class Fail(NamedTuple):
     shape: Shape | None = None
 
 
-Command = Run | Cut | AskState | Retire | Forget | Note | Fail
+Command = Run | Cut | AskState | Retire | Forget | Note | Skip | Fail

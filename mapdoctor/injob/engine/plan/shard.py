@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mapdoctor.injob.engine.plan.failures import FailureCounts
 from mapdoctor.injob.engine.plan.ledger import Ledger, Shape
-from mapdoctor.injob.engine.plan.messages import Lost
+from mapdoctor.injob.engine.plan.messages import Lost, Raised, Search
 from mapdoctor.wire.state import INITIAL, Answer, State
 
 
@@ -21,7 +21,10 @@ class Suspects:
     """A failed batch. Its rows are tried one by one when its turn comes, so in the state that they need."""
 
     batch: range
-    cause: Lost | None  # None once a bad row explains it
+    cause: Lost | None  # None if the batch raised, or once a bad row explains it
+    search: Search = Search.FATAL_ROW
+    start: int = 0  # the rows before this one have been searched
+    raised: Raised | None = None  # by the batch
 
 
 class Shard:
@@ -34,6 +37,8 @@ class Shard:
         self.has_schema = False
         self.failures = FailureCounts()
         self.dropped: list[int] = []
+        self.errors: dict[int, str] = {}  # the dropped rows that raised, each with the type of its exception
+        self.unexplained: set[int] = set()  # first rows of batches that raised, although none of their rows does
         self.suspects: Suspects | None = None
         self.only_in_turn: set[int] = set()  # first rows of calls that failed ahead of their turn
         self.only_alone: set[int] = set()  # first rows of calls that ran out of memory

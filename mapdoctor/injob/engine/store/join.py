@@ -92,9 +92,9 @@ def join(folder: str, task: Join) -> None:
             pickles.write(journal.content(folder, extent))
         inputs = pickles.take() if any(span.inputs for span in spans) else None
     dropped = [row for span in spans for row in span.dropped]
-    journal.append(
-        folder, task.name, Span(0, task.shape.rows, kept, method, dropped, ended=spans[-1].ended, inputs=inputs)
-    )
+    errors = [error for span in spans for error in span.errors]
+    whole = Span(0, task.shape.rows, kept, method, dropped, ended=spans[-1].ended, inputs=inputs, errors=errors)
+    journal.append(folder, task.name, whole)
 
 
 def _announce_schema(folder: str, task: Join, stream: _Stream, parts: list[Part]) -> None:

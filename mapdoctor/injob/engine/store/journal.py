@@ -60,6 +60,7 @@ class Span:
     began: str = ""  # the tokens of the function's state at both ends; format 1 saved only the initial state
     ended: str = ""
     inputs: Extent | None = None  # lines of JSON: the files and environment variables that the function read
+    errors: list[tuple[int, str]] = field(default_factory=list)  # the dropped rows that raised, and what they raised
 
 
 class UnsplittableError(Exception):

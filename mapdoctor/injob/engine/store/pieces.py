@@ -11,6 +11,7 @@ import shutil
 import socket
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import xxhash
@@ -36,12 +37,12 @@ class PieceStore:
     def saved(self, name: str) -> Saved:
         return _summary(journal.read(self.folder, name))
 
-    def recover(self, rank: int, rows: int, with_dropped: bool) -> dict[str, list[Span]]:
+    def recover(self, rank: int, rows: int, admits: Callable[[Span], bool]) -> dict[str, list[Span]]:
         """The pieces of a shard, as far as they are good and do not overlap. The others are removed."""
         found = {}
         for name in (file.removesuffix(JOURNAL) for file in self._files_of(rank) if file.endswith(JOURNAL)):
             spans = journal.read(self.folder, name, verify=True)
-            unfit = (n for n, span in enumerate(spans) if span.stop > rows or (span.dropped and not with_dropped))
+            unfit = (n for n, span in enumerate(spans) if span.stop > rows or not admits(span))
             if spans := spans[: next(unfit, len(spans))]:
                 found[name] = spans
         kept, position = {}, 0
@@ -96,7 +97,8 @@ def _summary(spans: list[Span], announced: bool = True) -> Saved:
     kinds = {part.kind for part in journal.parts_of(spans)}
     marks = tuple(Mark(span.stop, State(span.ended)) for span in spans)
     dropped = tuple(row for span in spans for row in span.dropped)
-    return Saved(marks, PartKind.CALLS not in kinds, announced and PartKind.HEADER in kinds, dropped)
+    errors = tuple(error for span in spans for error in span.errors)
+    return Saved(marks, PartKind.CALLS not in kinds, announced and PartKind.HEADER in kinds, dropped, errors)
 
 
 def scratch(parent: str | None = None) -> PieceStore:

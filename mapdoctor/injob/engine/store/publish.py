@@ -14,11 +14,8 @@ from mapdoctor.injob.engine.store.journal import PartKind, Span
 def publish(folder: str, job: stock.Job, spans: list[Span], deviations: list[int | str]) -> Any:
     """None if all of the shard's rows were dropped. With `deviations`, no plain run will find the file."""
     parts, dropped = journal.parts_of(spans), {row for span in spans for row in span.dropped}
-    source = job["shard"]
-    if len(dropped) == len(source):
-        return None
-    if not parts:  # the function returned None
-        return source.select([row for row in range(len(source)) if row not in dropped]) if dropped else source
+    if not parts or len(dropped) == len(job["shard"]):
+        return input_without(job, dropped)
     last = parts[-1].extent
     header = next(part for part in parts if part.kind is PartKind.HEADER)
     features = encoding.Header.loads(journal.content(folder, header.extent)).features
@@ -32,7 +29,19 @@ def publish(folder: str, job: stock.Job, spans: list[Span], deviations: list[int
         os.unlink(file.name)
         return result
     if deviations:
-        name = f"cache-{stock.own_fingerprint(job['new_fingerprint'], deviations)}.arrow"
-        target = os.path.join(os.path.dirname(target), name)
+        target = own_file(job, deviations)
     shutil.move(file.name, target)
     return stock.load_result(job, features, target)
+
+
+def input_without(job: stock.Job, dropped: set[int]) -> Any:
+    """The result of a function that returned None. It is None itself if no row is left."""
+    source = job["shard"]
+    if len(dropped) == len(source):
+        return None
+    return source.select([row for row in range(len(source)) if row not in dropped]) if dropped else source
+
+
+def own_file(job: stock.Job, deviations: list[int | str]) -> str:
+    name = f"cache-{stock.own_fingerprint(job['new_fingerprint'], deviations)}.arrow"
+    return os.path.join(os.path.dirname(job["cache_file_name"]), name)

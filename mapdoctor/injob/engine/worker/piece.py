@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mapdoctor.injob.engine.plan.messages import Activity, Piece
+from mapdoctor.injob.engine.plan.messages import Activity, Piece, RowError
 from mapdoctor.injob.engine.store.journal import UnsplittableError
 from mapdoctor.injob.engine.worker.channel import ACTIVITY, ROW, STATE_WANTED, STOP
 from mapdoctor.injob.engine.worker.piece_writer import PieceWriter, PlainPieceWriter
@@ -24,7 +24,7 @@ class PieceRun:
     ) -> None:
         self._runner, self._slots, self._piece, self._shape = runner, runner.slots, piece, piece.shape
         self._tracker, self._report = tracker, report
-        self._began = tracker.state
+        self._began = self._saved_state = tracker.state  # the second is the state after the last saved row
         self._writer = PieceWriter(folder, piece, self._began)
         if piece.plain:
             self._writer = PlainPieceWriter(folder, piece, self._began, runner.slots)
@@ -36,18 +36,45 @@ class PieceRun:
         self._started = time.monotonic()
         self._commit_due = self._started + _WORK_PER_COMMIT * tracker.look_seconds
         self._inputs = tracker.inputs_for_a_new_piece()
+        self.row_error: RowError | None = None
 
-    def run(self) -> Iterator[None]:
+    def run(self, skips_errors: bool = False, in_worker: bool = True) -> Iterator[None]:
         """Yields now and then, so that a caller in the main process can show progress."""
-        shape, dropped = self._shape, self._piece.dropped
         with contextlib.closing(self._writer):
-            while not self._ended:
-                bad = dropped[bisect.bisect_left(dropped, self._position) :][:1]
-                spoiled = shape.call_at(bad[0]) if bad else range(shape.rows, shape.rows)
-                if self._position < spoiled.start:
-                    yield from self._run_to(min(max(self._slots[STOP], self._position + 1), spoiled.start))
-                else:
-                    self._run_around_dropped_rows(spoiled)
+            try:
+                yield from self._run()
+            except Exception as error:
+                if skips_errors and (call := self._runner.raising_call):
+                    self.row_error = self._save_before(call, type(error).__name__, in_worker)
+                raise
+
+    def _run(self) -> Iterator[None]:
+        shape, dropped = self._shape, self._piece.dropped
+        while not self._ended:
+            bad = dropped[bisect.bisect_left(dropped, self._position) :][:1]
+            spoiled = shape.call_at(bad[0]) if bad else range(shape.rows, shape.rows)
+            if self._position < spoiled.start:
+                yield from self._run_to(min(max(self._slots[STOP], self._position + 1), spoiled.start))
+            else:
+                self._run_around_dropped_rows(spoiled)
+
+    def _save_before(self, call: range, error_type: str, in_worker: bool) -> RowError:
+        """Save the rows before a call that raised, if the state after them is known, so that they do not run again."""
+        failed_rows, self._runner.failed_rows = self._runner.failed_rows, None  # a fault from here on is not the call's
+        self._slots[ACTIVITY] = Activity.WRITING
+        state = self._tracker.look()
+        kept_state = state == self._saved_state and state.answer is not Answer.CANNOT_TELL
+        is_whole_call = call == self._shape.call_at(call.start)
+        # The main process cannot start again. It goes on in the state that the failed row left, as after an `except`.
+        goes_on = kept_state or (not in_worker and len(call) == 1)
+        saves = goes_on and is_whole_call and not (self._shape.is_async or self._piece.plain)
+        if saves:
+            self._position, self._calls = call.start, self._calls - 1
+            self._expect()
+            self._writer.store(settled=True)
+            self._writer.commit(state if kept_state else State.unknown(), self._inputs)
+        self._runner.failed_rows = failed_rows
+        return RowError(error_type, kept_state, saves)
 
     def _run_to(self, stop: int) -> Iterator[None]:
         rows = range(self._position, self._shape.call_at(stop - 1).stop)
@@ -115,6 +142,7 @@ class PieceRun:
         # While calls are under way, only a state that has not moved at all is also the state at the last stored row.
         if state.answer is not Answer.CANNOT_TELL and (settled or state == self._began):
             self._writer.commit(state, self._inputs)
+            self._saved_state = state
         later = time.monotonic()
         pause = max(_WORK_PER_COMMIT * (later - now), min(_LONGEST_PAUSE, (later - self._started) / 1000))
         self._commit_due = later + pause

@@ -109,6 +109,7 @@ class PieceWriter:
             span.inputs = self._pickles.take()
         span.method, span.ended = self._method, state.token
         span.dropped = [row for row in self._piece.dropped if span.start <= row < span.stop]
+        span.errors = [error for error in self._piece.errors if span.start <= error[0] < span.stop]
         journal.append(self._folder, self._piece.name, span)
         self._span = Span(span.stop, span.stop, began=state.token)
 

@@ -54,6 +54,7 @@ class RowRunner:
         self.slots = channel.map_slots(None) if slots is None else slots
         self.shape = shape
         self.failed_rows: range | None = None
+        self.raising_call: range | None = None  # if the last run ended because the function or decoding raised
         self.allows_mixed_results = True
         self._job, self._loop, self._ticks = job, loop or stock.map_single(), ticks
         self._arrow = stock.as_arrow(job)
@@ -71,7 +72,7 @@ class RowRunner:
             function = stock.wrap_predicate(function, self._ticking)
         job = stock.job_for(self._job, function, rows, step, tables)
         self.slots[ROW] = self.slots[OLDEST] = rows.start
-        collector.finalized, self.failed_rows = False, None
+        collector.finalized, self.failed_rows, self.raising_call = False, None, None
         with stock.writer_replaced(job, collector.open), contextlib.closing(self._loop(**job)) as items:  # type: ignore[type-var]
             try:
                 for _, done, _ in items:
@@ -81,6 +82,11 @@ class RowRunner:
             except Exception as error:
                 if not self.allows_mixed_results and (len(results_were_none) > 1 or stock.lacked_a_writer(error)):
                     raise UnsplittableError(SOMETIMES_NONE) from None
+                place = stock.raising_call(error) if self.slots[ACTIVITY] == Activity.CALLING else None
+                if place is not None and not _follows_an_interrupt(error):
+                    self.raising_call = rows[place : place + step]
+                    if self.shape.is_async:  # several calls may have raised, and this exception is of only one
+                        self.failed_rows = self.raising_call
                 if self.slots[ACTIVITY] == Activity.CALLING and self.failed_rows is None:
                     inside, first = stock.filtered_row(error), self.slots[ROW]
                     batch = range(first, min(first + step, rows.stop))
@@ -115,6 +121,17 @@ class RowRunner:
             return result
 
         return call
+
+
+def _follows_an_interrupt(error: BaseException | None) -> bool:
+    """Code that cleans up after Ctrl-C may raise an exception of its own."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, KeyboardInterrupt):
+            return True
+        seen.add(id(error))
+        error = error.__context__
+    return False
 
 
 def run_rows(runner: RowRunner, rows: range, step: int | None = None) -> Calls:

@@ -24,6 +24,7 @@ from mapdoctor.injob.engine.plan.messages import (
     Reply,
     RowByRowRetry,
     Sample,
+    Search,
     StateSeen,
     Task,
     Unsplittable,
@@ -36,10 +37,14 @@ from mapdoctor.injob.engine.worker.channel import ACTIVITY, Slots
 from mapdoctor.injob.engine.worker.piece import PieceRun
 from mapdoctor.injob.engine.worker.raised import SentError
 from mapdoctor.injob.engine.worker.rows import RowRunner, run_rows, stretches
+from mapdoctor.injob.engine.worker.search import RowSearch
 from mapdoctor.injob.engine.worker.tracker import Tracker, TrackerConfig, Tracking
+from mapdoctor.injob.probe import state as probe_state
 from mapdoctor.injob.probe.operations import OperationRef
 from mapdoctor.injob.probe.tasks import Assigned
 from mapdoctor.injob.usercode import identity, tripwires
+from mapdoctor.wire import events
+from mapdoctor.wire.enums import Action
 from mapdoctor.wire.state import INITIAL
 
 _SAMPLED_EXAMPLES = 3
@@ -80,11 +85,12 @@ class TaskRunner:
         self._workload: Workload | None = None
         self._tracker: Tracker | None = None
         self._runner: RowRunner | None = None
+        self._work: PieceRun | RowSearch | None = None
         self._memory_before = 0
 
     def perform(self, task: Task) -> Generator[None, None, Ended]:
         """Yields now and then, so that a caller in the main process can show progress."""
-        self._runner = None
+        self._runner = self._work = None
         try:
             if self._workload is None:
                 self._workload = self._load()
@@ -113,14 +119,24 @@ class TaskRunner:
         elif isinstance(task, RowByRowRetry):
             if task.warm_up_to and not self._warm_up(task, workload, self._track(workload)):
                 return WarmUpFailed()
-            self._retry(task, workload)
+            if task.search is Search.FATAL_ROW:
+                self._retry(task, workload)
+            else:
+                tracker = self._track(workload)
+                self._work = RowSearch(self._runner_for(task.shape, workload), task, tracker, self._discard_last_call)
+                return Done(self._work.run())
         else:
             tracker = self._track(workload, task.plain)
             if task.warm_up_to and not self._warm_up(task, workload, tracker):
                 return WarmUpFailed()
             runner = self._runner_for(task.shape, workload)
-            yield from PieceRun(runner, self._config.folder, task, tracker, lambda x: self._send(StateSeen(x))).run()
+            self._work = PieceRun(runner, self._config.folder, task, tracker, lambda x: self._send(StateSeen(x)))
+            yield from self._work.run(bool(self._config.operation.options.skip_errors), self._in_worker)
         return Done(memory=_peak_memory() - self._memory_before)
+
+    def _discard_last_call(self) -> None:
+        if probe := probe_state.active:
+            probe.mailbox.emit(events.Rebalanced(self._config.operation.op, Action.DISCARDED, pid=os.getpid()))
 
     def _track(self, workload: Workload, is_plain: bool = False) -> Tracker:
         if self._tracker is None:
@@ -191,7 +207,8 @@ class TaskRunner:
         rows = self._runner.failed_rows if self._runner else None
         if rows is None and self._config.folder and isinstance(error, Exception):
             error = journal.explained(error, os.path.dirname(self._config.folder))
-        return Raised(SentError(error) if self._in_worker else error, rows)
+        row_error = self._work.row_error if self._work else None
+        return Raised(SentError(error) if self._in_worker else error, rows, row_error)
 
 
 def _peak_memory() -> int:

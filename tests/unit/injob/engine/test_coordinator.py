@@ -9,7 +9,7 @@ from model_engine import UNREADABLE, Fault, Job, simulate
 
 from mapdoctor.injob.engine.plan.book import Rules
 from mapdoctor.injob.engine.plan.ledger import Shape
-from mapdoctor.injob.engine.plan.messages import Raised
+from mapdoctor.injob.engine.plan.messages import Raised, Skip
 from mapdoctor.wire.enums import Action
 
 SEEDS = 120  # for each kind of function
@@ -102,6 +102,9 @@ def draw(kind, seed):
     faults = {row: rng.choice(kinds) for row in rng.choices(range(rows), k=rng.randrange(4)) if row not in spared}
     if "memory" in faults.values():  # such a death uses up a retry, and any two in one batch would look like a bad one
         faults = dict.fromkeys(list(faults)[:1], "memory")
+    if seed % 3 == 0 and "memory" not in faults.values():
+        faults |= {row: "raise" for row in rng.choices(range(rows), k=rng.randrange(5)) if row not in spared}
+        rules = replace(rules, skip_errors=rng.choice([1, 3, 20]))
     return Job(
         shapes,
         rules,
@@ -121,10 +124,15 @@ def draw(kind, seed):
 def in_stock_order(job):
     """The results of each shard, the rows that are dropped, and the row at which each failing shard stops."""
     shards, dropped, fatal = [], set(), {}
+    raising = {row: fault for row, fault in job.faults.items() if fault == "raise" and job.rules.skip_errors}
+    if len(raising) > job.rules.skip_errors:  # any of them may be the one too many
+        fatal |= raising
     for shape in job.shapes:
         variables, results = {}, []
         for row in range(shape.rows):
             fault = job.faults.get(shape.offset + row)
+            if shape.offset + row in raising:
+                continue
             if fault in ("die", "timeout") and job.rules.skips_bad_rows:
                 dropped.add(shape.offset + row)
             elif fault in ("raise", "die", "timeout"):
@@ -141,6 +149,9 @@ def check(job, result, may_be_unfinished=False):
     noted = [note.rows.start for note in result.notes(Action.DROPPED)]
     assert len(noted) == len(set(noted))
     assert set(noted) <= dropped
+    skipped = [each.shape.offset + each.row for each in result.commands if isinstance(each, Skip)]
+    assert len(skipped) == len(set(skipped)) <= job.rules.skip_errors
+    assert all(job.faults.get(row) == "raise" for row in skipped)
     if result.failure and isinstance(error := result.failure.error, Raised):
         assert error.rows, error
         assert "raise" in [fatal.get(row) for row in result.failure.shape.in_dataset(error.rows)]

@@ -1,0 +1,77 @@
+"""Decides what follows when a call raises in its turn: drop its row, search its batch, or end the map."""
+
+from dataclasses import replace
+
+from mapdoctor.injob.engine.plan.book import Book, Worker
+from mapdoctor.injob.engine.plan.messages import Fail, Note, Piece, Raised, RowByRowRetry, RowError, Search, Skip
+from mapdoctor.injob.engine.plan.shard import Shard, Suspects
+from mapdoctor.wire.enums import Action
+
+_LIMIT_REACHED = "as many rows as may be skipped had raised before this one"
+_NO_ROW_RAISES = "no row of the batch raises alone, so none can be dropped"
+_STATE_IS_LOST = (
+    "no row was dropped, because the function may have changed its state in the main process, and rows would have to "
+    "run again; with num_proc=2 or more they can"
+)
+
+
+def on_raised(book: Book, worker: Worker, shard: Shard, task: Piece | RowByRowRetry, raised: Raised) -> None:
+    error, rows = raised.row_error, raised.rows
+    if not (book.rules.skip_errors and error and rows):
+        book.commands.append(Fail(raised, shard.shape))
+        return
+    call = shard.shape.call_at(rows.start)
+    is_outdated = any(row in call and row not in task.dropped for row in shard.dropped)
+    if not is_outdated and (why := _why_not(book, shard, task, call, error)):
+        remedy = "raise the limit" if why is _LIMIT_REACHED else ""
+        book.commands += [Note(Action.NOT_SKIPPED, detail=why, remedy=remedy), Fail(raised, shard.shape)]
+        return
+    book.note(Action.DISCARDED, shard, range(0), worker)
+    shard.ledger.fences.add(call.start)  # so that the rows before it are saved, whatever happens to it
+    if is_outdated:  # the task began before a row of this call was dropped
+        return
+    if isinstance(task, Piece) and len(call) > 1:
+        shard.suspects = Suspects(call, None, Search.HALVES, raised=raised)
+        shard.only_in_turn.add(call.start)
+    elif isinstance(task, Piece):
+        _drop(book, shard, rows.start, raised, error)
+    elif (
+        task.search is Search.HALVES and len(rows) > 1
+    ):  # it changed the state, in which its halves would prove nothing
+        shard.suspects = shard.suspects and replace(shard.suspects, search=Search.IN_ORDER)
+    else:
+        _drop(book, shard, rows.start, raised, error)
+        goes_on = shard.suspects and error.kept_state and rows.stop < task.stop
+        shard.suspects = replace(shard.suspects, start=rows.stop) if shard.suspects and goes_on else None
+
+
+def on_searched(book: Book, shard: Shard, suspects: Suspects, kept_state: bool) -> None:
+    """No further row raised. If none did at all, the batch runs once more, and its exception is then the map's."""
+    if book.rules.in_process and not kept_state and suspects.raised:
+        book.commands += [Note(Action.NOT_SKIPPED, detail=_STATE_IS_LOST), Fail(suspects.raised, shard.shape)]
+    elif not suspects.start:
+        shard.unexplained.add(suspects.batch.start)
+
+
+def keeps_worker(book: Book, shard: Shard, raised: Raised) -> bool:
+    """It saves loading a model again for each bad row. Cancelled calls may be left in an async function's loop."""
+    return bool(book.rules.splits and raised.row_error and raised.row_error.kept_state and not shard.shape.is_async)
+
+
+def _why_not(book: Book, shard: Shard, task: Piece | RowByRowRetry, call: range, error: RowError) -> str:
+    if sum(len(each.errors) for each in book.shards) >= book.rules.skip_errors:
+        return _LIMIT_REACHED
+    if call.start in shard.unexplained:
+        return _NO_ROW_RAISES
+    repeats_nothing = isinstance(task, Piece) and len(call) == 1 and error.saved_all
+    if book.rules.in_process and not (error.kept_state or repeats_nothing):
+        return _STATE_IS_LOST
+    return ""
+
+
+def _drop(book: Book, shard: Shard, row: int, raised: Raised, error: RowError) -> None:
+    book.commands.append(Skip(shard.shape, row, raised))
+    shard.dropped.append(row)
+    shard.errors[row] = error.type
+    # A piece that took over these rows may have got past this one, if the function does not raise every time.
+    book.discard(shard, [each for each in shard.ledger.claims if each.start <= row < each.stop])

@@ -1,0 +1,55 @@
+"""Finds the first row of a batch on which the function or decoding raises."""
+
+from collections.abc import Callable
+
+from mapdoctor.injob.engine.plan.messages import Activity, RowByRowRetry, RowError, Search
+from mapdoctor.injob.engine.worker.channel import ACTIVITY
+from mapdoctor.injob.engine.worker.rows import RowRunner, run_rows, stretches
+from mapdoctor.injob.engine.worker.tracker import Tracker
+from mapdoctor.wire.state import Answer, State
+
+
+class RowSearch:
+    """`run` raises what the row raises. `discard` is called after each exception that it does not pass on."""
+
+    def __init__(self, runner: RowRunner, task: RowByRowRetry, tracker: Tracker, discard: Callable[[], None]) -> None:
+        self._runner, self._task, self._tracker, self._discard = runner, task, tracker, discard
+        self._began = tracker.state
+        self.row_error: RowError | None = None
+
+    def run(self) -> bool:
+        """Whether the state is still the one in which the search began."""
+        task, start = self._task, self._task.start
+        while start < task.stop:
+            call = range(start, task.shape.call_at(start).stop)
+            for rows in stretches(call, task.dropped):
+                is_earlier_batch = call.stop < task.stop  # which only brings the function into its state
+                one_by_one = task.search is Search.IN_ORDER and not is_earlier_batch
+                for part in [range(row, row + 1) for row in rows] if one_by_one else [rows]:
+                    self._try(part)
+            start = call.stop
+        self._runner.slots[ACTIVITY] = Activity.WRITING
+        return self._is_kept(self._tracker.look())
+
+    def _try(self, rows: range) -> None:
+        self._runner.slots[ACTIVITY] = Activity.CALLING
+        try:
+            run_rows(self._runner, rows)
+            return
+        except Exception as error:
+            if not self._runner.raising_call:
+                raise
+            self._runner.slots[ACTIVITY] = Activity.WRITING
+            kept_state = self._is_kept(self._tracker.look())
+            # After a call that changed the state, a good row may raise, such as one that now looks like a duplicate.
+            if len(rows) == 1 or not kept_state:
+                self._runner.failed_rows = rows
+                is_usable = len(rows) == 1 or self._task.search is Search.HALVES
+                self.row_error = RowError(type(error).__name__, kept_state) if is_usable else None
+                raise
+        self._discard()
+        self._try(rows[: len(rows) // 2])
+        self._try(rows[len(rows) // 2 :])
+
+    def _is_kept(self, state: State) -> bool:
+        return state == self._began and state.answer is not Answer.CANNOT_TELL
