@@ -9,11 +9,12 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from mapdoctor.api import watch
+    from mapdoctor.replaying import replay
     from mapdoctor.scanning import scan
     from mapdoctor.wire.errors import BadRowError, HangError, MapdoctorError
 
 __version__ = "0.1.0"
-__all__ = ["BadRowError", "HangError", "MapdoctorError", "scan", "watch"]
+__all__ = ["BadRowError", "HangError", "MapdoctorError", "replay", "scan", "watch"]
 
 
 def __dir__() -> list[str]:
@@ -42,5 +43,5 @@ def __getattr__(name: str) -> object:
         from mapdoctor.wire.windows import Unwatched
 
         return Unwatched
-    home = {"scan": "scanning", "watch": "api"}.get(name, "wire.errors")
+    home = {"replay": "replaying", "scan": "scanning", "watch": "api"}.get(name, "wire.errors")
     return getattr(__import__(f"mapdoctor.{home}", fromlist=[name]), name)

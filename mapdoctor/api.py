@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import os
+import shlex
 import shutil
 import sys
 import threading
@@ -113,7 +114,8 @@ class Watch:
         boot.start_now()
         options = resolve(self._given, state.active.options if state.active else None)
         outer = state.active
-        chosen = self._claim(options, outer)
+        is_replay = outer is not None and not outer.settings.helpers
+        chosen = None if is_replay else self._claim(options, outer)
         try:
             scope = (
                 _Inner(outer, name, chosen)
@@ -186,12 +188,15 @@ class _Outer:
         self._folder = folder
         notebook = _in_notebook()
         program = "notebook" if notebook else os.path.basename(sys.argv[0] if sys.argv else "")
-        identity = process.identity_of([] if notebook else sys.argv)
+        identity = process.identity_of([] if notebook else [sys.executable, *sys.argv])
         helpers = [self._supervisor.pid]
         settings = Settings(
             EntryPoint.WATCH, os.getpid(), str(self._folder), options, program, identity, notebook, helpers
         )
         settings.is_cell = is_cell
+        if not notebook and program.endswith(".py") and os.path.isfile(sys.argv[0]):
+            settings.command = shlex.quote(sys.argv[0]) + " ..." * bool(sys.argv[1:])
+            run_folder.remember_run_of(identity, folder)
         self._mailbox = process.open_mailbox(settings)
         probe = session.start(self._mailbox.folder)
         assert probe
@@ -225,6 +230,8 @@ class _Inner:
 
     def close(self, failure: BaseException | None) -> Report:
         mailbox, settings = self.probe.mailbox, self.probe.settings
+        if not settings.helpers:
+            return empty_report("a replay has no report")
         out = str(self._out) if self._out else None
         mailbox.emit(events.BlockEnded(self._name, out, _in_notebook(), failed=failure is not None))
         answered = process.wait_for(mailbox, self._name, lambda: process.is_running(settings.helpers[0]))

@@ -11,6 +11,7 @@ from mapdoctor.wire.errors import MapdoctorError
 
 _COMMANDS = {
     "run": "run a script, module or command, and diagnose its maps",
+    "replay": "call the function on the row that the last run blamed",
     "attach": "diagnose a job that was started without mapdoctor",
     "top": "show a running job's workers, live",
     "report": "render the reports again from one or more records",

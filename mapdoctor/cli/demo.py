@@ -1,4 +1,4 @@
-"""`mapdoctor demo`: diagnoses two faulty jobs, then cures them, with the commands that a user would type."""
+"""`mapdoctor demo`: diagnoses three faulty jobs, cures two and replays one, with the commands that a user would type."""
 
 import argparse
 import json
@@ -13,6 +13,7 @@ from mapdoctor.record import folder as run_folder
 from mapdoctor.reports import terminal
 from mapdoctor.wire import options
 from mapdoctor.wire.mailbox import HUNG
+from mapdoctor.wire.replay import FAILED
 
 # What is shown, the run's name and arguments, and the status and the kind of finding that it should end with.
 _STEPS = [
@@ -20,7 +21,9 @@ _STEPS = [
     ("A map that crawls", "skewed", ["skewed_job.py", "copies.txt"], 0, "straggler"),
     ("The hang, cured", "hung-cured", ["--rebalance", "hung_job.py"], 0, "fork-inherited-lock"),
     ("The crawl, cured", "skewed-cured", ["--rebalance", "skewed_job.py", "copies.txt"], 0, "rebalanced"),
+    ("A map that raises inside a batch", "failed", ["failing_job.py"], 1, "worker-raised"),
 ]
+_REPLAY = ["mapdoctor", "replay", "failing_job.py"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,10 +44,13 @@ def main(args: argparse.Namespace) -> int:
         ended = subprocess.run([sys.executable, "-m", *command], cwd=folder, env=environment, check=False).returncode
         if ended != status or kind not in _kinds_found(folder / name):
             surprises.append(f"step {number} should have ended with status {status} and found {kind}")
+    _say([], [(f"{len(_STEPS) + 1}. Its row, replayed", "bold underline")], [(f"$ {' '.join(_REPLAY)}", "bold green")])
+    if subprocess.run([sys.executable, "-m", *_REPLAY], cwd=folder, env=environment, check=False).returncode != FAILED:
+        surprises.append("the replay should have shown the fault")
     if surprises:
         _say([], *([("mapdoctor: ", "bold"), (surprise, "red")] for surprise in surprises))
         return 1
-    _say([], [(f"Both jobs are cured. Their scripts and reports are in {folder}", "bold")])
+    _say([], [(f"The scripts and reports are in {folder}", "bold")])
     _say([("Now try your own: ", ""), ("mapdoctor run your_script.py", "bold green")])
     return 0
 

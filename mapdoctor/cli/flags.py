@@ -27,7 +27,7 @@ _FLAGS = {
 }
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -35,11 +35,11 @@ def add(parser: argparse.ArgumentParser, names: tuple[str, ...] = options.NAMES)
     for name in names:
         value, text = _FLAGS[name]
         if value:
-            parser.add_argument(_flag(name), metavar=value, help=text)
+            parser.add_argument(flag(name), metavar=value, help=text)
         else:
-            parser.add_argument(_flag(name), action="store_const", const=True, help=text)
+            parser.add_argument(flag(name), action="store_const", const=True, help=text)
     parser.epilog = "Each option is also a variable, such as MAPDOCTOR_STALL_AFTER. A flag wins."
 
 
 def read(args: argparse.Namespace) -> options.Options:
-    return options.resolve(vars(args), spell=_flag)
+    return options.resolve(vars(args), spell=flag)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import shutil
 import sys
 
@@ -18,11 +19,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     options = flags.read(args)
-    command, program = _command(args)
-    return launcher.launch(command, program, options)
+    command, program = command_of(args)
+    is_command = command[0] != sys.executable
+    named = program.split(" ", 1) if is_command or args.module else [program]
+    has_arguments = len(command) > len(named) + (not is_command)
+    typed = shlex.join(["--"] * is_command + named) + " ..." * has_arguments
+    return launcher.launch(command, program, typed, options)
 
 
-def _command(args: argparse.Namespace) -> tuple[list[str], str]:
+def command_of(args: argparse.Namespace) -> tuple[list[str], str]:
     """The command, and a name for it that holds none of its arguments."""
     if args.module:
         # argparse ends the module's arguments at a `--`, and gives the rest to `job`.

@@ -12,7 +12,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import NamedTuple
 
-from mapdoctor.diagnoses import kinds, outcome
+from mapdoctor.diagnoses import kinds, outcome, replayable
 from mapdoctor.diagnoses.analysis import phrases, stacks, stalls, units
 from mapdoctor.diagnoses.finding import FORK_KINDS, SEVERITIES, TOO_SLOW, Explanation, Finding, Severity
 from mapdoctor.diagnoses.stall import Stall
@@ -170,4 +170,8 @@ def _completed(runs: Sequence[Run], finding: Finding) -> Finding:
         evidence += _library_hot_line(finding, operation)
         if operation.process.rank is not None and finding.kind != "rank-waiting":  # that kind names the ranks itself
             headline = f"rank {operation.process.rank}: {headline}"
-    return replace(finding, source=source, headline=headline, evidence=evidence)
+    fix = finding.fix
+    if replayable.can_be_replayed(finding):
+        run = next(each for each in runs if finding.operations[0].id in each.operations)
+        fix += f"; to {'see' if finding.rows else 'find'} the row: {replayable.how_to_replay(run)}"
+    return replace(finding, source=source, headline=headline, evidence=evidence, fix=fix)

@@ -135,7 +135,7 @@ class Operation:
     workers: list[Process] = field(default_factory=list)  # every pool worker, with or without a task
     snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)  # of the parent
     rebalanced: list[events.Rebalanced] = field(default_factory=list)
-    origins: dict[int, seen.Origin] = field(default_factory=dict)
+    origins: dict[int, events.Origin] = field(default_factory=dict)
     repeat: int = 1  # how many operations its line had begun by then
     outer: str | None = None  # the operation whose function called it
     paused: float = 0.0
@@ -201,7 +201,7 @@ class Operation:
         return [each for each in self.rebalanced if each.action in names]
 
     def apply(self, event: events.Event) -> None:
-        if not self.ended and not isinstance(event, seen.Origin):
+        if not self.ended and not isinstance(event, events.Origin):
             self.until = max(self.until, event.t)
         match event:
             case events.Stage():
@@ -223,7 +223,7 @@ class Operation:
                 self.idle_period = event
             case seen.Paused():
                 self.paused += event.seconds
-            case seen.Origin():
+            case events.Origin():
                 self.origins[event.row] = event
 
     def _discard_latest_task(self, pid: int | None) -> None:

@@ -172,6 +172,22 @@ def latest_folder() -> Path:
         raise MapdoctorError("there is no earlier run", "name a run folder, or start with `mapdoctor run`") from None
 
 
+def remember_run_of(identity: str, folder: Path) -> None:
+    with debug.ignoring("noting this command's run for replay", OSError):
+        replace_file(_private_folder(cache_home() / "commands") / identity, os.fsencode(folder))
+
+
+def last_run_of(identity: str) -> Path | None:
+    """Another command may have taken over its folder since, and put it away."""
+    with contextlib.suppress(OSError):
+        folder = Path(os.fsdecode((cache_home() / "commands" / identity).read_bytes()))
+        for each in [folder, *sorted(folder.glob("earlier/*"), reverse=True)]:
+            with contextlib.suppress(OSError, MapdoctorError), open(each / RECORD, "rb") as record:
+                if _header(record.readline(), each).identity == identity:
+                    return each
+    return None
+
+
 def replace_file(path: Path, content: bytes | Iterable[bytes]) -> None:
     """Readers see the old file or the new, and only its owner sees either."""
     descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)

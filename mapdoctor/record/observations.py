@@ -30,6 +30,8 @@ class RunStarted(Event):
     platform: str = ""
     mapdoctor: str = ""
     cores: float = 1.0
+    identity: str = ""  # a digest of the command and its folder
+    command: str = ""  # as it is typed after `mapdoctor replay`, with "..." for its arguments
 
 
 @dataclass(slots=True)
@@ -198,22 +200,6 @@ class SourceFunction(Event):
     file: str
     start: int
     lines: list[str]
-
-
-@dataclass(slots=True)
-class Origin(Event):
-    """Where a named row can be found again. Positions count rows from 0."""
-
-    op: str
-    row: int
-    arrow_file: str | None = None
-    position: int | None = None
-    split_position: int | None = None
-    data_file: str | None = None
-    data_position: int | None = None
-    data_line: int | None = None  # counted from 1
-    preview: str | None = None  # only with show_data
-    media_file: str | None = None  # the path of an image, sound or video that the row holds
 
 
 @dataclass(slots=True)

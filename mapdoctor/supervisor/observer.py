@@ -4,10 +4,11 @@ import os
 import time
 
 from mapdoctor.diagnoses.analysis import stalls
+from mapdoctor.injob import origins
 from mapdoctor.record import observations as seen
 from mapdoctor.record.entities import BRIEF_SECONDS
 from mapdoctor.record.run import Operation, Process
-from mapdoctor.supervisor.collect import fallback, origins, procfs
+from mapdoctor.supervisor.collect import fallback, procfs
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.collect.tree import Tree
 from mapdoctor.supervisor.collect.unhooked import Sample, Unhooked

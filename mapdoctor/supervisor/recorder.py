@@ -40,6 +40,8 @@ class Recorder:
                 f"{platform.system()} {platform.release()} {platform.machine()}",
                 __version__,
                 limits.cores(),
+                settings.identity,
+                settings.command,
             )
         )
         self.sources = Sources()

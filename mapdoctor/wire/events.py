@@ -116,6 +116,8 @@ class OperationStarted(Event):
     thread: int | None = None
     options: Options = field(default_factory=Options)
     blocks: list[str] = field(default_factory=list)  # the watch() blocks around it
+    input: str | None = None  # the fingerprint of its input
+    sample: str | None = None  # a digest of a few rows of its input
     barrier_timeout: float | None = None  # of torch's process group
     fixed_arguments: list[str] = field(default_factory=list)  # of the function, by `fn_kwargs` or `partial`
     skipped: int = 0  # rows at the start of a stream's pass that a later `skip` throws away
@@ -245,6 +247,22 @@ class Rebalanced(Event):
     pid: int | None = None
     detail: str = ""
     remedy: str = ""
+
+
+@dataclass(slots=True)
+class Origin(Event):
+    """Where a named row can be found again. Positions count rows from 0."""
+
+    op: str
+    row: int
+    arrow_file: str | None = None
+    position: int | None = None
+    split_position: int | None = None
+    data_file: str | None = None
+    data_position: int | None = None
+    data_line: int | None = None  # counted from 1
+    preview: str | None = None  # only with show_data
+    media_file: str | None = None  # the path of an image, sound or video that the row holds
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from mapdoctor.wire import codec, debug, events, kernel
 from mapdoctor.wire.enums import EndReason, EntryPoint
 from mapdoctor.wire.options import Options
+from mapdoctor.wire.replay import Target
 from mapdoctor.wire.unmocked import open, os
 
 T = TypeVar("T")
@@ -38,6 +39,8 @@ class Settings:
     notebook: bool = False
     helpers: list[int] = field(default_factory=list)  # mapdoctor's own processes, the supervisor first
     is_cell: bool = False  # of a watched notebook, where a healthy run prints nothing
+    command: str = ""  # how to name the job to `replay`; empty in a notebook
+    replay: Target | None = None  # the job is a replay, and has no supervisor
 
 
 @dataclass

@@ -38,4 +38,4 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(jobs):
     demo = jobs.mapdoctor("demo", env=env).wait(360)
     assert demo.status == 0, demo.stdout + demo.stderr
     stock, cured = re.findall(r"checksum (\w+)", demo.stdout)
-    assert stock == cured and "labelled" in demo.stdout
+    assert stock == cured and "labelled" in demo.stdout and "docstring = None" in demo.stdout

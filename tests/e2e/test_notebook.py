@@ -59,6 +59,21 @@ def test_a_finding_appears_in_the_hanging_cell_and_interrupting_shows_the_report
     assert notebook.start("print(run.report.findings[0].kind)").read() == "fork-inherited-lock\n"
 
 
+def test_a_cell_is_replayed_on_the_row_that_failed(notebook):
+    notebook.start(
+        "ds = Dataset.from_dict({'n': range(40)})\ndef f(b): return {'m': [1 / (n - 23) for n in b['n']]}"
+    ).read()
+    call = "\n    ds.map(f, batched=True, num_proc=2)\n    print('the rest')"
+    assert "mapdoctor.replay()" in notebook.start("with mapdoctor.watch() as run:" + call).read()
+
+    replay = "with mapdoctor.replay(run) as replayed:" + call + "\nprint(replayed.failed, replayed.row)"
+    shown = notebook.start(replay).read()
+    assert "on row 23, the call raised ZeroDivisionError" in shown and shown.endswith("True 23\n")
+    notebook.start("def f(b): return {'m': b['n']}").read()
+    shown = notebook.start(replay).read()
+    assert "the rest" not in shown and shown.endswith("False None\n")
+
+
 def test_abort_spares_the_kernel_and_rebalance_cures_the_cell(notebook):
     assert "HangError" in notebook.start("with mapdoctor.watch(on_hang='abort'):\n    hang()").read()
     cure = "with mapdoctor.watch(rebalance=True):\n    ds = Dataset.from_dict({'n': range(40)}).map(label, num_proc=2)"

@@ -101,7 +101,5 @@ def _hot_line(operation: Operation, task: Task) -> Frame | None:
 
 def _computing(operation: Operation, task: Task) -> Cause:
     evidence = ["the call keeps a core busy, so it is not waiting for anything"]
-    call = phrases.call(*stalls.call_of(operation, task))
-    remedy = f"call {operation.started.function or 'the function'} on {call} alone"
-    remedy += ", and look for a loop that never advances or a pattern that backtracks"
+    remedy = "look for a loop that never advances or a pattern that backtracks"
     return Cause("stuck-row", "", evidence, remedy)

@@ -207,10 +207,9 @@ def _in_function(operation: Operation, task: Task, place: str, is_batch: bool) -
         headline = f"a cast raised {failure.type}{on}: a value does not convert to the new type"
         evidence = exceptions.facts(failure)
         fix = "convert the values with a map first, or cast to a type that fits them all"
-        fix += "; ds.cast(features, batch_size=1) names the row" * is_batch
     elif is_batch:
         evidence.append("no variable shows which row of the batch it was")
-        fix = "rerun with batch_size=1 to learn the row, and correct this line or that row"
+        fix = "correct this line or the row"
         if gap := next(iter(failure.oddities), None):
             fix = f"filter out the rows in which {gap.path} is {gap.state}; if it still fails, {fix}"
     elif odd := next((each for each in failure.oddities if each.index_in_call == (failure.index or 0)), None):

@@ -30,7 +30,7 @@ EXPLANATIONS = {
         "Something in the row's content makes the function slow, such as a regular expression that backtracks.",
         "A finished call took ten times as long as the others. A slow first call in every worker is taken for a "
         "model load, and is no finding. Nor is a call that waited for a lock.",
-        "Call the function on that row alone and correct the line, or bound it with `--rebalance --row-timeout`.",
+        "See the row with `mapdoctor replay` and correct the line, or bound it with `--rebalance --row-timeout`.",
     ),
 }
 
@@ -209,7 +209,7 @@ def _slow_row(operation: Operation, group: list[Outlier]) -> Finding:
         evidence.append(
             "also slow: " + phrases.listed(f"row {each.row} ({units.duration(each.seconds)})" for each in group[1:])
         )
-    fix = f"call {operation.started.function or 'the function'} on {call} alone, to see what in it makes the call slow"
+    fix = "find what in the row makes this line slow"
     samples = worst.task.samples_by_row.get(worst.row)
     if samples and blocking.in_network_code(max(samples, key=samples.__getitem__)):
         evidence.append("that time went to waiting for the network")

@@ -59,7 +59,7 @@ EXPLANATIONS = {
         "One call keeps a core busy and does not return: a loop that never advances, or a regular expression that "
         "backtracks. If the call does end, the finding becomes `slow-row`.",
         "After the stall threshold, the thread is on a core in every snapshot, and the row is of ordinary size.",
-        "Call the function on that row alone and correct it, or get past it with "
+        "See the row with `mapdoctor replay` and correct the line, or get past it with "
         "`--rebalance --row-timeout SECONDS --on-bad-row skip`.",
     ),
     "stalled": Explanation(

@@ -1,8 +1,10 @@
 """Sums up an operation's rows for the supervisor: their sizes, and where they are stored."""
 
 import functools
+import hashlib
 from bisect import bisect_left, bisect_right
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +30,17 @@ _DISK_SHARE = 0.05  # of the free space, which a copy of the indices mapping may
 _KEPT_BYTES = 256 << 20  # of the mappings that stay until the job ends
 _MOST_MEDIA_PATHS = 200_000
 _kept_bytes = 0
+
+
+def sample_digest(dataset: Any) -> str:
+    """Of the first, middle and last row. A replay compares it where the fingerprint has changed."""
+    rows, digest = len(dataset), hashlib.sha256()
+    for row in sorted({0, rows // 2, rows - 1}) if rows else ():
+        stored = row if dataset._indices is None else dataset._indices.fast_slice(row, 1).column(0)[0].as_py()
+        table = dataset.data.fast_slice(stored, 1)
+        content = table.to_pylist() if table.nbytes < budget.SAMPLED_ROW_BYTES else table.nbytes
+        digest.update(repr(content).encode(errors="replace"))
+    return digest.hexdigest()[:8]
 
 
 def send_sizes(operation: Operation, layout: Layout, sizes: np.ndarray | None) -> None:

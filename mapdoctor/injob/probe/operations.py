@@ -12,6 +12,7 @@ from typing import Any
 from mapdoctor.injob.probe import state
 from mapdoctor.injob.probe.failures import failure_of
 from mapdoctor.injob.probe.libraries import is_user_file, report_changes
+from mapdoctor.injob.replay.matching import Replay
 from mapdoctor.wire import debug, events
 from mapdoctor.wire.enums import Action, OperationKind, StageName
 from mapdoctor.wire.frames import Frame, stack_of
@@ -63,6 +64,7 @@ class Operation:
         self.weigh: Callable[[], None] = do_nothing
         self.function = ""  # its name
         self.may_resume = False
+        self.replay: Replay | None = None  # if this is the call that it waits for
         self.deviations: list[int | str] = []  # from stock's result: dropped rows, and digests of rows that may differ
         self._pid = os.getpid()
         self._outer: Operation | None = None
@@ -70,6 +72,10 @@ class Operation:
     @property
     def wants_engine(self) -> bool:
         return self.options.rebalance and (self.kind.is_transform or self.kind.makes_rows)
+
+    @property
+    def site(self) -> Frame | None:
+        return self.callers[-1] if self.callers else None
 
     def note(
         self, action: Action, rows: range = range(0), pid: int | None = None, detail: str = "", remedy: str = ""
@@ -85,20 +91,22 @@ class Operation:
 
     def announce(self, **details: Any) -> None:
         self.function = details.get("function", "")
-        self.mailbox.emit(
-            events.OperationStarted(
-                self.id,
-                self._pid,
-                self.kind,
-                self.callers,
-                thread=get_native_id(),
-                options=self.options,
-                blocks=list(self.probe.blocks),
-                barrier_timeout=_barrier_timeout(),
-                t=self.started,
-                **details,
-            )
+        started = events.OperationStarted(
+            self.id,
+            self._pid,
+            self.kind,
+            self.callers,
+            thread=get_native_id(),
+            options=self.options,
+            blocks=list(self.probe.blocks),
+            barrier_timeout=_barrier_timeout(),
+            t=self.started,
+            **details,
         )
+        if self.probe.replay and self.probe.replay.matches(started):
+            self.replay = self.probe.replay  # No supervisor hears of it, since it is meant to fail.
+        else:
+            self.mailbox.emit(started)
 
     def hashed(self, seconds: float) -> None:
         self.hashing += seconds

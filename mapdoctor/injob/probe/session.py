@@ -4,6 +4,7 @@ import sys
 
 from mapdoctor.injob.adapters import pools
 from mapdoctor.injob.probe import access, forks, imports, in_use, libraries, operations, state
+from mapdoctor.injob.replay.matching import Replay
 from mapdoctor.wire import debug, events
 from mapdoctor.wire.mailbox import Mailbox, Settings
 from mapdoctor.wire.unmocked import os
@@ -22,8 +23,9 @@ def start(folder: str) -> state.Probe | None:
         return None
     if state.active:  # a fork server that outlived the run in which it was started
         stop()
-    debug.log_to(settings.folder)
+    debug.log_to(settings.folder or None)
     probe = state.active = state.Probe(mailbox, settings)
+    probe.replay = Replay(settings.replay, mailbox) if settings.replay else None
     with probe.guard():
         _register_fork_hooks()
         probe.closers.append(access.close)

@@ -8,6 +8,7 @@ from typing import Any
 
 from mapdoctor.injob.probe import imports
 from mapdoctor.injob.probe.patches import Patches
+from mapdoctor.injob.replay.matching import Replay
 from mapdoctor.wire import debug, events
 from mapdoctor.wire.errors import HangError
 from mapdoctor.wire.mailbox import Mailbox, Settings
@@ -29,6 +30,7 @@ class Probe:
         self.patches = Patches()
         self.blocks: dict[str, Options] = {}  # the open watch() blocks, outermost first
         self.hooked = False
+        self.replay: Replay | None = None
         self.cells_sent: set[str] = set()
         self.hang: HangError | None = None  # raised and not yet delivered to the user's code
         self.interrupted = False

@@ -69,7 +69,7 @@ def test_a_packed_operation_is_small_and_is_not_visited_again():
 
 def test_a_late_event_reaches_a_packed_operation():
     run = run_of(510, put_away=True)
-    run.apply(seen.Origin("op509", 3, position=8))
+    run.apply(events.Origin("op509", 3, position=8))
     operation = run.notable_operations["op509"]
     assert operation is run.operations["op509"]
     assert (operation.origins[3].position, operation.tasks[0].progress.done) == (8, 960)
@@ -91,7 +91,7 @@ def test_the_page_and_the_markdown_unpack_no_more_as_operations_grow():
 
 def test_packing_begins_late_and_then_takes_the_earlier_operations_too():
     run = run_of(499, put_away=True)
-    run.apply(seen.Origin("op7", 3, position=8))
+    run.apply(events.Origin("op7", 3, position=8))
     assert not any(isinstance(each, PackedOperation) for each in run.operations.values())
     add_maps(run, [499], put_away=True)
     assert [op for op, each in run.operations.items() if not isinstance(each, PackedOperation)] == ["op7"]

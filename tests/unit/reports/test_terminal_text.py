@@ -120,6 +120,6 @@ def test_a_note_without_a_fix_has_no_fix_line():
     ],
 )
 def test_an_origin_gives_each_number_once(origin, text):
-    operation = Map().add(seen.Origin("op", 7, **origin)).run.operations["op"]
+    operation = Map().add(events.Origin("op", 7, **origin)).run.operations["op"]
     operation.started.split = "train"
     assert phrases.origin(operation, 7) == [f"row 7 is {text}"]

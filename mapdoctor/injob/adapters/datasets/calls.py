@@ -20,6 +20,9 @@ from mapdoctor.wire.frames import stack_of
 from mapdoctor.wire.unmocked import time
 
 _REORDERING_CALLS = ("shuffle", "sort", "train_test_split", "shard", "select")
+_samples_left = itertools.repeat(
+    True, 50
+)  # A job with more maps than this makes them in a loop, where each must be cheap.
 
 
 def install(probe: state.Probe, datasets: Any) -> None:
@@ -71,6 +74,11 @@ def _operation(probe: state.Probe, kind: str, announce: Callable[..., None], ori
                 return original(*args, **kwargs)
             operation, arguments = begun
             with operation:
+                if operation.replay:
+                    from mapdoctor.injob.replay import investigation, subjects
+
+                    subject = functools.partial(subjects.DatasetSubject, operation, original, arguments)
+                    investigation.run(operation, subject)
                 if operation.kind.is_transform and (changes := lineage.renamed(arguments)):
                     why = f"its input is not stock's, so it did not use your {' or '.join(changes)}"
                     operation.note(Action.OWN_FINGERPRINT, detail=why)
@@ -126,6 +134,8 @@ def _announce_transform(operation: Operation, arguments: dict[str, Any]) -> None
         fixed_arguments=captured.fixed_arguments(function, fn_kwargs),
         is_async=inspect.iscoroutinefunction(function),
         on_disk=in_files or operation.kind == "save",
+        input=dataset._fingerprint,
+        sample=measures.sample_digest(dataset) if next(_samples_left, False) else None,
         reordered_by=storage.reordering_of(dataset),
     )
 

@@ -61,6 +61,14 @@ def _streamed(probe: state.Probe, original: Any) -> Any:
                 yield from original(iterable, *args, **kwargs)
             return
         operation, task, view = watched
+        if operation.replay:
+            from mapdoctor.injob.replay import investigation, subjects
+
+            def run_with(function: Any) -> Iterator[Any]:
+                view.function = function
+                return iter(original(view, *args, **kwargs))
+
+            investigation.run(operation, functools.partial(subjects.StreamSubject, iterable, run_with))
         slots = task.slots
         task.start()
         _open[task] = operation

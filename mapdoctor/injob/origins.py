@@ -6,8 +6,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from mapdoctor.record.observations import Origin
 from mapdoctor.wire import debug
+from mapdoctor.wire.events import Origin
 from mapdoctor.wire.mailbox import Layout, Mailbox
 
 _MOST_BYTES_COUNTED = 300_000_000

@@ -1,0 +1,80 @@
+"""`mapdoctor replay`: runs a job again, with no supervisor, up to the call that its last run blamed."""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+
+from mapdoctor import replaying
+from mapdoctor.cli import flags, run
+from mapdoctor.injob import boot
+from mapdoctor.record import folder as run_folder
+from mapdoctor.supervisor import process
+from mapdoctor.wire import kernel, options
+from mapdoctor.wire.enums import EntryPoint
+from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.mailbox import Mailbox, Settings
+from mapdoctor.wire.replay import Replayed
+
+_POLL_SECONDS = 0.2
+_LEAVING_SECONDS = 2.0  # for the other processes of a job, once one has answered
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--from", dest="folder", metavar="DIR", help="that run, and not this command's last one")
+    parser.add_argument("--row", type=int, metavar="N", help="this row, and not the one that was blamed")
+    parser.add_argument("--pdb", action="store_true", help="stop in the debugger, where the fault is")
+    parser.add_argument("--save", metavar="DIR", help="write the row as a one-row dataset")
+    run.configure(parser)
+    parser.usage = "mapdoctor replay [options] (script.py | -m module | -- command) [args]"
+    parser.epilog = "Exits with 1 if the fault shows, and 0 if not. Options that are not given are those of the run."
+
+
+def main(args: argparse.Namespace) -> int:
+    command, program = run.command_of(args)
+    identity = process.identity_of(command)
+    folder = Path(args.folder) if args.folder else run_folder.last_run_of(identity)
+    if folder is None:
+        remedy = (
+            f"run it first, from this folder and with the same arguments: mapdoctor run {program}; or pass --from DIR"
+        )
+        raise MapdoctorError("this command has no earlier run", remedy)
+    earlier, target = replaying.choose(folder, args.row, args.pdb, args.save)
+    # With the same options, the steps before the call find what that run left in the cache.
+    chosen = options.resolve(vars(args), earlier.header.options, spell=flags.flag)
+    if args.stall_after:
+        target.seconds = chosen.stall_after or target.seconds
+    mailbox = process.open_mailbox(Settings(EntryPoint.RUN, os.getpid(), "", chosen, program, replay=target))
+    try:
+        status = _run(command, mailbox)
+        result = mailbox.fetch(Replayed)
+    finally:
+        process.remove_mailbox(mailbox)
+    if result is None and status < 0:
+        print(f"the job was killed by {signal.Signals(-status).name} before the replay had a result")
+        return 128 - status
+    return replaying.checked(result, target, "the job").status
+
+
+def _run(command: list[str], mailbox: Mailbox) -> int:
+    environment = os.environ | boot.environment_for(mailbox.folder)
+    try:
+        job = psutil.Popen(command, env=environment, close_fds=False, preexec_fn=kernel.die_with_parent)
+    except OSError as error:
+        raise MapdoctorError(f"cannot start {command[0]!r}: {error.strerror}") from None
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the job too, and is the debugger's to handle
+    family: set[psutil.Process] = set()
+    waited = 0.0
+    while job.poll() is None and waited < _LEAVING_SECONDS:
+        with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
+            family = {each for each in family if each.is_running()} | set(job.children(recursive=True))
+            job.wait(_POLL_SECONDS)
+        waited += _POLL_SECONDS * (mailbox.fetch(Replayed) is not None)
+    for each in (job, *family):  # other ranks wait for the one that has left
+        with contextlib.suppress(psutil.Error):
+            each.kill()
+    return int(job.wait() or 0)

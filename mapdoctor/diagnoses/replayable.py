@@ -1,0 +1,88 @@
+"""Which findings can be replayed, and what a replay needs to know of them."""
+
+from collections.abc import Sequence
+
+from mapdoctor.diagnoses.analysis import stalls, timing
+from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.record.run import Operation, Run
+from mapdoctor.wire.enums import EntryPoint
+from mapdoctor.wire.replay import Target
+
+_MOST_ROWS = 5
+_HUNG_SECONDS = 3.0
+_SHORTEST_LIMIT_SECONDS = 0.5
+_USUAL_CALLS = 10
+_SLOW_KINDS = ("slow-row", "oversized-example")
+_RAISING_KINDS = ("worker-raised", "write-failed")
+
+
+def can_be_replayed(finding: Finding) -> bool:
+    if not (finding.operations and (finding.rows or finding.batch)):
+        return False
+    return finding.operations[0].kind.calls_function and not finding.operations[0].inferred
+
+
+def how_to_replay(run: Run) -> str:
+    if run.header.entry_point == EntryPoint.WATCH and not run.header.command:
+        return "repeat the call under `with mapdoctor.replay():`"
+    return f"mapdoctor replay {run.header.command or run.header.program}"
+
+
+def target_of(run: Run, operation: Operation, finding: Finding | None, row: int | None) -> Target:
+    """`row` is the user's choice, which needs no finding and is not held against the earlier input."""
+    started, site = operation.started, operation.site
+    namesakes = [each for each in _calls_beside(run, operation) if _name(each) == _name(operation)]
+    earlier = [each for each in namesakes if each.number < operation.number]
+    source = run.source(site)
+    target = Target(
+        operation.kind,
+        started.function,
+        started.key,
+        operation.process.rank if stalls.is_rank(run, operation.process) else None,
+        source.text.strip() if source else "",
+        len(earlier),
+        sum(each.site == site for each in earlier),
+        was_pooled=operation.pooled,
+        ran_at=run.header.clock if run.header.command or run.header.entry_point == EntryPoint.RUN else None,
+    )
+    if row is None and finding:
+        target.rows, target.batch = finding.rows[:_MOST_ROWS], finding.batch
+        target.input_rows, target.fingerprint, target.sample = started.rows, started.input, started.sample
+        target.is_input_unique = (
+            bool(started.input) and sum(each.started.input == started.input for each in namesakes) == 1
+        )
+    else:
+        target.rows = [row or 0]
+    first = target.rows[0] if target.rows else (target.batch or (0, 0))[0]
+    holders = [task.started for task in operation.tasks if task.started.start <= first]
+    target.shard = max(holders, key=lambda each: each.start).shard if holders else 0
+    if finding and finding.kind == "write-failed":
+        target.first_row = min((each.start for each in holders if each.shard == target.shard), default=0)
+    target.has_raised = finding is not None and finding.kind in _RAISING_KINDS
+    target.seconds, target.first_seconds = _limits(operation, finding)
+    return target
+
+
+def _name(operation: Operation) -> tuple[object, ...]:
+    return operation.kind, operation.started.function, operation.started.key
+
+
+def _calls_beside(run: Run, operation: Operation) -> Sequence[Operation]:
+    """Those of its process. In a notebook, only those of its own cell or block will be made again."""
+    block = (
+        operation.started.blocks[-1:] if run.header.entry_point == EntryPoint.WATCH and not run.header.command else []
+    )
+    same_process = (each for each in run.operations.values() if each.process is operation.process)
+    return [each for each in same_process if not block or each.started.blocks[-1:] == block]
+
+
+def _limits(operation: Operation, finding: Finding | None) -> tuple[float, float]:
+    """A call hangs if it takes many times as long as usual. A slow row is mended if it takes half as long as it did."""
+    slow = [(call, task) for task in operation.tasks for call in task.slow_calls]
+    blamed = set(finding.rows) | set(finding.batch[:1] if finding.batch else ()) if finding else set()
+    loads = [call.seconds for call, task in slow if call.row == task.started.start and call.row not in blamed]
+    took = max((call.seconds for call, _ in slow if call.row in blamed), default=None)
+    seconds = _HUNG_SECONDS
+    if finding and finding.kind in _SLOW_KINDS and took:
+        seconds = min(seconds, max(_SHORTEST_LIMIT_SECONDS, took / 2))
+    return max(seconds, _USUAL_CALLS * (timing.typical_call(operation) or 0.0)), 2 * max(loads, default=0.0)

@@ -1,0 +1,141 @@
+"""Finds the one row that shows the fault, prints it, and hands it to the debugger or a folder."""
+
+import contextlib
+import functools
+import os
+import pdb
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import NoReturn
+
+from mapdoctor.injob.probe.libraries import is_user_file
+from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.replay import display, trials
+from mapdoctor.injob.replay.subjects import Subject
+from mapdoctor.injob.replay.trials import Ending, Fault
+from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.replay import FAILED, PASSED, Replayed, Target
+
+Attempt = Callable[[Sequence[range]], Fault | None]
+_CANNOT_REPLAY = 2
+_MOST_OTHER_FAULTS = 3
+
+
+def run(operation: Operation, make_subject: Callable[[Target], Subject]) -> NoReturn:
+    replay, site = operation.replay, operation.site
+    assert replay
+    target = replay.target
+    try:
+        print(f"replaying {target.name}" + (f" at {site.place}" if site else ""), flush=True)
+        result = _investigate(target, make_subject(target))
+    except MapdoctorError as error:
+        result = Replayed(_CANNOT_REPLAY, message=error.message, remedy=error.remedy)
+    replay.end(result)
+
+
+def _investigate(target: Target, subject: Subject) -> Replayed:
+    isolated = trials.Isolated(subject.call, target.seconds, target.first_seconds)
+    attempt = functools.partial(trials.in_process, subject.call) if target.has_raised else isolated.first_fault
+    fault, remarks = narrowed(target, attempt)
+    row = (fault.rows.start if len(fault.rows) == 1 else None) if fault else next(iter(target.rows), None)
+    if fault and fault.ending is not Ending.RAISED and not fault.frames:
+        isolated.locate(fault)
+    lines = [] if row is None else display.row_lines(row, subject.origin(row), subject.content(row))
+    if fault:
+        lines += [f"on {_in_words(fault.rows)}, the call {fault.what}", *fault.frames, *remarks]
+    else:
+        lines += _passed(target)
+    print("\n".join(lines), flush=True)
+    if target.save:
+        _save(subject, row, target.save)
+    if fault and target.pdb:
+        _debug(target, subject, fault)
+    return Replayed(FAILED if fault else PASSED, row if fault else None)
+
+
+def narrowed(target: Target, attempt: Attempt) -> tuple[Fault | None, list[str]]:
+    """The fault on as few rows as show it, and what else was learned."""
+    if fault := attempt([range(row, row + 1) for row in target.rows]):
+        return fault, []
+    batch = range(*target.batch) if target.batch else range(0)
+    if len(batch) < 2 or (whole := attempt([batch])) is None:
+        return None, []
+    start = batch.start
+    for _ in range(_MOST_OTHER_FAULTS):  # a function may refuse a batch of one, with another error
+        single = attempt([range(row, row + 1) for row in range(start, batch.stop)])
+        if single is None:
+            return whole, ["each of these rows passes alone, so the fault needs the whole batch"]
+        if single.is_like(whole):
+            # A fault on the first row that was tried may be one that any row shows.
+            next_row = [range(start + 1, start + 2)] if single.rows.start == start < batch.stop - 1 else []
+            if (also := attempt(next_row)) and also.is_like(whole):
+                return single, [f"so does row {start + 1}, so the fault may not lie in the rows"]
+            return single, []
+        start = single.rows.stop
+    return whole, ["these rows fail in another way alone, so the batch cannot be narrowed"]
+
+
+def _in_words(rows: range) -> str:
+    return f"row {rows.start}" if len(rows) == 1 else f"rows {rows.start} to {rows.stop - 1}"
+
+
+def _passed(target: Target) -> list[str]:
+    rows = " and ".join(f"row {row}" for row in target.rows) or _in_words(range(*target.batch or (0, 0)))
+    is_edited = _is_edited(target.ran_at)
+    if is_edited:
+        return [f"the call passes now on {rows}"]
+    needs = "the workers' fork, " * target.was_pooled + "the rows before it"
+    condition = "Your code is unchanged, so" if is_edited is False else "If your code is unchanged,"
+    return [f"the call passes on {rows}", f"{condition} the fault needs {needs}, or something outside the job."]
+
+
+def _is_edited(since: float | None) -> bool | None:
+    if since is None:
+        return None
+    files = [file for module in list(sys.modules.values()) if isinstance(file := vars(module).get("__file__"), str)]
+    return any(os.path.isfile(file) and os.path.getmtime(file) > since for file in filter(is_user_file, files))
+
+
+def _save(subject: Subject, row: int | None, folder: str) -> None:
+    if row is None:
+        print("nothing was saved, since no single row is at fault; name one with --row N", flush=True)
+        return
+    try:
+        subject.as_dataset(row).save_to_disk(folder)
+    except OSError as error:
+        raise MapdoctorError(f"cannot save the row in {folder}: {error.strerror or error}") from None
+    print(f"saved row {row}; open it with datasets.load_from_disk({folder!r})", flush=True)
+
+
+class _Stopped(BaseException):
+    pass
+
+
+def _debug(target: Target, subject: Subject, fault: Fault) -> None:
+    """The call is made again in this process, which has the terminal. Leaving the debugger ends it."""
+
+    def stop(frame: FrameType | None) -> None:
+        frames = [each for each, _ in display.running_frames(frame)]
+        debugger = pdb.Pdb()
+        debugger.reset()
+        debugger.interaction(next(filter(display.is_users, reversed(frames)), frame), None)
+        raise _Stopped
+
+    with contextlib.ExitStack() as undo, contextlib.suppress(_Stopped):
+        if fault.ending is Ending.HUNG and fault.step is None and threading.current_thread() is threading.main_thread():
+            undo.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, lambda _, frame: stop(frame)))
+            undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+            signal.setitimer(signal.ITIMER_REAL, target.seconds + target.first_seconds)
+        elif fault.ending is not Ending.RAISED:
+            if fault.step is None:
+                print("the debugger cannot stop there, since none of your lines leads to it", flush=True)
+                return
+            undo.callback(sys.settrace, sys.gettrace())
+            trials.at_step(fault.step, stop)
+        raised = fault if fault.error else trials.in_process(subject.call, [fault.rows])
+        undo.close()
+        if raised and raised.error:
+            pdb.post_mortem(raised.error.__traceback__)

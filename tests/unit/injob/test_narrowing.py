@@ -1,0 +1,45 @@
+"""Which rows a replay blames, and which call it takes for the blamed one."""
+
+import pytest
+
+from mapdoctor.injob.replay import trials
+from mapdoctor.injob.replay.investigation import narrowed
+from mapdoctor.injob.replay.matching import Replay
+from mapdoctor.wire.enums import OperationKind
+from mapdoctor.wire.events import OperationStarted
+from mapdoctor.wire.frames import Frame
+from mapdoctor.wire.replay import Target
+
+
+def needs_batch(rows):
+    assert len(rows) == 1
+
+
+def refuses_one(rows):
+    raise KeyError if len(rows) == 1 else ValueError
+
+
+@pytest.mark.parametrize(
+    ("call", "rows", "remark"),
+    [
+        (lambda rows: 1 / (17 not in rows), range(17, 18), ""),
+        (lambda rows: 1 / (10 not in rows), range(10, 11), ""),
+        (lambda rows: 1 / 0, range(10, 11), "so does row 11"),
+        (needs_batch, range(10, 20), "needs the whole batch"),
+        (refuses_one, range(10, 20), "cannot be narrowed"),
+        (lambda rows: None, None, ""),
+    ],
+)
+def test_a_batch_is_narrowed_only_as_far_as_the_fault_shows(call, rows, remark):
+    target = Target(OperationKind.MAP, "f", batch=(10, 20))
+    fault, remarks = narrowed(target, lambda parts: trials.in_process(call, parts))
+    assert (fault and fault.rows) == rows
+    assert [remark in each for each in remarks] == [True] * bool(remark)
+
+
+@pytest.mark.parametrize(("line", "matched"), [("second()", [False, False, True]), ("edited()", [False, True, False])])
+def test_a_call_is_known_by_its_line_while_that_is_unchanged(tmp_path, line, matched):
+    (script := tmp_path / "job.py").write_text("added()\nfirst()\nsecond()\n")
+    replay = Replay(Target(OperationKind.MAP, "<lambda>", line=line, earlier_by_name=1), mailbox=None)
+    calls = [OperationStarted("op", 1, OperationKind.MAP, [Frame(str(script), n, "f")], "<lambda>") for n in (1, 2, 3)]
+    assert [replay.matches(each) for each in calls] == matched
