@@ -1,4 +1,4 @@
-"""`mapdoctor demo`: diagnoses three faulty jobs, cures two and replays one, with the commands that a user would type."""
+"""`mapdoctor demo`: diagnoses three faulty jobs, cures two and replays one, with the commands that users type."""
 
 import argparse
 import json

@@ -17,6 +17,6 @@ def first_line(docstring: str | None) -> str:
 
 
 if __name__ == "__main__":
-    files = sorted(Path(os.__file__).parent.glob("[p-t]*.py"))
+    files = sorted(Path(os.__file__).parent.glob("[s-t]*.py"))
     columns = {"name": [file.name for file in files], "text": [file.read_text("utf-8", "replace") for file in files]}
     print(Dataset.from_dict(columns).map(summarise, batched=True, batch_size=10))
