@@ -39,8 +39,11 @@ def explain(error: Exception, label: str, show_data: bool, loader: str = "", fil
         fault = MapdoctorError(f"a split of {label} has no rows", "check that its files are there and are not empty")
     if fault is None:
         remedy = _REMEDIES.get(loader, "check the files, their dataset card and the options")
-        if loader == "json" and not re.search(r"json|\.zip$", str(file), re.IGNORECASE):
-            remedy = "if it is not JSON, name its format, as in --format parquet"
+        if loader == "json" and file is not None and not _is_named_json(file):
+            return MapdoctorError(
+                f"the name of {file} gives no format, and it is not JSON: {reason(cause, show_data)}",
+                "name its format, as in --format parquet",
+            )
         version = datasets.__version__
         fault = MapdoctorError(f"datasets {version} cannot read {file or label}: {reason(cause, show_data)}", remedy)
     if isinstance(cause, NotUtf8Error):
@@ -57,6 +60,9 @@ def cause_of(error: BaseException) -> BaseException:
 
 def reason(error: BaseException, show_data: bool) -> str:
     message = str(error).strip().partition("\n")[0]
+    message = message.removeprefix("Could not open Parquet input source '<Buffer>': ")
+    if isinstance(error, KeyError):
+        message = f"there is no column or field {message}"
     if not show_data:
         # Arrow quotes the value at fault, or puts it after "value".
         message = re.sub(r"""((?<!\w)['"]|(?<=\bb)['"]|(?<=value )|(?<=parse:)).*""", "...", message)
@@ -104,6 +110,10 @@ def _known_fault(cause: BaseException, place: str, show_data: bool) -> Mapdoctor
     return None
 
 
+def _is_named_json(path: str) -> bool:
+    return re.search(r"\.(nd)?json|\.zip$", os.path.basename(path), re.IGNORECASE) is not None
+
+
 def _opened(path: str) -> AbstractContextManager[IO[bytes]]:
     return fsspec.filesystem("file").open(path, compression="infer")
 
@@ -130,7 +140,7 @@ def _content_fault(path: str, loader: str, cause: BaseException, show_data: bool
         return None
     if (encoding := json.detect_encoding(head)) not in ("utf-8", "utf-8-sig"):
         return MapdoctorError(f"{path} is in {encoding.upper()}, not UTF-8", "save it as UTF-8")
-    if loader == "json" and re.search(r"json|\.zip$", path, re.IGNORECASE):
+    if loader == "json" and _is_named_json(path):
         return _json_fault(path)
     if isinstance(cause, UnicodeError) and loader != "json":
         return _encoding_fault(path)

@@ -5,6 +5,7 @@ types or check the sizes in a dataset card, so it reads data on which `load_data
 """
 
 import contextlib
+import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -35,8 +36,8 @@ def quiet_and_offline() -> Iterator[None]:
         undo.enter_context(mock.patch.object(datasets.data_files, "resolve_pattern", resolve_locally))
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        undo.callback(datasets.logging.set_verbosity, datasets.logging.get_verbosity())
-        datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
         if not datasets.are_progress_bars_disabled():
             undo.callback(datasets.enable_progress_bars)
             datasets.disable_progress_bars()

@@ -48,7 +48,7 @@ class Tally:
             except pa.ArrowInvalid as error:
                 raise NotUtf8Error from error
         if loader == "csv" and not self._rows and table.num_columns == 1:
-            self._note_separator(table.column_names[0])
+            self._note_one_column(table.column_names[0])
         sizes = arrow_sizes.table_sizes(table)
         for row in measuring.largest_rows(sizes):
             if len(self._largest) == measuring.LARGEST:
@@ -69,9 +69,11 @@ class Tally:
             tuple(self.notes) if self._rows else ("load_dataset will fail, because it refuses a split with no rows",),
         )
 
-    def _note_separator(self, header: str) -> None:
+    def _note_one_column(self, header: str) -> None:
         separator = max(_SEPARATORS, key=header.count)
-        if separator in header:
+        if header.startswith("version https://git-lfs"):
+            self.notes.append("this is a Git LFS pointer, not the data. Run `git lfs pull`")
+        elif separator in header:
             typed = _SEPARATORS[separator]
             self.notes.append(
                 f'load_dataset reads one column here. If "{typed}" separates the columns, '

@@ -181,6 +181,12 @@ def test_a_header_alone_is_no_dataset(folder, stock):
     assert "no rows\nnote: load_dataset will fail" in repr(scan(folder))
 
 
+def test_a_pointer_that_loads_as_csv_is_noted(folder, caplog):
+    write(folder, {"README.md": "about", "a.csv": "version https://git-lfs.github.com/spec/v1\nsize 3\n"})
+    assert "Git LFS pointer" in repr(scan(folder))
+    assert not caplog.records
+
+
 def test_a_script_is_not_run(folder):
     write(folder, {"data.py": f"open({str(folder / 'ran')!r}, 'w')", "a.csv": "a\n1\n"})
     with pytest.raises(MapdoctorError, match="dataset script"):
