@@ -10,6 +10,7 @@ from mapdoctor.wire.events import Rebalanced
 
 _LEAST_SAVING = 0.05  # of the operation's time
 _MAX_DETAILS = 8
+_MAX_ROWS = 40  # that are named for one cause; the finding's `rows` has them all
 _WAYS = {
     Action.REFORKED: "forked again",
     Action.FORK_SERVER: "used the fork server",
@@ -76,7 +77,7 @@ def _why_dropped(dropped: list[Rebalanced]) -> list[str]:
     by_cause: dict[str, list[int]] = {}
     for row, detail in sorted({each.start: each.detail for each in reversed(dropped)}.items()):
         by_cause.setdefault(detail, []).append(row)
-    return [f"row{'s' * (len(rows) > 1)} {phrases.listed(rows, 12)}: {why}" for why, rows in by_cause.items()]
+    return [f"row{'s' * (len(rows) > 1)} {phrases.listed(rows, _MAX_ROWS)}: {why}" for why, rows in by_cause.items()]
 
 
 def _overdue(operation: Operation, overdue: Rebalanced) -> Finding:

@@ -78,7 +78,7 @@ class DroppedRows:
     def tell_errors(self, shape: Shape, spans: Iterable[Span]) -> None:
         """Only of a finished map, since a row that was dropped before a cure of fork may pass after it."""
         for row, kind in (error for span in spans for error in span.errors):
-            self._tell(shape.offset + row, f"it raised {kind}{self._messages.get(shape.offset + row, '')}")
+            self._tell(shape.offset + row, f"the call raised {kind}{self._messages.get(shape.offset + row, '')}")
 
     def tell_earlier(self, shape: Shape, spans: Iterable[Span]) -> None:
         """The rows that timed out or killed their worker in an earlier run."""

@@ -69,7 +69,7 @@ def test_rows_that_raise_are_dropped_up_to_the_limit_and_the_result_is_reused(ca
     with rebalanced(skip_errors=4) as run:
         first = CALLS[call](data)
     assert list(first["n"]) == GOOD
-    assert dropped(run) == dict.fromkeys(BAD, "it raised LookupError")
+    assert dropped(run) == dict.fromkeys(BAD, "the call raised LookupError")
     with rebalanced(skip_errors=5) as rerun:
         again = CALLS[call](data)
     assert rerun.did("reused") and dropped(rerun) == dropped(run)
@@ -84,7 +84,7 @@ def test_rows_that_raise_are_dropped_up_to_the_limit_and_the_result_is_reused(ca
 def test_rows_are_dropped_in_the_main_process(call, in_main_process):
     with rebalanced(skip_errors=4, show_data=True) as run:
         assert list(CALLS[call](numbers())["n"]) == GOOD
-    assert dropped(run)[13] == "it raised LookupError: secret 13"
+    assert dropped(run)[13] == "the call raised LookupError: secret 13"
 
 
 def test_the_main_process_never_repeats_a_row_in_a_changed_state(in_main_process):
