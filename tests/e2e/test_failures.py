@@ -23,7 +23,7 @@ CAUGHT = {
     "opens_value": ("worker-raised", [37], "read_text", "FileNotFoundError"),
     "table_cast": ("worker-raised", (0, 100), "cast_column", "does not convert"),
     "always": ("worker-raised", [], "len(None)", "not at fault"),
-    "returns_list": ("worker-raised", [37], "def returns_list", "return a dict"),
+    "returns_list": ("worker-raised", [0], "def returns_list", "return a dict"),
     "late_type": ("write-failed", [37], "map(late_type", '"tags"'),
     "late_float": ("write-failed", [37], "map(late_float", "float64"),
     "chunks": ("write-failed", (0, 10), "map(chunks", "remove_columns"),

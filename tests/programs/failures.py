@@ -72,7 +72,7 @@ def always(row):
 
 
 def returns_list(row):
-    return [1] if row["n"] == 37 else row
+    return [row["n"]]
 
 
 def late_type(row):

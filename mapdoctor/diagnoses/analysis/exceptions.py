@@ -100,7 +100,7 @@ def _misfit(misfit: Misfit, column: str, is_from_file: bool) -> tuple[str, list[
             return f"a value of type {misfit.found} does not fit", evidence, "return the same type for every row"
         case MisfitKind.UNSTORABLE:
             fix = "return numbers, text, bytes, or lists and dicts of them, with one type and depth in each list"
-            return f"Arrow cannot store a {misfit.found}", [], fix
+            return f"Arrow cannot store this {misfit.found}", [], fix
         case MisfitKind.OVERFLOW:
             smaller = max(1, misfit.rows // 10)
             fix = f"pass writer_batch_size={smaller}, and for a batched map batch_size={smaller}"
