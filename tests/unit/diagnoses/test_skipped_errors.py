@@ -1,5 +1,7 @@
 """What the findings say of rows that raise, with and without `skip_errors`."""
 
+from dataclasses import replace
+
 import pytest
 from records import Map, pid_of
 
@@ -47,3 +49,12 @@ def test_skipped_rows_are_one_warning_that_lists_them_by_cause():
     [finding] = job.findings()
     assert (finding.kind, finding.severity) == ("rows-dropped", "warning")
     assert finding.evidence[:2] == ["row 7: the call raised KeyError", "rows 1005 and 1009: the call raised ValueError"]
+
+
+def test_the_rows_of_every_call_from_one_line_are_listed():
+    job = Map(rebalance=True, skip_errors=3).finish(1, 1)
+    job.add(replace(job.run.operations["op"].started, op="other"), events.OperationEnded("other", t=2))
+    for op, row in (("op", 123), ("other", 456)):
+        job.add(events.Rebalanced(op, Action.DROPPED, row, row + 1, detail="the call raised KeyError", t=1))
+    [finding] = job.findings()
+    assert all(f"row {row}: the call raised KeyError" in " ".join(finding.evidence) for row in (123, 456))

@@ -11,7 +11,7 @@ _LIMIT_REACHED = "as many rows as may be skipped had raised before this one"
 _NO_ROW_RAISES = "no row of the batch raises alone, so none can be dropped"
 _STATE_IS_LOST = (
     "no row was dropped, because the function may have changed its state in the main process, and rows would have to "
-    "run again; with num_proc=2 or more they can"
+    "run again; pass num_proc=2 or more, or --assume-stateless if no result depends on earlier rows"
 )
 
 
