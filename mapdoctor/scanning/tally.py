@@ -47,8 +47,8 @@ class Tally:
                 table.validate(full=True)
             except pa.ArrowInvalid as error:
                 raise NotUtf8Error from error
-        if loader == "csv" and not self._rows and table.num_columns == 1:
-            self._note_one_column(table.column_names[0])
+        if loader == "csv" and not self._rows:
+            self._note_header(table.column_names)
         sizes = arrow_sizes.table_sizes(table)
         for row in measuring.largest_rows(sizes):
             if len(self._largest) == measuring.LARGEST:
@@ -69,15 +69,22 @@ class Tally:
             tuple(self.notes) if self._rows else ("load_dataset will fail, because it refuses a split with no rows",),
         )
 
-    def _note_one_column(self, header: str) -> None:
+    def _note_header(self, columns: list[str]) -> None:
+        """`load_dataset` accepts these CSV files, but not as their authors meant them."""
+        header, made_up = columns[0], [name for name in columns if name.startswith("__index_level_")]
         separator = max(_SEPARATORS, key=header.count)
         if header.startswith("version https://git-lfs"):
             self.notes.append("this is a Git LFS pointer, not the data. Run `git lfs pull`")
-        elif separator in header:
+        elif len(columns) - len(made_up) == 1 and separator in header and not header.startswith("sep="):
             typed = _SEPARATORS[separator]
             self.notes.append(
                 f'load_dataset reads one column here. If "{typed}" separates the columns, '
                 f'pass sep="{typed}" to it, and --option \'sep="{typed}"\' to scan'
+            )
+        elif made_up or any(name.startswith("Unnamed: ") for name in columns[1:]):
+            self.notes.append(
+                "the first line does not name every column. If it is a title, "
+                "pass skiprows=N to load_dataset, and --option skiprows=N to scan"
             )
 
     def _describe(self, cells: pa.Table, size: int, loader: str) -> _Large:

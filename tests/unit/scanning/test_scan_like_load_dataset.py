@@ -187,6 +187,13 @@ def test_a_pointer_that_loads_as_csv_is_noted(folder, caplog):
     assert not caplog.records
 
 
+@pytest.mark.parametrize("title", ["Sales", "Sales,", "sep=,"])
+def test_a_title_that_loads_as_the_header_is_noted(title, folder):
+    write(folder, {"a.csv": f"{title}\nid,text\n1,a\n"})
+    assert "skiprows" in repr(scan(folder))
+    assert "note:" not in repr(scan(folder, options={"skiprows": 1}))
+
+
 def test_a_script_is_not_run(folder):
     write(folder, {"data.py": f"open({str(folder / 'ran')!r}, 'w')", "a.csv": "a\n1\n"})
     with pytest.raises(MapdoctorError, match="dataset script"):
