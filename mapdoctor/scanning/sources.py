@@ -1,5 +1,6 @@
 """From the paths on a command line to calls of `load_dataset`. `datasets` infers formats, configs and splits."""
 
+import contextlib
 import glob
 import os
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ import datasets
 from datasets.load import infer_module_for_data_files_list
 
 from mapdoctor.wire.errors import MapdoctorError
+
+_SIGNATURES = {b"PAR1": "parquet", b"\xff\xff\xff\xff": "arrow"}
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,20 @@ def is_saved(path: Path) -> bool:
     )
 
 
+def _binary_format(file: str) -> str | None:
+    """`datasets` goes by extensions alone, but Spark and the Hub's cache store such files without one."""
+    with contextlib.suppress(OSError), open(file, "rb") as content:
+        return _SIGNATURES.get(content.read(4))
+    return None
+
+
 def of_files(paths: list[Path], loader: str | None, options: dict[str, Any]) -> list[Load]:
     """One call for each run of files with the same format."""
     files = [os.path.abspath(path) for path in paths]
 
     def format_of(names: list[str]) -> tuple[str, dict[str, Any]]:
         inferred, defaults = infer_module_for_data_files_list(names)
-        chosen = loader or inferred or "json"
+        chosen = loader or _binary_format(names[0]) or inferred or "json"
         return chosen, defaults if chosen == inferred else {}
 
     # A loader of media takes the files of metadata too, whatever their format.

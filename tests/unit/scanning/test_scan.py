@@ -233,3 +233,11 @@ def test_nothing_is_left_on_disk(tmp_path, monkeypatch):
         monkeypatch.setattr(datasets.config, name, scratch)
     assert scan_file(tmp_path / "a.jsonl.gz", gzip.compress(JSONL)).num_rows == 40
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["a.jsonl.gz", "scratch"]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_a_binary_file_needs_no_extension(kind, dataset, tmp_path, printed):
+    dataset.to_parquet(tmp_path / "part.parquet")
+    dataset.save_to_disk(tmp_path)
+    (file,) = tmp_path.glob(f"*.{kind}")
+    assert "40 rows" in printed(file.rename(tmp_path / "blob"))
