@@ -164,3 +164,26 @@ def test_names_that_the_user_chose_never_hold_fewer_rows(tmp_path):
         assert steps() == 36
     (tmp_path / "mended").touch()
     assert steps() == 40
+
+
+def test_rows_that_a_checkpoint_lacks_count_against_the_limit(tmp_path):
+    data = on_disk(numbers(), tmp_path / "data")
+    for _ in range(2):
+        with rebalanced(skip_errors=3), pytest.raises(LookupError):
+            CALLS["rows"](data)
+    with rebalanced(skip_errors=4) as run:
+        assert list(CALLS["rows"](data)["n"]) == GOOD
+    assert run.did("resumed") and sorted(dropped(run)) == BAD
+
+
+def test_an_exception_that_fork_causes_is_cured_and_drops_no_row():
+    parent = os.getpid()
+
+    def function(row):
+        if os.getpid() != parent:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        return of_row(row)
+
+    with rebalanced(skip_errors=99) as run:
+        assert list(numbers().map(function, num_proc=2)["n"]) == GOOD
+    assert run.did("in-process") and sorted(dropped(run)) == BAD
