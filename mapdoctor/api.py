@@ -188,14 +188,17 @@ class _Outer:
         self._folder = folder
         notebook = _in_notebook()
         program = "notebook" if notebook else os.path.basename(sys.argv[0] if sys.argv else "")
-        identity = process.identity_of([] if notebook else [sys.executable, *sys.argv])
+        typed, spec = sys.argv[:1], getattr(sys.modules.get("__main__"), "__spec__", None)
+        if spec and [spec.origin] == typed:  # Python has replaced "-m module" with the module's path.
+            typed = ["-m", spec.name.removesuffix(".__main__")]
+        identity = process.identity_of([] if notebook else [sys.executable, *typed, *sys.argv[1:]])
         helpers = [self._supervisor.pid]
         settings = Settings(
             EntryPoint.WATCH, os.getpid(), str(self._folder), options, program, identity, notebook, helpers
         )
         settings.is_cell = is_cell
         if not notebook and program.endswith(".py") and os.path.isfile(sys.argv[0]):
-            settings.command = shlex.quote(sys.argv[0]) + " ..." * bool(sys.argv[1:])
+            settings.command = shlex.join(typed) + " ..." * bool(sys.argv[1:])
             run_folder.remember_run_of(identity, folder)
         self._mailbox = process.open_mailbox(settings)
         probe = session.start(self._mailbox.folder)

@@ -18,7 +18,7 @@ from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Settings
 from mapdoctor.wire.options import resolve
-from mapdoctor.wire.replay import FAILED, PASSED, Replayed, Target
+from mapdoctor.wire.replay import FAILED, INTERRUPTED, PASSED, Replayed, Target
 
 _last_replayed: Path | None = None
 
@@ -59,7 +59,7 @@ def checked(result: Replayed | None, target: Target, what: str) -> Replayed:
     if result is None:
         remedy = "if the call was renamed or removed, `mapdoctor run` the job again"
         raise MapdoctorError(f"{what} ended before it reached {target.name}", remedy)
-    if result.status not in (PASSED, FAILED):
+    if result.status not in (PASSED, FAILED, INTERRUPTED):
         raise MapdoctorError(result.message, result.remedy)
     return result
 
@@ -122,5 +122,7 @@ class ReplayBlock:
             result = checked(self._replay.result, self._replay.target, "the block")
         except MapdoctorError as refusal:
             raise refusal from None
+        if result.status == INTERRUPTED:
+            raise KeyboardInterrupt from None
         self.failed, self.row = result.status == FAILED, result.row
         return True

@@ -30,18 +30,19 @@ def how_to_replay(run: Run) -> str:
 
 def target_of(run: Run, operation: Operation, finding: Finding | None, row: int | None) -> Target:
     """`row` is the user's choice, which needs no finding and is not held against the earlier input."""
-    started, site = operation.started, operation.site
+    started = operation.started
     namesakes = [each for each in _calls_beside(run, operation) if _name(each) == _name(operation)]
     earlier = [each for each in namesakes if each.number < operation.number]
-    source = run.source(site)
+    line = _line(run, operation)
     target = Target(
         operation.kind,
         started.function,
         started.key,
         operation.process.rank if stalls.is_rank(run, operation.process) else None,
-        source.text.strip() if source else "",
+        started.loader_worker,
+        line,
         len(earlier),
-        sum(each.site == site for each in earlier),
+        sum(_line(run, each) == line for each in earlier),  # by text, as the job will count them
         was_pooled=operation.pooled,
         ran_at=run.header.clock if run.header.command or run.header.entry_point == EntryPoint.RUN else None,
     )
@@ -65,6 +66,11 @@ def target_of(run: Run, operation: Operation, finding: Finding | None, row: int 
 
 def _name(operation: Operation) -> tuple[object, ...]:
     return operation.kind, operation.started.function, operation.started.key
+
+
+def _line(run: Run, operation: Operation) -> str:
+    source = run.source(operation.site)
+    return source.text.strip() if source else ""
 
 
 def _calls_beside(run: Run, operation: Operation) -> Sequence[Operation]:

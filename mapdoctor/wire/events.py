@@ -121,6 +121,7 @@ class OperationStarted(Event):
     barrier_timeout: float | None = None  # of torch's process group
     fixed_arguments: list[str] = field(default_factory=list)  # of the function, by `fn_kwargs` or `partial`
     skipped: int = 0  # rows at the start of a stream's pass that a later `skip` throws away
+    loader_worker: int | None = None  # the worker of a DataLoader that makes this pass, over its own part of the stream
 
 
 @dataclass(slots=True)

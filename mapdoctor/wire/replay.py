@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from mapdoctor.wire.enums import OperationKind
 
 PASSED, FAILED = 0, 1  # the exit statuses, beside 2 for a replay that could not be made
+INTERRUPTED = 130
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Target:
     function: str
     key: str | None = None  # in its DatasetDict
     rank: int | None = None  # of its process, under a launcher
+    loader_worker: int | None = None
     line: str = ""  # the text of the line that made the call
     earlier_by_name: int = 0  # calls before it that had the same kind, function and key
     earlier_by_line: int = 0  # those of them that had the same line too

@@ -77,11 +77,23 @@ def test_a_batch_is_narrowed_and_the_debugger_stops_at_the_line(jobs, case, what
     assert "found 42" in after
 
 
-@pytest.mark.parametrize(("case", "what"), [("stream", "too long"), ("write", "Couldn't cast")])
+@pytest.mark.parametrize(("case", "what"), [("stream", "too long"), ("write", "Couldn't cast"), ("twice", "too long")])
 def test_other_calls_are_replayed(jobs, case, what):
     failed_run(jobs, case)
     job = replay(jobs, "job.py", case)
     assert job.status == 1 and "on row 1637, the call raised" in job.stdout and what in job.stdout
+
+
+@pytest.mark.parametrize(
+    ("case", "status", "said"),
+    [("unseeded", 2, "give shuffle() a seed"), ("image", 1, "reading the stream raised PIL"), ("interrupt", 130, "")],
+)
+def test_a_replay_that_cannot_try_the_row_does_not_pass_or_go_on(jobs, case, status, said):
+    script = failed_run(jobs, case)
+    script.write_text(script.read_text().replace("FIXED = False", "FIXED = True"))
+    job = replay(jobs, "job.py", case)
+    assert job.status == status and said in job.stdout + job.stderr
+    assert "the rest of the script" not in job.stdout and "Traceback" not in job.stderr
 
 
 def test_a_filter_is_replayed_on_another_row_and_in_the_debugger(jobs):

@@ -1,15 +1,17 @@
 """One fault for each value of the first argument. Row 1637 is the bad one, and FIXED mends them all."""
 
+import contextlib
 import ctypes
 import json
 import os
 import re
 import sys
 
-from datasets import DatasetDict, load_dataset
+from datasets import Dataset, DatasetDict, Image, load_dataset
 
 FIXED = False
 CASE = sys.argv[1]
+sys.modules["forbidden"] = None  # the usual way to forbid an import
 
 
 def words(text):
@@ -35,6 +37,12 @@ def in_batch(batch):
     return {"words": [words(text[:-1] + text[-1]) for text in batch["text"]]}
 
 
+def interrupted(row):
+    if FIXED:
+        raise KeyboardInterrupt
+    return in_row(row)
+
+
 def tags(row):
     return {"tags": ["late"] * (row["n"] == 1637)}
 
@@ -51,7 +59,20 @@ elif CASE == "dict":
 elif CASE == "filter":
     ds.filter(keeps, num_proc=2)
 elif CASE == "stream":
-    list(ds.to_iterable_dataset().map(in_batch, batched=True, batch_size=100))
+    list(ds.to_iterable_dataset().shuffle(seed=0, buffer_size=1).map(in_batch, batched=True, batch_size=100))
 elif CASE == "write":
     ds.map(tags)
+elif CASE == "twice":
+    for part in [ds.select(range(9))]:
+        part.map(in_row)
+    for part in [ds]:
+        part.map(in_row)
+elif CASE == "unseeded":
+    list(ds.to_iterable_dataset().shuffle().map(in_row))
+elif CASE == "image":
+    images = Dataset.from_dict({"image": [{"bytes": b"junk", "path": None}]}).cast_column("image", Image())
+    list(images.to_iterable_dataset().map(keeps))
+elif CASE == "interrupt":
+    with contextlib.suppress(KeyboardInterrupt):
+        ds.map(interrupted)
 print("the rest of the script")

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 from bisect import bisect_left, bisect_right
 from itertools import pairwise
 from typing import Any
@@ -40,6 +41,24 @@ def sample_digest(dataset: Any) -> str:
         table = dataset.data.fast_slice(stored, 1)
         content = table.to_pylist() if table.nbytes < budget.SAMPLED_ROW_BYTES else table.nbytes
         digest.update(repr(content).encode(errors="replace"))
+    return digest.hexdigest()[:8]
+
+
+def loader_worker() -> Any:
+    """torch's description of this process, if it is a worker of a DataLoader."""
+    describe = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return describe() if describe else None
+
+
+def order_digest(iterable: Any) -> str:
+    """Of what orders a stream's rows: the number of workers that share it, and its random generators."""
+    digest, steps = hashlib.sha256(b"%d" % getattr(loader_worker(), "num_workers", 1)), [iterable]
+    while steps:
+        step = vars(steps.pop())
+        if isinstance(generator := step.get("generator"), np.random.Generator):
+            digest.update(repr(generator.bit_generator.state).encode())
+        sources = (step.get("ex_iterable"), *(step.get("ex_iterables") or ()))
+        steps += [each for each in sources if each is not None]
     return digest.hexdigest()[:8]
 
 

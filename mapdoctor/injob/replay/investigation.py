@@ -7,6 +7,7 @@ import pdb
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import NoReturn
@@ -14,10 +15,11 @@ from typing import NoReturn
 from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.replay import display, trials
-from mapdoctor.injob.replay.subjects import Subject
+from mapdoctor.injob.replay.subjects import Subject, UnreadableStreamError
 from mapdoctor.injob.replay.trials import Ending, Fault
+from mapdoctor.wire import debug
 from mapdoctor.wire.errors import MapdoctorError
-from mapdoctor.wire.replay import FAILED, PASSED, Replayed, Target
+from mapdoctor.wire.replay import FAILED, INTERRUPTED, PASSED, Replayed, Target
 
 Attempt = Callable[[Sequence[range]], Fault | None]
 _CANNOT_REPLAY = 2
@@ -25,15 +27,38 @@ _MOST_OTHER_FAULTS = 3
 
 
 def run(operation: Operation, make_subject: Callable[[Target], Subject]) -> NoReturn:
+    """No exception may reach the script, which could catch it and go on."""
     replay, site = operation.replay, operation.site
     assert replay
     target = replay.target
     try:
+        if target.pdb and replay.is_in_loader:  # multiprocessing has replaced the standard input
+            sys.stdin = os.fdopen(0, closefd=False)
         print(f"replaying {target.name}" + (f" at {site.place}" if site else ""), flush=True)
-        result = _investigate(target, make_subject(target))
+        try:
+            result = _investigate(target, make_subject(target))
+        except UnreadableStreamError as unreadable:
+            result = _show_unreadable(target, unreadable)
     except MapdoctorError as error:
         result = Replayed(_CANNOT_REPLAY, message=error.message, remedy=error.remedy)
+    except KeyboardInterrupt:
+        result = Replayed(INTERRUPTED)
+    except Exception as error:  # such as a call whose arguments datasets refuses
+        debug.log_error("replaying a call", error)
+        result = Replayed(_CANNOT_REPLAY, message=f"cannot replay {target.name}: {display.error_text(error)}")
     replay.end(result)
+
+
+def _show_unreadable(target: Target, unreadable: UnreadableStreamError) -> Replayed:
+    """A stream decodes several rows at once, so the error does not say which of them is at fault."""
+    error = unreadable.error
+    lines = [f"after {unreadable.rows:,} rows, reading the stream raised {display.error_text(error)}"]
+    lines += display.frame_lines(traceback.walk_tb(error.__traceback__))
+    lines += ["nothing was saved, since the row could not be read"] * bool(target.save)
+    print("\n".join(lines), flush=True)
+    if target.pdb:
+        pdb.post_mortem(error.__traceback__)
+    return Replayed(FAILED)
 
 
 def _investigate(target: Target, subject: Subject) -> Replayed:
@@ -95,7 +120,9 @@ def _passed(target: Target) -> list[str]:
 def _is_edited(since: float | None) -> bool | None:
     if since is None:
         return None
-    files = [file for module in list(sys.modules.values()) if isinstance(file := vars(module).get("__file__"), str)]
+    # An entry may be None, and a lazy module may import something if it is asked for an attribute.
+    modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    files = [file for variables in modules if isinstance(file := variables.get("__file__"), str)]
     return any(os.path.isfile(file) and os.path.getmtime(file) > since for file in filter(is_user_file, files))
 
 

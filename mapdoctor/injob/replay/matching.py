@@ -4,12 +4,15 @@ import atexit
 import contextlib
 import linecache
 import sys
+import time
 from typing import NoReturn
 
 from mapdoctor.wire.events import OperationStarted
 from mapdoctor.wire.mailbox import Mailbox
 from mapdoctor.wire.replay import Replayed, Target
 from mapdoctor.wire.unmocked import os
+
+_WAITING_SECONDS = 10.0  # longer than the command takes to end the job
 
 
 class ReplayEnded(BaseException):
@@ -24,11 +27,15 @@ class Replay:
         self._mailbox = mailbox
         self._by_name = self._by_line = 0
         self._has_matched = False
+        self.is_in_loader = False
 
     def matches(self, started: OperationStarted) -> bool:
         target, call = self.target, (started.kind, started.function, started.key)
         if self._has_matched or call != (target.kind, target.function, target.key) or not _is_rank(target.rank):
             return False
+        self.is_in_loader = started.loader_worker is not None
+        if self.is_in_loader and started.loader_worker != (target.loader_worker or 0):
+            return False  # Each worker counts the rows of its own part.
         site = started.callers[-1] if started.callers else None
         lines = [line.strip() for line in linecache.getlines(site.file)] if site else []
         if target.line and target.line in lines:  # The line was not edited, so a call on another line is another call.
@@ -46,8 +53,12 @@ class Replay:
         if self._mailbox is None:
             raise ReplayEnded
         self._mailbox.post(result)
-        # An exception could be caught, and then the rest of the script would run. Exit handlers remove temporary files.
-        atexit._run_exitfuncs()
+        if self.is_in_loader:  # If a worker ends first, the script gets an exception.
+            flush()
+            time.sleep(_WAITING_SECONDS)
+        else:
+            atexit._run_exitfuncs()  # These handlers remove temporary files.
+        # An exception could be caught, and then the rest of the script would run.
         flush()
         os._exit(result.status)
 

@@ -38,6 +38,13 @@ class _Reached(BaseException):
     """Stops `datasets` where it is about to do the work."""
 
 
+class UnreadableStreamError(Exception):
+    """The stream raised before it gave the function the wanted rows, as when an image cannot be decoded."""
+
+    def __init__(self, rows: int, error: Exception) -> None:
+        self.rows, self.error = rows, error
+
+
 class DatasetSubject:
     def __init__(self, operation: Operation, method: Any, arguments: dict[str, Any], target: Target) -> None:
         self._operation, self._target, self._dataset = operation, target, arguments["self"]
@@ -60,6 +67,8 @@ class DatasetSubject:
                 else f"it has {rows:,} rows, and had {target.input_rows:,}"
             )
             remedy = "`mapdoctor run` the job again to find the row, or name one with --row N"
+            if target.input_rows == rows:
+                remedy += "; if it is shuffled or split at random, give that step a seed first"
             raise MapdoctorError(f"the input of {target.name} has changed since that run: {how}", remedy)
         if last >= rows:
             raise MapdoctorError(f"the input of {target.name} has {rows:,} rows, so there is no row {last}")
@@ -122,6 +131,9 @@ class StreamSubject:
     """Reads the stream up to the rows, and keeps the arguments that the function would get for them."""
 
     def __init__(self, iterable: Any, run_with: Callable[[Any], Iterator[Any]], target: Target) -> None:
+        if target.sample not in (None, measures.order_digest(iterable)):
+            remedy = "give shuffle() a seed, keep the DataLoader's num_workers, and `mapdoctor run` the job again"
+            raise MapdoctorError(f"the stream of {target.name} comes in another order than in that run", remedy)
         self._function, self._is_batched = iterable.function, bool(iterable.batched)
         self._columns = list(iterable.input_columns or [])
         self._calls: list[tuple[range, tuple[Any, ...], dict[str, Any]]] = []
@@ -138,9 +150,12 @@ class StreamSubject:
                 raise _Reached
             return {} if isinstance(args[0], Mapping) or self._columns else args[0]
 
-        with contextlib.suppress(_Reached):
-            for _ in run_with(keep):
-                pass
+        try:
+            with contextlib.suppress(_Reached):
+                for _ in run_with(keep):
+                    pass
+        except Exception as error:
+            raise UnreadableStreamError(position, error) from None
         if position <= max(wanted):
             raise MapdoctorError(f"the stream of {target.name} has {position:,} rows, so there is no row {max(wanted)}")
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mapdoctor.injob.probe import captured, forks, operations, state
+from mapdoctor.injob.probe import captured, forks, measures, operations, state
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tasks import Task
 from mapdoctor.injob.probe.tracebacks import hide_own_frames, own_frames_hidden
@@ -127,6 +127,8 @@ def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | N
         fixed_arguments=captured.fixed_arguments(function, iterable.fn_kwargs),
         skipped=_rows_skipped_later(iterable),
         is_async=inspect.iscoroutinefunction(function),
+        sample=measures.order_digest(iterable),
+        loader_worker=getattr(measures.loader_worker(), "id", None),
     )
     task = Task(probe, operation.operation_ref, step=0 if iterable.batched else 1)
     timed = task.timed(iterable.function, _batch_rows if iterable.batched else None)
