@@ -104,12 +104,17 @@ def can_rebalance(operation: Operation) -> bool:
     return operation.kind.is_transform and operation.pooled and not started.options.rebalance
 
 
+def _can_skip_rows(operation: Operation) -> bool:
+    """A map with no pool gets a worker for that."""
+    return operation.kind.is_transform and not operation.started.options.rebalance
+
+
 def with_rebalance(operation: Operation, remedy: str, kind: str) -> str:
     """Add what `rebalance` can do about a hang or a death, where it can."""
     is_pooled_build = operation.kind.makes_rows and operation.pooled and not operation.started.options.rebalance
     if kind in FORK_KINDS and (can_rebalance(operation) or is_pooled_build):
         return f"rerun with {rebalance_flag(operation)}, or {remedy}"
-    if kind in ("stuck-row", "blocked-io", "worker-died") and can_rebalance(operation):
+    if kind in ("stuck-row", "blocked-io", "worker-died") and _can_skip_rows(operation):
         flags = {"rebalance": True, **({} if kind == "worker-died" else {"row_timeout": 60}), "on_bad_row": "skip"}
         if operation.started.blocks:
             spelled = "watch(" + ", ".join(f"{name}={value!r}" for name, value in flags.items()) + ")"

@@ -124,8 +124,9 @@ def _done(operation: Operation) -> Iterator[Finding]:
     told = operation.actions(Action.REPLACED, Action.PASSED_OVER, *_WAYS, Action.REBUILT, Action.OWN_FINGERPRINT)
     evidence += list(dict.fromkeys(each.detail for each in told if each.detail))[-_MAX_DETAILS:]
     if deeds:
+        fix = refused[-1].remedy if refused else ""
         headline = f"for {operation.name}, mapdoctor {phrases.listed(deeds)}"
-        yield Finding("rebalanced", Severity.NOTE, Confidence.PROVED, headline, operation.site, evidence, "")
+        yield Finding("rebalanced", Severity.NOTE, Confidence.PROVED, headline, operation.site, evidence, fix)
 
 
 def _kept(operation: Operation, *actions: Action) -> list[Rebalanced]:

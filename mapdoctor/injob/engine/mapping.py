@@ -1,6 +1,7 @@
 """Drives one map or filter: passes the coordinator's commands to an executor, and its replies back."""
 
 import contextlib
+import enum
 import functools
 import os
 import time
@@ -8,13 +9,15 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
+from multiprocess.reduction import ForkingPickler
+
 from mapdoctor.injob import sizes as arrow_sizes
 from mapdoctor.injob.engine import resume, stock
 from mapdoctor.injob.engine.dropped import Allowance, DroppedRows
 from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
 from mapdoctor.injob.engine.execute.ladder import Ladder, Sampler
 from mapdoctor.injob.engine.plan import messages
-from mapdoctor.injob.engine.plan.book import Rules
+from mapdoctor.injob.engine.plan.book import Rules, why_state_forbids
 from mapdoctor.injob.engine.plan.coordinator import Coordinator
 from mapdoctor.injob.engine.plan.ledger import Mark, Saved
 from mapdoctor.injob.engine.plan.messages import Call, Command, Ended, Fail, Piece, Raised, Reply, Sample, Task
@@ -23,9 +26,10 @@ from mapdoctor.injob.engine.store import journal, pieces, receipts, samples
 from mapdoctor.injob.engine.store.checkpoint import Checkpoint
 from mapdoctor.injob.engine.store.journal import Span
 from mapdoctor.injob.engine.store.publish import publish
-from mapdoctor.injob.engine.survey import survey
+from mapdoctor.injob.engine.survey import Survey, for_unpooled, survey
 from mapdoctor.injob.engine.worker.raised import rebuilt
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
+from mapdoctor.injob.engine.worker.tracker import Tracking
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode import identity
 from mapdoctor.wire import limits
@@ -38,12 +42,26 @@ _LIFE_SIGN_SECONDS = 1.0
 _LEAST_GRACE_SECONDS = 10.0  # for a piece that was thrown away to end its call, once the map is done
 
 
-def run(operation: Operation, workers: int, jobs: list[stock.Job], may_resume: bool) -> Generator[Any, None, None]:
+class Place(enum.Enum):
+    """Where the function runs."""
+
+    POOL = enum.auto()
+    ONE_WORKER = enum.auto()  # for a map with no pool, as long as the function changes none of the job's variables
+    MAIN_PROCESS = enum.auto()
+
+
+class NeedsMainProcess(Exception):
+    """A worker cannot stand in for the job's own process. The argument says why."""
+
+
+def run(
+    operation: Operation, workers: int, jobs: list[stock.Job], may_resume: bool, place: Place = Place.POOL
+) -> Generator[Any, None, None]:
     """Yields what stock's pool would. How the result differs from stock's is added to `operation.deviations`."""
     target = stock.cache_file(jobs[0])
     parent = os.path.dirname(os.path.abspath(target)) if target else None
     try:
-        with contextlib.closing(_Map(operation, workers, jobs, parent, may_resume)) as running:
+        with contextlib.closing(_Map(operation, workers, jobs, parent, may_resume, place)) as running:
             results = yield from running.work()
     except OSError as error:
         if error.__cause__ is None and (clear := journal.explained(error, parent)) is not error:
@@ -56,23 +74,34 @@ def run(operation: Operation, workers: int, jobs: list[stock.Job], may_resume: b
 
 class _Map:
     def __init__(
-        self, operation: Operation, workers: int, jobs: list[stock.Job], parent: str | None, may_resume: bool
+        self,
+        operation: Operation,
+        workers: int,
+        jobs: list[stock.Job],
+        parent: str | None,
+        may_resume: bool,
+        place: Place,
     ) -> None:
         self._operation, self._options, self._jobs, self._workers = operation, operation.options, jobs, workers
         self._shapes = [stock.shape_of(index, job) for index, job in enumerate(jobs)]
         code = {name: jobs[0][name] for name in ("function", "fn_kwargs")}
         workload = Workload(code, [{name: each for name, each in job.items() if name not in code} for job in jobs])
         self._survey = survey(operation, workload, workers, wants_key=bool(parent and may_resume))
+        self._place = place
+        if place is not Place.POOL:
+            self._survey.tracker = for_unpooled(self._survey.tracker)
+        if place is Place.ONE_WORKER:
+            _require_a_copy(self._survey, workload)
         if parent:
             os.makedirs(parent, exist_ok=True)
         self._checkpoint = None
         if parent and self._survey.key:
-            self._checkpoint = Checkpoint(parent, self._survey.key, resumes=self._options.resume != "off")
+            self._checkpoint = Checkpoint(parent, self._survey.key, self._options.resume)
         self._store = self._checkpoint.store if self._checkpoint else pieces.scratch(parent)
         environment = {"TOKENIZERS_PARALLELISM": "false"}
         config = WorkerConfig(operation.operation_ref, self._store.folder, self._survey.tracker, environment)
-        self._ladder = Ladder(operation, workload, config, self._sampler())
-        self._is_checked = self._is_finished = False
+        self._ladder = Ladder(operation, workload, config, self._sampler(), place is Place.MAIN_PROCESS)
+        self._is_checked = self._is_finished = self._has_started_again = False
         self._shown = 0
         self._dropped = DroppedRows(operation)
         self._state_in_process = INITIAL
@@ -94,16 +123,18 @@ class _Map:
         if earlier := self._dropped.earlier_result(self._jobs, self._shapes, self._survey.key):
             yield None, False, sum(shape.rows for shape in self._shapes)
             return earlier
-        if obstacle := self._survey.obstacle:
+        if self._place is not Place.POOL:
+            pass  # nobody expects one shard to be split
+        elif obstacle := self._survey.obstacle:
             self._operation.note(Action.UNSPLIT, detail=obstacle[0], remedy=obstacle[1])
         elif all(1 < shape.rows <= shape.step for shape in self._shapes):
             why = "each shard is one batch, and a batch is never split"
             self._operation.note(Action.UNSPLIT, detail=why, remedy="pass a smaller batch_size")
         if self._checkpoint and self._checkpoint.refusal:
-            self._operation.note(Action.NOT_RESUMED, detail=self._checkpoint.refusal)
+            resume.refuse(self._operation, self._checkpoint, self._checkpoint.refusal, self._checkpoint.is_editable)
         shards = yield from self._ladder.run(self._drive)
         self._operation.collected()
-        own = self._why_not_stocks()
+        own = self._why_not_stocks() or (self._checkpoint and self._checkpoint.edit)
         results = []
         # Only now, so that a rerun with other code finds no cache file of this one.
         for job, shape, spans in zip(self._jobs, self._shapes, shards):
@@ -123,6 +154,8 @@ class _Map:
         state, why = self._state_in_process, ""
         if self._ladder.deviation:
             why = self._ladder.deviation
+        elif self._place is Place.MAIN_PROCESS and not self._has_started_again:
+            pass  # stock's calls would have changed the same variables
         elif state.answer is Answer.CHANGED:
             why = f"the function changed `{state.differences(INITIAL)[0]}` in the main process, where shards share it"
         elif state.answer is Answer.CANNOT_TELL:
@@ -138,22 +171,27 @@ class _Map:
             for shape in self._shapes:
                 store.keep_only(shape.rank, {})
         saved = [store.recover(shape.rank, shape.rows, functools.partial(admits, shape)) for shape in self._shapes]
-        if self._is_checked or not any(saved) or self._checkpoint is None:
+        if self._is_checked or self._checkpoint is None:
+            return saved
+        if not any(saved):
+            self._checkpoint.give_back()
             self._is_checked = True
             return saved
-        chosen = resume.choose(self._shapes, saved, self._checkpoint.format, executor.in_process)
-        why = resume.changed_input(store.folder, saved)
-        why = why or resume.changed_rows(store.folder, chosen, lambda task: self._check(executor, task))
+        has_state = any(span.ended for found in saved for spans in found.values() for span in spans)
+        if executor.in_process and has_state:  # a check would change the state from which the map starts
+            is_good = resume.refuse(self._operation, self._checkpoint, "the function keeps state")
+        else:
+            check = functools.partial(self._check, executor)
+            is_good = resume.verify(self._operation, self._checkpoint, self._shapes, saved, check)
         executor.retire(CHECKER)
         self._is_checked = True
-        if why:
-            self._operation.note(Action.NOT_RESUMED, detail=why)
-            for shape in self._shapes:
-                store.keep_only(shape.rank, {})
+        if not is_good and self._checkpoint.take_another():
+            self._is_checked = False
+            return self._recover(executor)
+        if not is_good:
             return [{} for _ in saved]
         for shape, found in zip(self._shapes, saved):
             for spans in found.values():
-                self._operation.note(Action.RESUMED, shape.in_dataset(range(spans[0].start, spans[-1].stop)))
                 self._dropped.tell_earlier(shape, spans)
         return saved
 
@@ -161,6 +199,8 @@ class _Map:
         ended = run_and_wait(executor, task)
         self._ladder.screen(executor, CHECKER, ended)
         self._operation.note(Action.DISCARDED, pid=executor.pid_of(CHECKER))
+        if executor.in_process and ended.state != INITIAL and self._checkpoint:
+            raise resume.spoiled_by_check(self._checkpoint)
         return ended
 
     def _drive(self, executor: Executor) -> Generator[Any, None, list[list[Span]]]:
@@ -183,6 +223,8 @@ class _Map:
             if now - measured > _LIFE_SIGN_SECONDS:
                 free_memory, measured = limits.memory().available, now
                 self._store.show_life()
+                for worker in self._tasks if self._place is Place.ONE_WORKER else ():
+                    executor.ask_state(worker)
             for command in coordinator.step(now, executor.positions(), free_memory):
                 self._carry_out(executor, command)
             if operation.shards is None:
@@ -197,7 +239,11 @@ class _Map:
             could_steal = coordinator.book.splits and len(coordinator.book.busy) < workers
             for worker, reply in executor.poll(_IDLE_SECONDS if could_steal else _BUSY_SECONDS):
                 self._ladder.screen(executor, worker, reply, self._tasks.get(worker))
-                coordinator.receive(worker, self._completed(executor, worker, reply))
+                reply = self._completed(executor, worker, reply)
+                if self._place is Place.ONE_WORKER and not executor.in_process:
+                    _require_no_change(reply)
+                self._has_started_again |= isinstance(reply, Ended) and isinstance(reply.outcome, messages.Unsplittable)
+                coordinator.receive(worker, reply)
         # A call that was thrown away may hold a lock that the job uses later. One that waits for state never ends.
         deadline = time.monotonic() + max(_LEAST_GRACE_SECONDS, time.monotonic() - started)
         while executor.positions() and time.monotonic() < deadline:
@@ -225,6 +271,8 @@ class _Map:
     def _carry_out(self, executor: Executor, command: Command) -> None:
         match command:
             case messages.Run(worker, task):
+                if self._place is Place.ONE_WORKER and isinstance(task, Piece):
+                    task = replace(task, reports_state=True)
                 self._tasks[worker] = task
                 executor.run(worker, task)
             case messages.Cut(worker, stop):
@@ -246,6 +294,30 @@ class _Map:
                 raise rebuilt(error, rows and shape.in_dataset(rows))
             case Fail(Exception() as error):
                 raise error
+
+
+def _require_a_copy(found: Survey, workload: Workload) -> None:
+    if found.tracker.tracking is Tracking.NEVER_TELL:
+        raise NeedsMainProcess("mapdoctor cannot tell whether the function changes the job's variables")
+    try:
+        ForkingPickler.dumps(workload.code)
+    except Exception as error:
+        raise NeedsMainProcess("the function cannot be pickled for a worker") from error
+
+
+def _require_no_change(reply: Reply) -> None:
+    """What a worker changes is lost with it, while stock's calls would have changed the job's own variables."""
+    states = [reply.state] if isinstance(reply, Ended | messages.StateSeen) else []
+    if isinstance(reply, Ended) and reply.saved:
+        states += [mark.state for mark in reply.saved.marks]
+    for state in states:
+        if state != INITIAL:
+            raise NeedsMainProcess(why_not_unchanged(state))
+
+
+def why_not_unchanged(state: State, before: State = INITIAL) -> str:
+    names = state.differences(before)
+    return why_state_forbids(state, names)[0] if names or state.problem else "the function may keep state"
 
 
 def _with_states(saved: Saved, change: Callable[[State], State]) -> Saved:

@@ -54,6 +54,10 @@ def map_single() -> Any:
     return arrow_dataset.Dataset._map_single
 
 
+def unwatched_loop() -> Any:
+    return inspect.unwrap(arrow_dataset.Dataset._map_single)
+
+
 def is_builders_job(function: Any) -> bool:
     return getattr(function, "__name__", "") == "_prepare_split_single"
 
@@ -245,6 +249,11 @@ def new_writer(settings: dict[str, Any], stream: Any, header: tuple[Any, Any] | 
 def flush(writer: Any) -> None:
     writer.write_rows_on_file()
     writer.write_examples_on_file()
+
+
+def holds_rows(writer: Any) -> bool:
+    """Whether some rows wait for the rest of their write group."""
+    return bool(writer.current_examples or writer.current_rows)
 
 
 def header_of(writer: Any) -> tuple[Any, Any] | None:

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mapdoctor.injob.engine import stock
 from mapdoctor.injob.engine.plan.book import why_state_forbids
@@ -54,6 +54,12 @@ def survey(operation: Operation, workload: Workload, workers: int, wants_key: bo
     return Survey(TrackerConfig(Tracking.COMPARE, StateRules(ignore, budget, walk.hasher.buffers), seconds), None, key)
 
 
+def for_unpooled(config: TrackerConfig) -> TrackerConfig:
+    """For a map with no pool, where any change to the job's variables counts, and so none may go unseen."""
+    rules = replace(config.rules, buffers=None, is_unpooled=True)
+    return replace(config, rules=rules, look_seconds=0.0, one_shard=False)
+
+
 def _key(operation: Operation, job: stock.Job, walk: Walk) -> Key:
     """In the order in which a change explains those after it."""
     command = [] if operation.probe.settings.notebook else [os.path.basename(each) for each in sys.argv[:1]]
@@ -65,7 +71,10 @@ def _key(operation: Operation, job: stock.Job, walk: Walk) -> Key:
     parts["what state is ignored"] = identity.digest((options.assume_stateless, options.ignore_state))
     site = operation.callers[-1] if operation.callers else None
     call = (operation.dataset._fingerprint, operation.kind, operation.function, site and os.path.basename(site.file))
-    return Key(stock.job_name(job), ascii(call), parts, _last_edit(job, walk))
+    # The fingerprint and the cache file's name follow the code, so an edit changes them too.
+    arguments = stock.arguments_of(job | {"new_fingerprint": "", "cache_file_name": ""})
+    task = identity.digest((call, parts["the command line"], parts["what state is ignored"], arguments))
+    return Key(stock.job_name(job), ascii(call), parts, _last_edit(job, walk), task)
 
 
 def _last_edit(job: stock.Job, walk: Walk) -> float:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-_PACKAGES = ("mapdoctor.injob.probe.", "mapdoctor.injob.adapters.")
+_PACKAGES = ("mapdoctor.injob.probe.", "mapdoctor.injob.adapters.", "mapdoctor.injob.engine.unpooled")
 
 
 def hide_own_frames(error: BaseException | None = None) -> None:

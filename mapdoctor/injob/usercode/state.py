@@ -13,6 +13,9 @@ from mapdoctor.injob.usercode.reach import Variable
 from mapdoctor.injob.usercode.walk import DEFAULT_BUDGET, Walk
 from mapdoctor.wire.state import State
 
+_REFLECTION = {"globals", "vars", "eval", "exec", "modules", "import_module", "__import__"}
+_REFLECTION |= {"__dict__", "__globals__", "f_globals"}
+
 
 @dataclass(frozen=True)
 class StateRules:
@@ -21,6 +24,7 @@ class StateRules:
     ignore: tuple[str, ...] = ()
     budget: int = DEFAULT_BUDGET
     buffers: Buffers | None = None  # digests of large arrays that the parent took just before it forked
+    is_unpooled: bool = False  # stock would call the function in the job's own process
 
 
 def cannot_tell(variable: Variable) -> State:
@@ -35,14 +39,16 @@ class StateWatch:
         self._roots, self._rules = roots, rules
         self._modules = set(sys.modules)
         self._settings = set(settings.read(only_for_results=True))
-        if in_worker:
+        if in_worker and not rules.is_unpooled:
             settings.mark_random_as_unseeded()
         walk = self._walk(rules.buffers)
         self._before = {name: each.digest for name, each in walk.variables.items()}
         self._problem = walk.problem
         self._set_aside: set[str] = set()
         for each in _unreadable(walk):
-            if not in_worker:
+            if not in_worker and rules.is_unpooled and not _may_be_looked_up(each, walk):
+                self._set_aside.add(each.name)
+            elif not in_worker:
                 self._problem = self._problem or each
             elif each.module is not None and not self._problem:
                 tripwires.install(each.module, each.key, each.name)
@@ -70,6 +76,13 @@ class StateWatch:
         before = {name: digest for name, digest in self._before.items() if not walk.is_ignored(name)}
         changes = {name: now.get(name, "gone") for name in (*now, *before) if now.get(name) != before.get(name)}
         return State.of({name: digest for name, digest in changes.items() if name not in self._set_aside})
+
+
+def _may_be_looked_up(variable: Variable, walk: Walk) -> bool:
+    """Whether the code could find a global that it does not name. The job's own globals cannot get tripwires."""
+    names = {name for code in walk.codes for name in code.co_names}
+    holds_module = (variable.module or {}).get("__name__") in {*walk.modules, *names} - {"__main__"}
+    return bool(names & _REFLECTION) or ("getattr" in names and (holds_module or "__main__" in names))
 
 
 def _unreadable(walk: Walk) -> list[Variable]:

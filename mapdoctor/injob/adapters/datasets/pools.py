@@ -32,12 +32,12 @@ def _pool_of(package: Any, *args: Any, **kwargs: Any) -> Any:
 def _pool(make: Any, *args: Any, **kwargs: Any) -> Any:
     operation = operations.current()
     is_plain = len(args) == 1 and not kwargs and hasattr(args[0], "__index__") and args[0] > 0
-    if is_plain and operation and operation.wants_engine and _engine_can_run(operation):
+    if is_plain and operation and operation.wants_engine and engine_can_run(operation):
         return _DeferredPool(make, int(args[0]))
     return make(*args, **kwargs)
 
 
-def _engine_can_run(operation: Operation) -> bool:
+def engine_can_run(operation: Operation) -> bool:
     from mapdoctor.injob.engine import stock
 
     if name := stock.missing_name():

@@ -8,11 +8,10 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mapdoctor.injob.adapters.datasets import costs, storage
+from mapdoctor.injob.adapters.datasets import costs, pools, storage
 from mapdoctor.injob.probe import operations, state, tasks
 from mapdoctor.injob.probe.tasks import Task
 from mapdoctor.injob.probe.tracebacks import own_frames_hidden
-from mapdoctor.wire.enums import Action
 
 Begin = Callable[..., Task]
 
@@ -39,7 +38,8 @@ def _shard(probe: state.Probe, watch: Callable[..., Iterator[Any]], original: An
             with probe.guard():
                 if operation and not assignment:
                     operation.begin()
-                    _notice_unpooled(operation)
+                    if operation.wants_engine and watch is _map_shard and not args:
+                        return _run_unpooled(operation, kwargs, lambda: watch(begin, original, **kwargs))
                 return watch(begin, original, *args, **kwargs)
         with own_frames_hidden:
             return original(*args, **kwargs)
@@ -47,11 +47,16 @@ def _shard(probe: state.Probe, watch: Callable[..., Iterator[Any]], original: An
     return wrapper
 
 
-def _notice_unpooled(operation: operations.Operation) -> None:
+def _run_unpooled(operation: operations.Operation, job: dict[str, Any], watched: Callable[[], Any]) -> Any:
+    """A map inside another's function is left to stock, since it may be made once for each row."""
     options = operation.options
-    if operation.wants_engine and operation.kind.is_transform and (options.row_timeout or options.on_bad_row == "skip"):
-        why = "the map ran in the main process, where a bad row cannot be stopped or dropped"
-        operation.note(Action.STOCK, detail=why, remedy="pass num_proc=2 or more")
+    has_bad_rows = options.row_timeout or options.on_bad_row == "skip" or options.skip_errors
+    writes_a_file = job.get("cache_file_name") and not job.get("keep_in_memory")
+    if tasks.here.task or not (has_bad_rows or writes_a_file) or not pools.engine_can_run(operation):
+        return watched()
+    from mapdoctor.injob.engine import unpooled
+
+    return unpooled.run(operation, job, watched)
 
 
 def _map_shard(begin: Begin, original: Any, **kwargs: Any) -> Iterator[Any]:

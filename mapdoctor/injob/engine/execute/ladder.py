@@ -62,7 +62,11 @@ class _Unfit(Exception):
 
 
 class Ladder:
-    def __init__(self, operation: Operation, workload: Workload, config: WorkerConfig, sampler: Sampler) -> None:
+    def __init__(
+        self, operation: Operation, workload: Workload, config: WorkerConfig, sampler: Sampler, stays_here: bool = False
+    ) -> None:
+        """With `stays_here`, the function runs in the main process from the start."""
+        self._stays_here = stays_here
         self.deviation = ""  # why the rows from now on may differ from a plain run's
         self._operation, self._workload, self._config, self._sampler = operation, workload, config, sampler
         self._choice = operation.options.start_method
@@ -76,7 +80,10 @@ class Ladder:
 
     def run(self, work: Callable[[Executor], Generator[Any, None, T]]) -> Generator[Any, None, T]:
         """Run `work`, and again with the next executor if one turns out to be unfit."""
-        executor = self._server_by_choice() if self._choice == "forkserver" else self._stocks_way()
+        if self._stays_here:
+            executor = self._in_process()
+        else:
+            executor = self._server_by_choice() if self._choice == "forkserver" else self._stocks_way()
         while True:
             try:
                 with contextlib.closing(executor):

@@ -37,8 +37,8 @@ class PieceStore:
     def saved(self, name: str) -> Saved:
         return _summary(journal.read(self.folder, name))
 
-    def recover(self, rank: int, rows: int, admits: Callable[[Span], bool]) -> dict[str, list[Span]]:
-        """The pieces of a shard, as far as they are good and do not overlap. The others are removed."""
+    def pieces_of(self, rank: int, rows: int, admits: Callable[[Span], bool]) -> dict[str, list[Span]]:
+        """The pieces of a shard, as far as they are good and do not overlap."""
         found = {}
         for name in (file.removesuffix(JOURNAL) for file in self._files_of(rank) if file.endswith(JOURNAL)):
             spans = journal.read(self.folder, name, verify=True)
@@ -49,7 +49,13 @@ class PieceStore:
         for name, spans in sorted(found.items(), key=lambda each: (each[1][0].start, -each[1][-1].stop)):
             if spans[0].start >= position:
                 kept[name], position = spans, spans[-1].stop
-                journal.shorten(self.folder, name, len(spans))
+        return kept
+
+    def recover(self, rank: int, rows: int, admits: Callable[[Span], bool]) -> dict[str, list[Span]]:
+        """The same, and all else is removed."""
+        kept = self.pieces_of(rank, rows, admits)
+        for name, spans in kept.items():
+            journal.shorten(self.folder, name, len(spans))
         self.keep_only(rank, kept)
         return kept
 
@@ -82,7 +88,13 @@ class PieceStore:
             if finished or not self.lasting or not any(file.endswith(JOURNAL) for file in os.listdir(self.folder)):
                 shutil.rmtree(self.folder, ignore_errors=True)
             else:
-                os.rename(self.folder, f"{self.folder.rpartition('@')[0]}@{_RELEASED}.{os.urandom(4).hex()}")
+                os.rename(self.folder, released_name(self.folder))
+
+
+def released_name(folder: str) -> str:
+    """A name for this folder under which any run may take it."""
+    parent, name = os.path.split(folder)
+    return os.path.join(parent, f"{name.partition('@')[0]}@{_RELEASED}.{os.urandom(4).hex()}")
 
 
 def claims_of(pieces: dict[str, list[Span]]) -> list[Claim]:
@@ -140,6 +152,13 @@ def is_ours(folder: str) -> bool:
 
 def age_of(folder: str) -> float:
     return time.time() - os.lstat(folder).st_mtime
+
+
+def size_of(folder: str) -> int:
+    try:
+        return sum(file.stat().st_size for file in Path(folder).iterdir() if file.suffix != ".json")
+    except OSError:  # another job has taken it
+        return 0
 
 
 def _sweep(parent: str) -> None:

@@ -1,7 +1,8 @@
 """Saved rows and fresh results in one form, so that they can be compared column by column."""
 
+import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -20,22 +21,43 @@ Columns = dict[str, str]  # digests by column
 
 
 class SavedCall(NamedTuple):
-    """A call whose result is the first thing in a part of a journal."""
+    """A call whose result can be found in a part of a journal."""
 
     call: Call
     part: Part
     header: Part | None
     starts_stream: bool
+    skipped: int = 0  # rows of the part that come before the result
+    is_filter: bool = False  # its result is the indices of the rows that it keeps
 
 
-def saved_calls(shape: Shape, pieces: dict[str, list[Span]]) -> Iterator[SavedCall]:
+def saved_calls(shape: Shape, pieces: dict[str, list[Span]], is_filter: bool) -> Iterator[tuple[SavedCall, Span]]:
+    """The first call of each span."""
     parts = (part for spans in pieces.values() for part in journal.parts_of(spans))
     header = next((part for part in parts if part.kind is PartKind.HEADER), None)
     for span in (span for spans in pieces.values() for span in spans):
         part = next((each for each in span.parts if each.kind is not PartKind.HEADER), None)
         rows = shape.call_at(span.start)
         if part and (header or part.kind is PartKind.CALLS) and not any(row in rows for row in span.dropped):
-            yield SavedCall(Call(shape, rows, State(span.began)), part, header, header in span.parts)
+            yield (
+                SavedCall(Call(shape, rows, State(span.began)), part, header, header in span.parts, 0, is_filter),
+                span,
+            )
+
+
+def inner_calls(folder: str, first: SavedCall, span: Span, count: int) -> list[SavedCall]:
+    """More calls of a span, where each row's result can be found: the span has one part and a result for each row."""
+    shape, parts = first.call.shape, [each for each in span.parts if each.kind is not PartKind.HEADER]
+    if not first.header or parts != [first.part] or first.part.kind is not PartKind.ARROW or span.dropped:
+        return []
+    header = Header.loads(journal.content(folder, first.header.extent))
+    can_be_found = first.is_filter or sum(map(len, _batches(folder, first, header))) == span.stop - span.start
+    if span.began != span.ended or not can_be_found:
+        return []
+    starts = range(span.start, span.stop, shape.step)
+    rows = dict.fromkeys(starts[number * (len(starts) - 1) // count] for number in range(1, count + 1))
+    calls = (first.call._replace(rows=shape.call_at(row)) for row in rows if row > span.start)
+    return [first._replace(call=call, skipped=call.rows.start - span.start) for call in calls]
 
 
 def compare(folder: str, saved: SavedCall, fresh: bytes) -> tuple[Columns, Columns]:
@@ -48,7 +70,9 @@ def compare(folder: str, saved: SavedCall, fresh: bytes) -> tuple[Columns, Colum
         return _columns(_encoded(results.whole_group([calls], pa.schema([])), None)), columns_of(fresh)
     assert header
     table = _encoded(results.whole_group([results.unpickled(fresh)], header.schema), header)
-    before = _first_rows(folder, saved, header, table.num_rows)
+    if saved.is_filter:
+        return _columns(_kept_rows(folder, saved, header)), _columns(table)
+    before = _result_of(folder, saved, header, table.num_rows)
     return _columns(before), _columns(table)
 
 
@@ -56,17 +80,34 @@ def columns_of(result: bytes) -> Columns:
     return _columns(_encoded(results.whole_group([results.unpickled(result)], pa.schema([])), None))
 
 
-def _first_rows(folder: str, saved: SavedCall, header: Header, rows: int) -> pa.Table:
-    extent, batches = saved.part.extent, list[pa.RecordBatch]()
-    with pa.memory_map(f"{folder}/{extent.file}") as file:
-        data = file.read_at(extent.length, extent.offset) if not saved.starts_stream else None
-        file.seek(extent.offset)
-        reader = pa.ipc.open_stream(file if data is None else header.message + data)
-        while sum(map(len, batches)) < rows and (data is not None or file.tell() < extent.offset + extent.length):
-            if (batch := next(iter(reader), None)) is None:
+def _result_of(folder: str, saved: SavedCall, header: Header, rows: int) -> pa.Table:
+    """The saved result. `rows` is the length of the fresh one, which counts only where nothing else tells it."""
+    shape, found, position = saved.call.shape, list[pa.RecordBatch](), 0
+    rows = max(rows, 1) if shape.step == 1 else rows
+    with contextlib.closing(_batches(folder, saved, header)) as batches:
+        for batch in batches:
+            if position + len(batch) > saved.skipped and rows:
+                found.append(batch.slice(max(0, saved.skipped - position)))
+            position += len(batch)
+            if sum(map(len, found)) >= rows:
                 break
-            batches.append(batch)
-        return pa.Table.from_batches(batches, header.schema).slice(0, rows)
+    table = pa.Table.from_batches(found, header.schema)
+    is_one_call = shape.step == shape.group > 1  # so the record batches hold no other call's results
+    return table if is_one_call else table.slice(0, rows)
+
+
+def _kept_rows(folder: str, saved: SavedCall, header: Header) -> pa.Table:
+    rows = saved.call.shape.in_dataset(saved.call.rows)
+    indices = pa.Table.from_batches(list(_batches(folder, saved, header)), header.schema)["indices"].to_numpy()
+    return pa.table({"indices": indices[(indices >= rows.start) & (indices < rows.stop)]})
+
+
+def _batches(folder: str, saved: SavedCall, header: Header) -> Generator[pa.RecordBatch, None, None]:
+    extent = saved.part.extent
+    with pa.memory_map(f"{folder}/{extent.file}") as file:
+        file.seek(extent.offset)
+        data = file.read_buffer(extent.length)
+        yield from pa.ipc.open_stream(data if saved.starts_stream else header.message + data.to_pybytes())
 
 
 def _encoded(calls: Calls, header: Header | None) -> pa.Table:

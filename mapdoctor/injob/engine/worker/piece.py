@@ -46,6 +46,11 @@ class PieceRun:
             except Exception as error:
                 if skips_errors and (call := self._runner.raising_call):
                     self.row_error = self._save_before(call, type(error).__name__, in_worker)
+                elif in_worker and (call := self._runner.raising_call):  # for a resume, once the bug is fixed
+                    failed_rows = self._runner.failed_rows
+                    with contextlib.suppress(Exception):  # the job must see its own error
+                        self._save_before(call, type(error).__name__, in_worker)
+                    self._runner.failed_rows = failed_rows
                 raise
 
     def _run(self) -> Iterator[None]:
