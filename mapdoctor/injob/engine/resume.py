@@ -43,7 +43,8 @@ def verify(
         checkpoint.edit, why = checkpoint.edit or why, ""
     if why:
         return refuse(operation, checkpoint, why, checkpoint.is_editable)
-    if why := changed_rows(folder, _choose(checkpoint, shapes, saved, operation.kind == "filter", state), run):
+    chosen = _choose(checkpoint, shapes, saved, operation.kind == "filter", state)
+    if why := changed_rows(folder, chosen, run):
         return refuse(operation, checkpoint, why)
     checkpoint.accept()
     kept = []
@@ -93,10 +94,11 @@ def _choose(
     if not checkpoint.edit or not firsts:
         return [call for call, _ in _spread(firsts, count)]
     # After an edit the sample is the only evidence, so it is larger and reaches into the spans.
-    firsts = _spread(firsts, _SAMPLED_CALLS_AFTER_EDIT)
+    firsts = _spread(firsts, _SAMPLED_CALLS_AFTER_EDIT // 2)
     inner = _SAMPLED_CALLS_AFTER_EDIT // len(firsts) - 1
     folder = checkpoint.store.folder
-    return [each for call, span in firsts for each in (call, *samples.inner_calls(folder, call, span, inner))]
+    calls = [each for call, span in firsts for each in (call, *samples.inner_calls(folder, call, span, inner))]
+    return [each for each in calls if state is None or each.call.state == state]
 
 
 def _spread(items: list[T], most: int) -> list[T]:

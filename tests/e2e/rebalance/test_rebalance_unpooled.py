@@ -199,3 +199,14 @@ def test_a_sigkill_loses_only_the_last_write_group(numbers, tmp_path):
     with script(tmp_path, KILLED) as job:
         out, err = job.communicate(timeout=60)
     assert out == "5050 30\n", err
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_errors_are_skipped_in_the_main_process(batched, numbers):
+    def function(n):
+        [1 / (each - 42) for each in (n if batched else [n])]
+        return {"pid": [os.getpid()] * len(n) if batched else os.getpid()}
+
+    with rebalanced(skip_errors=1):
+        result = numbers.map(function, input_columns="n", batched=batched, batch_size=10)
+    assert list(result["n"]) == [n for n in range(100) if n != 42] and {*result["pid"]} == {os.getpid()}

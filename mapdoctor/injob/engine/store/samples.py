@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from mapdoctor.injob.engine.store.encoding import Header
 from mapdoctor.injob.engine.store.journal import Part, PartKind, Span
 from mapdoctor.injob.engine.store.results import Calls
 from mapdoctor.injob.usercode import identity
-from mapdoctor.wire.state import State
+from mapdoctor.wire.state import Answer, State
 
 Columns = dict[str, str]  # digests by column
 
@@ -46,18 +47,31 @@ def saved_calls(shape: Shape, pieces: dict[str, list[Span]], is_filter: bool) ->
 
 
 def inner_calls(folder: str, first: SavedCall, span: Span, count: int) -> list[SavedCall]:
-    """More calls of a span, where each row's result can be found: the span has one part and a result for each row."""
+    """More calls of a span, spread over its encoded rows, if their results can be found among the others."""
     shape, parts = first.call.shape, [each for each in span.parts if each.kind is not PartKind.HEADER]
-    if not first.header or parts != [first.part] or first.part.kind is not PartKind.ARROW or span.dropped:
+    encoded = list(itertools.takewhile(lambda part: part.kind is PartKind.ARROW, parts))
+    if not first.header or not encoded or span.dropped:
         return []
     header = Header.loads(journal.content(folder, first.header.extent))
-    can_be_found = first.is_filter or sum(map(len, _batches(folder, first, header))) == span.stop - span.start
-    if span.began != span.ended or not can_be_found:
+    stop = span.stop if encoded == parts else shape.group_at(parts[len(encoded)].stop - 1).start
+    places: list[tuple[int, SavedCall]] = []  # each part, after the row at which it starts
+    row = span.start
+    for part in encoded:
+        places.append((row, place := first._replace(part=part, starts_stream=first.starts_stream and not places)))
+        batches = [each for each in _batches(folder, place, header) if len(each)]
+        if not first.is_filter:
+            row += sum(map(len, batches))
+        elif batches:
+            row = shape.group_at(batches[-1]["indices"][-1].as_py() - shape.offset).stop
+    if row != stop and not first.is_filter:  # the function does not give one row for each
         return []
-    starts = range(span.start, span.stop, shape.step)
-    rows = dict.fromkeys(starts[number * (len(starts) - 1) // count] for number in range(1, count + 1))
-    calls = (first.call._replace(rows=shape.call_at(row)) for row in rows if row > span.start)
-    return [first._replace(call=call, skipped=call.rows.start - span.start) for call in calls]
+    # A function that loads something on first use is in its last state for all calls but the first.
+    state = State(span.began if State(span.ended).answer is Answer.CANNOT_TELL else span.ended)
+    starts, found = range(span.start, stop, shape.step), []
+    for row in dict.fromkeys(starts[number * (len(starts) - 1) // count] for number in range(1, count + 1)):
+        start, place = next(each for each in reversed(places) if each[0] <= row)
+        found.append(place._replace(call=Call(shape, shape.call_at(row), state), skipped=row - start))
+    return [each for each in found if each.call.rows != first.call.rows]
 
 
 def compare(folder: str, saved: SavedCall, fresh: bytes) -> tuple[Columns, Columns]:

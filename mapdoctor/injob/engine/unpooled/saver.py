@@ -82,9 +82,11 @@ class Saver:
     def commit(self, state: State, inputs: bytes) -> None:
         """Make the rows up to the last mark count. `state` is the function's after them."""
         assert self._encoder
-        self._encoder.flush()
-        header, parts = self._encoder.header, []
-        assert header
+        # No flush here: after an error, the writer holds rows that lie past the mark.
+        settled = stock.header_of(self._encoder.writer)
+        assert settled
+        self._header = header = self._header or Header(*settled)
+        parts = []
         if not self.spans:
             self._pickles.write(header.dumps())
             parts.append(Part(PartKind.HEADER, self._pickles.take()))
