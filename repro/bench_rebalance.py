@@ -104,6 +104,7 @@ def overhead(folder, repeat):
     for name, rows, work in (
         ("row by row", 1_000_000, "ds.map(lambda row: {'m': row['n'] + 1}, num_proc=2)"),
         ("batches", 10_000_000, "ds.map(lambda batch: {'m': batch['n']}, batched=True, num_proc=2)"),
+        ("no pool", 1_000_000, "ds.map(lambda row: {'m': row['n'] + 1})"),
         ("filter", 3_000_000, "ds.filter(lambda row: row['n'] % 2, num_proc=2)"),
     ):
         print(f"  {name:14} {cpu_ratio(folder, rows, work, ['--rebalance'], repeat)}")

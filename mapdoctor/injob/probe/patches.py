@@ -16,6 +16,9 @@ class Patches:
         self._made.append((owner, name, vars(owner).get(name, _INHERITED), value))
         setattr(owner, name, value)
 
+    def has(self, owner: Any, name: str) -> bool:
+        return any(made[0] is owner and made[1] == name for made in self._made)
+
     def wrap(self, owner: Any, name: str, make_wrapper: Callable[[Any], Any]) -> None:
         """The wrapper takes the original's name, so that pickles and fingerprints refer to it as before."""
         original = getattr(owner, name)

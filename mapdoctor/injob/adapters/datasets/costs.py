@@ -24,13 +24,15 @@ def install(probe: state.Probe, datasets: Any) -> None:
         wrap(writers.ArrowWriter, name, _timed_write)
     wrap(writers.OptimizedTypedSequence, "__arrow_array__", _timed_encoding)
     wrap(datasets.formatting.formatting.LazyBatch, "format", _timed_decoding)
-    wrap(datasets.formatting.formatting.LazyRow, "format", functools.partial(_timed_decoding, is_per_row=True))
     wrap(datasets.arrow_dataset, "query_table", _timed_gathering)
 
 
 def choose_row_costs(task: Task, shard: Any) -> None:
     """Each row is timed only where rows are dear enough not to notice."""
     task.times_rows = storage.has_dear_column(storage.column_kinds(shard._info.features))
+    lazy_row = sys.modules["datasets"].formatting.formatting.LazyRow
+    if task.times_rows and not task.probe.patches.has(lazy_row, "format"):  # even an idle hook adds 1% to a trivial row
+        task.probe.patches.wrap(lazy_row, "format", functools.partial(_timed_decoding, is_per_row=True))
     task.times_gathering = storage.has_mapping(shard)
 
 

@@ -32,7 +32,7 @@ from mapdoctor.injob.usercode import identity
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.state import INITIAL, Answer, State
 
-_WORK_PER_COMMIT = 100  # times what the last commit took, with its look at the state
+_WORK_PER_COMMIT = 250  # times what the last commit took, with its look at the state
 _LONGEST_PAUSE = 0.9  # seconds between commits, unless they are so costly that they would take over 2.5% of the time
 _LEAST_WORK_PER_COMMIT = 40
 
