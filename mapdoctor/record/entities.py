@@ -65,6 +65,7 @@ class Task:
     samples_by_row: dict[int, Samples] = field(default_factory=dict)
     latest_stack: list[Frame] = field(default_factory=list)  # the commonest of the last burst of samples
     routine_bursts: list[seen.Profile] = field(default_factory=list)  # the latest, after its first call
+    call_rows: dict[int, events.CallRows] = field(default_factory=dict)  # by the call's `row`
     discarded: bool = False  # the engine threw its work away, so its exception or death does not count
 
     @property
@@ -106,6 +107,11 @@ class Task:
                 self.ended = event
                 # The end is heard of late, so the last snapshots may show what the process did after it.
                 self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.t <= event.t]
+            case events.CallRows():
+                self.call_rows[event.row] = event
+                needed = {event.row, *(call.row for call in self.slow_calls)}
+                if len(self.call_rows) > 2 * MOST_SLOW_CALLS:
+                    self.call_rows = {row: each for row, each in self.call_rows.items() if row in needed}
             case events.Costs():
                 self.costs = event
             case seen.SlowCall():
@@ -131,6 +137,7 @@ class Operation:
     captured: events.Captured | None = None
     fingerprinted: events.Fingerprinted | None = None
     idle_period: seen.IdlePeriod | None = None
+    loop: events.LoopBeat | None = None
     tasks: list[Task] = field(default_factory=list)
     workers: list[Process] = field(default_factory=list)  # every pool worker, with or without a task
     snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)  # of the parent
@@ -221,6 +228,8 @@ class Operation:
                     self._discard_latest_task(event.pid)
             case seen.IdlePeriod():
                 self.idle_period = event
+            case events.LoopBeat():
+                self.loop = event
             case seen.Paused():
                 self.paused += event.seconds
             case events.Origin():

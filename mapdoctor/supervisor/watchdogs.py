@@ -15,6 +15,7 @@ _BUSY_SHARE = 0.06  # of a core. Polling for a lock or for results takes 1 or 2%
 _BUSY_BYTES = 4096
 _ACTIVITY_SECONDS = 0.5  # between two checks of CPU and I/O
 _LOCK_CHECK_SECONDS = 0.2
+_NAMED_AFTER_SECONDS = 1.0
 _SAMPLE_SECONDS = (0.25, 1.0)  # the least and the most between two beats; young tasks get more of them
 _RECORD_SECONDS = (0.25, 60.0)  # the same for the beats that go into the record
 _SLOWER_RATIO = 1.1  # to the fastest of the slow calls that are kept, once their list is full
@@ -148,6 +149,8 @@ class TaskWatchdog(Watchdog):
 
     def _in_users_code(self, reading: HeartbeatReading) -> bool:
         started = self.operation.started
+        if self.operation.kind.has_scattered_rows:  # collating is the user's choice too
+            return reading.phase != Phase.YIELDED
         return reading.phase == Phase.FUNCTION and (
             not self.operation.kind.makes_rows or started.definition is not None
         )
@@ -163,11 +166,18 @@ class TaskWatchdog(Watchdog):
         ):
             return
         if len(known) < MOST_SLOW_CALLS or seconds > _SLOWER_RATIO * known[-1].seconds:
-            rows = self.task.started.step or self.operation.started.batch_size or 1
+            rows = len(self.reading.indices) or self.task.started.step or self.operation.started.batch_size or 1
             if self.task.started.rows:
                 rows = min(rows, self.task.started.start + self.task.started.rows - self.row)
             locked = min(seconds, self._locked)
+            self._name_rows()
             self._recorder.keep(seen.SlowCall(self.task.started.task, self.row, rows, seconds, locked, t=at))
+
+    def _name_rows(self) -> None:
+        name, reading, known = self.task.started.task, self.reading, self.task.call_rows.get(self.row)
+        is_new = known is None or (tuple(known.indices), known.place) != (reading.indices, reading.place)
+        if (reading.indices or reading.place) and is_new:
+            self._recorder.keep(events.CallRows(name, self.row, list(reading.indices), reading.place))
 
     def sample(self, now: float, keep: bool = False) -> None:
         started, reading = self.task.started, self.reading
@@ -192,6 +202,8 @@ class TaskWatchdog(Watchdog):
             started.task, progress, self.row, self.held or reading.phase, quiet, memory, self._running, t=now
         )
         self._sampled = now
+        if usage is None or quiet > _NAMED_AFTER_SECONDS:  # It has died, or may be stuck.
+            self._name_rows()
         if keep:
             self._kept = now
             self._recorder.keep(beat)

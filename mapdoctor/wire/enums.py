@@ -27,11 +27,14 @@ class OperationKind(Word):
     SAVE = "save"
     STREAM = "stream"  # one pass over a streaming map
     OPEN = "open"  # a builder's constructor
+    LOADER = "loader"  # one pass over a torch DataLoader, or all passes of one with persistent workers
+    POOL = "pool"  # the work of a plain process pool
 
     @property
     def label(self) -> str:
         """Its name in reports."""
-        return {"save": "save_to_disk", "stream": "streaming map", "open": "load"}.get(self.value, self.value)
+        labels = {"save": "save_to_disk", "stream": "streaming map", "open": "load", "loader": "DataLoader"}
+        return labels.get(self.value, self.value)
 
     @property
     def is_transform(self) -> bool:
@@ -41,7 +44,12 @@ class OperationKind(Word):
     @property
     def is_lazy(self) -> bool:
         """It runs only while its consumer asks for rows, so the time between two rows is not its own."""
-        return self is OperationKind.STREAM
+        return self in (OperationKind.STREAM, OperationKind.LOADER, OperationKind.POOL)
+
+    @property
+    def has_scattered_rows(self) -> bool:
+        """A task's rows are no range. Its `row` only counts them, and a `CallRows` says which rows a call had."""
+        return self in (OperationKind.LOADER, OperationKind.POOL)
 
     @property
     def calls_function(self) -> bool:

@@ -118,6 +118,8 @@ class OperationStarted(Event):
     blocks: list[str] = field(default_factory=list)  # the watch() blocks around it
     input: str | None = None  # the fingerprint of its input
     sample: str | None = None  # a digest of a few rows of its input
+    collate: str = ""  # the name of a loader's collate_fn
+    shards: int | None = None  # of the stream that a loader reads
     barrier_timeout: float | None = None  # of torch's process group
     fixed_arguments: list[str] = field(default_factory=list)  # of the function, by `fn_kwargs` or `partial`
     skipped: int = 0  # rows at the start of a stream's pass that a later `skip` throws away
@@ -227,6 +229,26 @@ class Costs(Event):
     written: int = 0  # bytes
     last_call: float = 0.0  # seconds
     peak_memory: int = 0  # the most resident bytes that its process has had, if that was during the task
+
+
+@dataclass(slots=True)
+class CallRows(Event):
+    """Which scattered rows a call had. It is sent only for a call that is slow, stuck or has failed."""
+
+    task: str
+    row: int  # the task's own count, by which all other events name the call
+    indices: list[int] = field(default_factory=list)  # one row, the candidates of a batch, or none if not known
+    place: str = ""
+
+
+@dataclass(slots=True)
+class LoopBeat(Event):
+    """The loop that consumes a loader with workers, so far."""
+
+    op: str
+    batches: int
+    waited: float  # seconds in all, for its batches
+    waiting: float = 0.0  # seconds for the present one
 
 
 @dataclass(slots=True)

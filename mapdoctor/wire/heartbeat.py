@@ -3,10 +3,11 @@
 A store costs tens of nanoseconds and needs no thread, lock or system call.
 """
 
+import functools
 import mmap
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mapdoctor.wire import debug
 from mapdoctor.wire.enums import Phase
@@ -23,24 +24,55 @@ DONE = 6  # finished rows, for tasks whose calls vary in size
 ROW = 7  # the running row plus one, for tasks that have many under way
 LINE = 8  # at which that row's coroutine is suspended, since it is then on no stack
 LAST_TIMED = 9  # when the last timed call ended
-_SLOTS = struct.Struct("10d")
+INDEX = 10  # for scattered rows: the index of the running row plus one, or 0 if the whole of the named batch runs
+_SLOTS = struct.Struct("11d")
 
 UNDER_WAY = 0.5
 DECODING, WRITING, YIELDED = 1.0, 2.0, 3.0
 _PHASES = {DECODING: Phase.DECODE, WRITING: Phase.WRITE, YIELDED: Phase.YIELDED}
 PREVIEW_BYTES = 448
 _SIZE = _SLOTS.size + PREVIEW_BYTES
+# Only a task with scattered rows has these two parts: a place in words, and then a count and that many indices.
+_PLACE_BYTES = 256
+_BATCH_AT = _SIZE + _PLACE_BYTES
+MOST_INDICES = 1024
+_SCATTERED_SIZE = _BATCH_AT + 8 * (1 + MOST_INDICES)
 
 
 class Heartbeat:
     """The worker's end. Without a path, or where the file cannot be made, it beats into private memory."""
 
-    def __init__(self, path: str | None) -> None:
-        self._memory = _map(path) or bytearray(_SIZE)
+    def __init__(self, path: str | None, scattered: bool = False) -> None:
+        size = _SCATTERED_SIZE if scattered else _SIZE
+        self._memory = _map(path, size) or bytearray(size)
         self.slots = memoryview(self._memory)[: _SLOTS.size].cast("d")
 
     def show(self, preview: str) -> None:
-        self._memory[_SLOTS.size :] = preview.encode(errors="replace")[:PREVIEW_BYTES].ljust(PREVIEW_BYTES, b"\0")
+        self._memory[_SLOTS.size : _SIZE] = _padded(preview, PREVIEW_BYTES)
+
+    def name_place(self, place: str) -> None:
+        """Where the running rows come from, such as a stream's shard and file."""
+        self._memory[_SIZE:_BATCH_AT] = _padded(place, _PLACE_BYTES)
+
+    def name_batch(self, indices: Any) -> None:
+        """The rows of the running call. Anything but a list of a few whole numbers leaves them unknown."""
+        try:
+            count = len(indices)
+            _batch_format(count).pack_into(self._memory, _BATCH_AT, count, *indices)
+        except (TypeError, struct.error):
+            _batch_format(0).pack_into(self._memory, _BATCH_AT, 0)
+
+    def read(self) -> "HeartbeatReading":
+        return _parsed(bytes(self._memory))
+
+
+@functools.lru_cache(maxsize=64)
+def _batch_format(count: int) -> struct.Struct:
+    return struct.Struct(f"{count + 1}q")
+
+
+def _padded(text: str, size: int) -> bytes:
+    return text.encode(errors="replace")[:size].ljust(size, b"\0")
 
 
 def map_file(path: str, size: int, create: bool) -> mmap.mmap:
@@ -53,9 +85,9 @@ def map_file(path: str, size: int, create: bool) -> mmap.mmap:
         os.close(descriptor)
 
 
-def _map(path: str | None) -> mmap.mmap | None:
+def _map(path: str | None, size: int) -> mmap.mmap | None:
     with debug.ignoring("making a heartbeat file", OSError, ValueError):
-        return map_file(path, _SIZE, create=True) if path else None
+        return map_file(path, size, create=True) if path else None
     return None
 
 
@@ -70,10 +102,12 @@ class HeartbeatReading(NamedTuple):
     row: float = 0.0
     line: float = 0.0
     preview: str = ""
+    indices: tuple[int, ...] = ()  # for scattered rows: those of the running call, if they are known
+    place: str = ""
 
     @classmethod
     def of(cls, slots: Sequence[float], preview: str = "") -> "HeartbeatReading":
-        reading = cls._make((*slots[:LAST_TIMED], preview))
+        reading = cls._make((*slots[:LAST_TIMED], preview, (), ""))
         return (
             reading._replace(calls=reading.calls - UNDER_WAY, entered=slots[LAST_TIMED])
             if reading.calls % 1
@@ -103,9 +137,21 @@ def read(path: str) -> HeartbeatReading | None:
     except OSError:
         return None
     try:
-        data = os.read(descriptor, _SIZE)
+        data = os.read(descriptor, _SCATTERED_SIZE)
     finally:
         os.close(descriptor)
-    if len(data) < _SIZE:
-        return None
-    return HeartbeatReading.of(_SLOTS.unpack_from(data), data[_SLOTS.size :].rstrip(b"\0").decode(errors="ignore"))
+    return _parsed(data) if len(data) >= _SIZE else None
+
+
+def _parsed(data: bytes) -> HeartbeatReading:
+    slots = _SLOTS.unpack_from(data)
+    reading = HeartbeatReading.of(slots, _text(data[_SLOTS.size : _SIZE]))
+    if len(data) < _SCATTERED_SIZE:
+        return reading
+    count, *batch = _batch_format(MOST_INDICES).unpack_from(data, _BATCH_AT)
+    indices = (int(slots[INDEX]) - 1,) if slots[INDEX] else tuple(batch[:count])
+    return reading._replace(indices=indices, place=_text(data[_SIZE:_BATCH_AT]))
+
+
+def _text(data: bytes) -> str:
+    return data.rstrip(b"\0").decode(errors="ignore")

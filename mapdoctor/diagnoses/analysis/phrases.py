@@ -49,8 +49,14 @@ def subject(operation: Operation, tasks: list[Task]) -> tuple[str, str]:
     return f"{workers(operation, tasks)} of {operation.name}", "s" if number == 1 else ""
 
 
+class Candidates(list[int]):
+    """The scattered rows of one call, of which it is not known which is at fault."""
+
+
 def call(rows: list[int], batch: tuple[int, int] | None) -> str:
     """For example "row 7" or "rows 100 to 199"."""
+    if isinstance(rows, Candidates):
+        return f"the batch of rows {listed(rows, 9)}"
     return f"row {rows[0]}" if rows else f"rows {batch[0]} to {batch[1] - 1}" if batch else "its input"
 
 

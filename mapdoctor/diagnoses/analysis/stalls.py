@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.analysis import timing
+from mapdoctor.diagnoses.analysis import phrases, timing
 from mapdoctor.diagnoses.finding import Severity
 from mapdoctor.diagnoses.stall import Limit
 from mapdoctor.record.observations import ProcessSnapshot
@@ -72,6 +72,13 @@ def grade(run: Run, operation: Operation, quiet: float, warming_up: bool = False
     )
 
 
+def place_of(task: Task, row: int | None = None) -> list[str]:
+    """Where the rows of its running or failed call come from, for a task that says so."""
+    row = task.last.row if row is None and task.last else row
+    call = task.call_rows.get(row) if row is not None else None
+    return [call.place] if call and call.place else []
+
+
 def quiet_of(task: Task) -> float:
     """For how long a task that did not finish has made no progress, or had made none at its end."""
     last = task.last
@@ -100,6 +107,9 @@ def call_of(operation: Operation, task: Task, row: int | None = None) -> tuple[l
     row = task.last.row if row is None and task.last else row
     if row is None or not operation.kind.is_indexed:
         return [], None
+    if operation.kind.has_scattered_rows:
+        indices = task.call_rows[row].indices if row in task.call_rows else []
+        return (phrases.Candidates(indices) if len(indices) > 1 else list(indices)), None
     is_decoding = task.last is not None and (task.last.phase, task.last.row) == (Phase.DECODE, row)
     if is_decoding and task.started.decoded_together > 1:
         size = task.started.decoded_together

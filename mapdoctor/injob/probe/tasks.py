@@ -58,13 +58,16 @@ class Assigned:
 
 
 class Task:
-    def __init__(self, probe: state.Probe, operation_ref: OperationRef, **details: Any) -> None:
+    def __init__(
+        self, probe: state.Probe, operation_ref: OperationRef, scattered: bool = False, **details: Any
+    ) -> None:
         self.probe = probe
         self.options = operation_ref.options
         self.id = state.new_id()
         self.started = events.TaskStarted(self.id, operation_ref.op, os.getpid(), **details)
         self.started.thread = get_native_id()
-        self.heartbeat = Heartbeat(probe.mailbox.path("heartbeat", self.id))
+        self.heartbeat = Heartbeat(probe.mailbox.path("heartbeat", self.id), scattered)
+        self._is_scattered = scattered
         self.slots: Any = self.heartbeat.slots
         self.costs = events.Costs(self.id)
         self.counts_writes = False  # it has no function, so rows count as done when written
@@ -111,6 +114,9 @@ class Task:
         self.costs.t, peak = time.monotonic(), limits.peak_memory()
         self.costs.peak_memory = peak if peak > self._peak_before else 0
         row = None if first is None else started.start + first
+        if row is not None and self._is_scattered:
+            call = self.heartbeat.read()
+            self.probe.mailbox.emit(events.CallRows(self.id, row, list(call.indices), call.place))
         self.probe.mailbox.emit(self.costs, events.TaskEnded(self.id, progress, failure, row))
 
     def _first_failing_row(self, failure: Failure, reading: HeartbeatReading) -> int | None:
