@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mapdoctor.diagnoses.analysis.deaths import Death
 from mapdoctor.diagnoses.analysis.locks import Cause
+from mapdoctor.diagnoses.analysis.phrases import Candidates
 from mapdoctor.diagnoses.finding import Confidence, Finding, Severity
 from mapdoctor.wire.frames import Frame
 
@@ -39,7 +40,8 @@ def fork_unsafe_headline(what_happened: str, library: str) -> str:
 
 
 def row_unknown(rows: Sequence[int], batch: tuple[int, int] | None) -> list[str]:
-    return ["these rows are one batch, and the row at fault within it is not known"] if batch and not rows else []
+    is_batch = isinstance(rows, Candidates) or (batch and not rows)
+    return ["these rows are one batch, and the row at fault within it is not known"] if is_batch else []
 
 
 def lost_result(pool: str, confidence: Confidence, where: Frame | None) -> Finding:

@@ -99,6 +99,8 @@ def _unexplained(run: Run, errors: list[Finding], uncaught: list[Uncaught], bloc
         return []
     blamed = [operation for finding in errors for operation in finding.operations]
     has_other_error = any(not finding.operations or not finding.operations[0].ended for finding in errors)
+    # A DataLoader raises for its dead worker wherever the loop happens to be.
+    has_other_error |= any(each.kind.is_lazy and each.pooled for each in blamed)
     if has_other_error or any(_ended(operation, each) for operation in blamed for each in uncaught):
         return []
     if not uncaught:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mapdoctor.diagnoses.analysis import stalls, timing
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run
-from mapdoctor.wire.enums import EntryPoint
+from mapdoctor.wire.enums import EntryPoint, OperationKind
 from mapdoctor.wire.replay import Target
 
 _MOST_ROWS = 5
@@ -19,7 +19,8 @@ _RAISING_KINDS = ("worker-raised", "write-failed")
 def can_be_replayed(finding: Finding) -> bool:
     if not (finding.operations and (finding.rows or finding.batch)):
         return False
-    return finding.operations[0].kind.calls_function and not finding.operations[0].inferred
+    operation = finding.operations[0]
+    return operation.kind.calls_function and operation.kind is not OperationKind.LOADER and not operation.inferred
 
 
 def how_to_replay(run: Run) -> str:

@@ -181,7 +181,7 @@ class Operation:
     @property
     def inferred(self) -> bool:
         """Known from stacks alone, so its totals are estimates."""
-        return not self.process.hooked
+        return not (self.process.hooked or (self.kind.has_scattered_rows and self.process.checked_in))
 
     @property
     def pooled(self) -> bool:

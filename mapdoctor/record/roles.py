@@ -15,6 +15,7 @@ class FrameRole(enum.Enum):
     LIBRARY = enum.auto()  # any library that has no role below, the standard library included
     DATASETS = enum.auto()
     SHARD_LOOP = enum.auto()  # the loop of `datasets` over the rows of one shard or stream
+    FETCH = enum.auto()  # where a DataLoader gets one batch
     PROCESS_START = enum.auto()  # the first frame of a child process
     POOL_WORKER = enum.auto()  # the loop in which a pool's worker takes its tasks
     POOL_THREAD = enum.auto()  # a thread that a pool runs in the parent
@@ -52,6 +53,8 @@ _LIBRARY_ROLES = (
     (r"/threading\.py$", ("_bootstrap",), FrameRole.THREAD_START),
     (r"/threading\.py$", _ANY_FUNCTION, FrameRole.THREADING),
     (r"/(pdb|bdb|debugger)\.py$|/pudb/", _ANY_FUNCTION, FrameRole.DEBUGGER),
+    (r"/torch/utils/data/_utils/fetch\.py$", ("fetch",), FrameRole.FETCH),
+    (r"/torch/utils/data/_utils/worker\.py$", ("_worker_loop",), FrameRole.POOL_WORKER),
     (r"/datasets/\w+\.py$", _SHARD_LOOPS, FrameRole.SHARD_LOOP),
     # The environment itself may lie in a folder that is called "datasets".
     (r"/datasets/(?!.*(-packages|/python3\.\d+t?)/)", _ANY_FUNCTION, FrameRole.DATASETS),
@@ -117,5 +120,5 @@ def own_frames(stack: Sequence[Frame]) -> list[Frame]:
 def task_frames(stack: Sequence[Frame]) -> list[Frame]:
     """The frames from a task's shard loop inwards. Empty if the thread is not in one."""
     own = own_frames(stack)
-    loops = [index for index, frame in enumerate(own) if role_of(frame) is FrameRole.SHARD_LOOP]
+    loops = [index for index, frame in enumerate(own) if role_of(frame) in (FrameRole.SHARD_LOOP, FrameRole.FETCH)]
     return own[loops[-1] :] if loops else []

@@ -16,7 +16,7 @@ from mapdoctor.supervisor.outside_profiler import OutsideProfiler
 from mapdoctor.supervisor.profiler import Profiler
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.snapshot_scheduler import SnapshotScheduler
-from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog
+from mapdoctor.supervisor.watchdogs import LoopWatchdog, OperationWatchdog, TaskWatchdog
 from mapdoctor.wire import debug, events, heartbeat, limits
 from mapdoctor.wire.enums import EntryPoint, Phase
 from mapdoctor.wire.mailbox import Mailbox, Settings
@@ -71,7 +71,8 @@ class Observer:
         if self._unhooked and now >= self._unhooked_due:
             self._sample_unhooked(now)
         tasks = list(self._tasks.values())
-        busy = {each.operation for each in tasks}
+        busy = {each.operation for each in tasks if each.reading.phase != Phase.YIELDED}
+        busy |= {each.operation for each in self._loops() if not each.is_waiting}
         for watchdog in self._operations.values():
             operation = watchdog.operation
             watchdog.update(now, covered=operation in busy or self._has_operation_inside(operation.process, operation))
@@ -153,11 +154,18 @@ class Observer:
         if isinstance(event, events.OperationStarted) and not event.kind.is_lazy:
             operation = self._run.operations[event.op]
             self._operations[event.op] = OperationWatchdog(operation, self._recorder, self.tree, time.monotonic())
+        elif isinstance(event, events.OperationStarted) and event.num_proc:
+            operation = self._run.operations[event.op]
+            self._operations[event.op] = LoopWatchdog(operation, self._recorder, self.tree, time.monotonic())
         elif isinstance(event, events.OperationEnded):
-            self._operations.pop(event.op, None)
+            if isinstance(self._operations.pop(event.op, None), LoopWatchdog):
+                self._mailbox.discard("heartbeat", event.op)
             if ended := self._run.operations.get(event.op):
                 # A signal's handler may raise while a task reports its end, but no task outlives its own caller.
-                for left in [each for each in ended.tasks if each.process is ended.process and not each.ended]:
+                # The workers of a lazy operation that went well are ended in their sleep, or are about to be.
+                takes_workers = ended.kind.is_lazy and event.failure is None
+                open_tasks = [each for each in ended.tasks if not each.ended]
+                for left in (each for each in open_tasks if takes_workers or each.process is ended.process):
                     self._take(events.TaskEnded(left.started.task, left.progress, event.failure, t=event.t))
                 self.ended.append(ended)
                 is_brief = ended.is_brief
@@ -167,6 +175,8 @@ class Observer:
         elif isinstance(event, events.TaskStarted) and event.task in self._run.tasks:
             task, operation = self._run.tasks[event.task], self._run.operations[event.op]
             self._tasks[event.task] = TaskWatchdog(task, operation, self._recorder, self.tree)
+            if operation.kind.is_lazy and operation.succeeded:  # a worker that started after its loop had left
+                self._take(events.TaskEnded(event.task, events.Progress(), t=event.t))
         elif isinstance(event, events.Exited):
             self._process_ended(event.pid)
 
@@ -256,12 +266,23 @@ class Observer:
         for inner in self._run.open_operations.values():
             if inner.process is process and inner.number > outer.number:
                 same_thread = process is not outer.process or inner.started.thread == outer.started.thread
+                if isinstance(loop := self._operations.get(inner.id), LoopWatchdog):
+                    if same_thread and loop.is_waiting:
+                        return True
+                    continue
                 tasks = [self._tasks.get(task.started.task) for task in inner.tasks]
                 if same_thread and not any(each and each.reading.phase == Phase.YIELDED for each in tasks):
                     return True
         return False
 
+    def _loops(self) -> list[LoopWatchdog]:
+        return [each for each in self._operations.values() if isinstance(each, LoopWatchdog)]
+
     def _read_heartbeats(self) -> None:
+        for loop in self._loops():
+            if reading := heartbeat.read(self._mailbox.path("heartbeat", loop.operation.id)):
+                loop.follow(reading, time.monotonic())
+        ahead = {worker for each in self._loops() if not each.is_waiting for worker in each.operation.workers}
         nested = len(self._run.open_operations) > 1
         all_are_brief = self._all_are_brief(time.monotonic())
         for name, watchdog in list(self._tasks.items()):
@@ -269,6 +290,7 @@ class Observer:
                 continue  # It has only just begun. If it lasts, the next tick reads it.
             if reading := heartbeat.read(self._mailbox.path("heartbeat", name)):
                 covered = nested and self._has_operation_inside(watchdog.task.process, watchdog.operation)
+                covered |= watchdog.task.process in ahead
                 now = time.monotonic()
                 watchdog.update(reading, now, covered)
                 if reading.preview and now - watchdog.since > _PREVIEW_AFTER_SECONDS:

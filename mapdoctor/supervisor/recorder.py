@@ -62,7 +62,7 @@ class Recorder:
             line = None
         self.run.label(event)
         self.describe(event)
-        if isinstance(event, seen.Beat | seen.IdlePeriod):
+        if isinstance(event, seen.Beat | seen.IdlePeriod | events.LoopBeat):
             self._unrecorded.pop(_subject(event), None)
         elif isinstance(event, events.TaskEnded) and not event.failure:
             self._unrecorded.pop(event.task, None)
@@ -77,7 +77,7 @@ class Recorder:
             for source in self.sources.describe(frames, whole_functions):
                 self.keep(source)
 
-    def glimpse(self, event: seen.Beat | seen.IdlePeriod) -> None:
+    def glimpse(self, event: seen.Beat | seen.IdlePeriod | events.LoopBeat) -> None:
         """Update the run, but not yet the record. `settle` records the event, unless a newer one has replaced it."""
         self.run.apply(event)
         self._unrecorded[_subject(event)] = event
@@ -127,8 +127,8 @@ class Recorder:
                 run_folder.replace_file(self._history, codec.encode(seen.PreviousRun(known)))
 
 
-def _subject(event: seen.Beat | seen.IdlePeriod) -> str:
-    return event.task if isinstance(event, seen.Beat) else event.op
+def _subject(event: seen.Beat | seen.IdlePeriod | events.LoopBeat) -> str:
+    return event.task if isinstance(event, seen.Beat) else f"{type(event).__name__} {event.op}"
 
 
 def _frames_to_describe(stack: list[Frame]) -> Iterator[tuple[list[Frame], bool]]:

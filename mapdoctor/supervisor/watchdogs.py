@@ -18,6 +18,7 @@ _LOCK_CHECK_SECONDS = 0.2
 _NAMED_AFTER_SECONDS = 1.0
 _SAMPLE_SECONDS = (0.25, 1.0)  # the least and the most between two beats; young tasks get more of them
 _RECORD_SECONDS = (0.25, 60.0)  # the same for the beats that go into the record
+_LOOP_RECORD_SECONDS = (1.0, 60.0)
 _SLOWER_RATIO = 1.1  # to the fastest of the slow calls that are kept, once their list is full
 _OPERATION_QUIET_SECONDS = 0.2  # before its CPU and I/O are checked
 _IDLE_SECONDS = 1.0  # before an idle period begins
@@ -245,3 +246,23 @@ class OperationWatchdog(Watchdog):
         elif not covered and now - self._reported >= _IDLE_REPORT_SECONDS:
             self._reported = now
             self._recorder.glimpse(seen.IdlePeriod(operation.id, quiet, t=now))
+
+
+class LoopWatchdog(OperationWatchdog):
+    """For a loader with workers. Nothing of it can stall while the loop is busy with something else."""
+
+    def __init__(self, operation: Operation, recorder: Recorder, tree: Tree, now: float) -> None:
+        super().__init__(operation, recorder, tree, now)
+        self.is_waiting = True
+        self._kept = now
+
+    def follow(self, reading: HeartbeatReading, now: float) -> None:
+        waiting = max(0.0, now - reading.entered) if reading.entered else 0.0
+        self.is_waiting = waiting > 0
+        self.since = max(self.since, now - waiting)
+        beat = events.LoopBeat(self.operation.id, int(reading.calls), reading.function_seconds, waiting, t=now)
+        if now - self._kept >= _clamp((now - self.operation.started.t) / 10, *_LOOP_RECORD_SECONDS):
+            self._kept = now
+            self._recorder.keep(beat)
+        else:
+            self._recorder.glimpse(beat)

@@ -53,6 +53,7 @@ CASES = {
     "scattered-reads": Expected(0, "ds.shuffle(seed=12).map(", mentions="shuffle"),
     "wasted-work": Expected(0, "pool.filter(", mentions="5,000 rows"),
     "cache-miss": Expected(0, "ds.map(make_scorer()", mentions="created_at"),
+    "loader-starved": Expected(0, "time.sleep(0.015)", mentions="num_workers="),
     "rank-waiting": Expected(0, "ds.map(translate)|# wait for rank 0", mentions="rank 1"),
 }
 REMARKS = {"num-proc", "rebalanced", "not-rebalanced", "rows-dropped"}  # advice, or what mapdoctor itself did
@@ -74,6 +75,8 @@ def under_torchrun(script):
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.core] * (kind in CORE)) for kind in CASES])
 def test_script_is_diagnosed(kind, jobs):
     expected, script = CASES[kind], script_of(kind)
+    if kind == "loader-starved":
+        pytest.importorskip("torch")
     if kind == "disk-full" and subprocess.run("unshare -rm true", shell=True).returncode:
         pytest.skip("needs unshare and user namespaces")
     options = ["--on-hang", "abort"]

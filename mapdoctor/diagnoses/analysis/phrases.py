@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.diagnoses.finding import FORK_KINDS
 from mapdoctor.record.run import Operation, Task
+from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.failures import Failure
 
 
@@ -51,6 +52,13 @@ def subject(operation: Operation, tasks: list[Task]) -> tuple[str, str]:
 
 class Candidates(list[int]):
     """The scattered rows of one call, of which it is not known which is at fault."""
+
+
+def all_rows(calls: list[list[int]]) -> list[int]:
+    """The rows of several calls. The candidates of a batch are not mixed with any others."""
+    if calls and isinstance(calls[0], Candidates):
+        return calls[0]
+    return list(dict.fromkeys(row for rows in calls if not isinstance(rows, Candidates) for row in rows))
 
 
 def call(rows: list[int], batch: tuple[int, int] | None) -> str:
@@ -117,6 +125,8 @@ def _can_skip_rows(operation: Operation) -> bool:
 
 def with_rebalance(operation: Operation, remedy: str, kind: str) -> str:
     """Add what `rebalance` can do about a hang or a death, where it can."""
+    if operation.kind is OperationKind.LOADER and kind in FORK_KINDS:
+        return f'pass multiprocessing_context="spawn" to the DataLoader, under a main guard; or {remedy}'
     is_pooled_build = operation.kind.makes_rows and operation.pooled and not operation.started.options.rebalance
     if kind in FORK_KINDS and (can_rebalance(operation) or is_pooled_build):
         return f"rerun with {rebalance_flag(operation)}, or {remedy}"

@@ -72,6 +72,11 @@ def grade(run: Run, operation: Operation, quiet: float, warming_up: bool = False
     )
 
 
+def is_idle(task: Task) -> bool:
+    """Whether it waits for its consumer to ask for more."""
+    return task.last is not None and task.last.phase == Phase.YIELDED
+
+
 def place_of(task: Task, row: int | None = None) -> list[str]:
     """Where the rows of its running or failed call come from, for a task that says so."""
     row = task.last.row if row is None and task.last else row

@@ -75,9 +75,10 @@ def _died(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]])
     task, death = dead[0]
     last, failure = task.last, task.ended.failure if task.ended else None
     in_call = bool(failure) or (last is not None and last.phase in (Phase.FUNCTION, Phase.DECODE))
+    in_call |= operation.kind.has_scattered_rows and last is not None and last.phase == Phase.WRITE  # collating
     calls = [stalls.call_of(operation, each, each.ended.row if each.ended else None) for each, _ in dead]
     rows, batch = calls[0] if in_call else ([], None)
-    rows = list(dict.fromkeys(row for each, _ in calls for row in each)) if rows else []
+    rows = phrases.all_rows([each for each, _ in calls]) if rows else []
     samples = task.samples_by_row.get(last.row, {}) if last and in_call else {}
     stack = (
         death.last_stack
@@ -89,13 +90,13 @@ def _died(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]])
         if death.killed and not rows:  # Size explains running out of memory, but only may explain a crash.
             rows = [peak.row for peak in peaks[:3]]
         evidence.append(outliers.size_against_median(operation, peaks[0]))
-    evidence += faults.row_unknown(rows, batch)
+    evidence += faults.row_unknown(rows, batch) + stalls.place_of(task)
     if operation.kind.makes_rows:
         evidence.append(phrases.builder_position(operation, task))
     if len(dead) > 1:
         evidence.append(f"{len(dead)} workers died in all")
     doing = {Phase.WRITE: "while writing", Phase.READ: "between rows"}.get(last.phase if last else Phase.READ, "")
-    place = f"on {phrases.call(rows[:1] if not batch else [], batch)}" if rows or batch else doing
+    place = f"on {phrases.call([] if batch else rows, batch)}" if rows or batch else doing
     who = phrases.subject(operation, [task])[0]
     # Without a stack, nothing shows that the function's own lines were at fault.
     finding = faults.worker_died(who, death, user_frame(stack) or operation.site, place, evidence)

@@ -7,7 +7,7 @@ from mapdoctor.diagnoses.analysis import fork_safety, phrases, stacks, stalls
 from mapdoctor.diagnoses.analysis.fork_safety import Verdict
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run
-from mapdoctor.wire.enums import Action
+from mapdoctor.wire.enums import Action, OperationKind
 
 EXPLANATIONS = {
     "fork-unsafe": Explanation(
@@ -52,7 +52,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         faults.fork_unsafe_headline(what, verdict.library),
         stacks.blamed_line(operation, first.stack if first else []),
         [verdict.evidence, *(phrases.message(first.failure) if first and first.failure else [])],
-        phrases.with_rebalance(operation, _remedy(verdict.library), "fork-unsafe"),
+        phrases.with_rebalance(operation, _remedy(operation, verdict.library), "fork-unsafe"),
         seconds_lost=first.task.seconds if first else 0.0,
         explains=() if has_other_fault else _SYMPTOMS,
     )
@@ -67,7 +67,9 @@ def _found_by_engine(run: Run, operation: Operation) -> Verdict | None:
     return Verdict(fork_safety.casualties(run, tasks), "", noted[0].detail)
 
 
-def _remedy(library: str) -> str:
+def _remedy(operation: Operation, library: str) -> str:
+    if operation.kind is OperationKind.LOADER and library != "numba":
+        return "keep the GPU out of the dataset and collate_fn" if library == "CUDA" else "pass num_workers=0"
     if library == "CUDA":
         return f"leave out num_proc; to keep the workers, {_SPAWN}"
     if library == "numba":

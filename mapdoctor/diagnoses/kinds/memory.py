@@ -122,7 +122,9 @@ def _near_limit(run: Run, operation: Operation) -> Iterator[Finding]:
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     growing = [growth for task in operation.tasks if (growth := _growth(task))]
-    if operation.kind.is_lazy:
+    if (
+        operation.kind.is_lazy and not operation.pooled
+    ):  # The memory of the consumer's own process may be the consumer's.
         return
     if not growing:
         yield from _near_limit(run, operation)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
+from mapdoctor.diagnoses import faults
 from mapdoctor.diagnoses.analysis import deaths, exceptions, phrases, stacks, stalls, units
 from mapdoctor.diagnoses.analysis.exceptions import Account
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
@@ -89,8 +90,8 @@ def _in_tasks(operation: Operation, tasks: list[Task]) -> Finding:
     alike = [task for task in tasks if (_failure(task).type, _failure(task).stack[-1:], _failure(task).column) == cause]
     calls = sorted(((*_rows_of(operation, task), task) for task in alike), key=lambda each: each[0] or each[1] or [])
     rows, batch, first = calls[0]
-    rows, failure = sorted(row for each, _, _ in calls for row in each) if rows else [], _failure(first)
-    evidence = []
+    rows, failure = phrases.all_rows([each for each, _, _ in calls]) if rows else [], _failure(first)
+    evidence = stalls.place_of(first, first.ended.row if first.ended else None)
     if _fails_on_any_row(operation, alike):
         rows, batch = [], None
         if not failure.column:
@@ -99,8 +100,8 @@ def _in_tasks(operation: Operation, tasks: list[Task]) -> Finding:
     if account := _account(operation, failure, operation.name, place):
         finding = _finding(account, operation)
     else:
-        finding = _in_function(operation, first, place, is_batch=batch is not None and not rows)
-    if len(rows) > 1:
+        finding = _in_function(operation, first, place, is_batch=bool(faults.row_unknown(rows, batch)))
+    if len(rows) > 1 and not isinstance(rows, phrases.Candidates):
         evidence.append(f"the same happened on {'row' if len(rows) == 2 else 'rows'} {phrases.listed(rows[1:])}")
     if operation.kind.makes_rows and not failure.file:
         evidence.append(phrases.builder_position(operation, first))
@@ -130,6 +131,9 @@ def _rows_of(operation: Operation, task: Task) -> tuple[list[int], tuple[int, in
     if first is None or not operation.kind.is_indexed or failure.full_folder is not None:
         return [], None
     rows, batch = stalls.call_of(operation, task, first)
+    if operation.kind.has_scattered_rows:
+        is_narrowed = failure.index is not None and failure.index < len(rows) and len(rows) > 1
+        return (rows[failure.index :][:1] if is_narrowed else rows), None
     if failure.index is not None:
         return [first + failure.index], batch
     if failure.misfit and batch is None:  # one write holds the results of many calls
@@ -150,6 +154,8 @@ def _fails_on_any_row(operation: Operation, tasks: list[Task]) -> bool:
 
 
 def _delay(operation: Operation, hidden: float) -> list[str]:
+    if operation.kind.is_lazy:
+        return []
     if operation.running and any(task.running for task in operation.tasks):
         return ["datasets will raise it only when every other shard has ended, so there is no use in waiting"]
     if operation.pooled and hidden > _LEAST_HIDDEN_SECONDS:

@@ -198,6 +198,9 @@ def _slow_row(operation: Operation, group: list[Outlier]) -> Finding:
     rows = [each.row for each in group if each.rows == 1]
     batch = _batch(operation, worst)
     call = phrases.call(rows if worst.rows == 1 else [], batch)
+    if operation.kind.has_scattered_rows:
+        rows, batch = phrases.all_rows([stalls.call_of(operation, each.task, each.row)[0] for each in group]), None
+        call = phrases.call(rows, None) if rows else "one call"
     typical = timing.typical_call(operation)
     headline = f"{call} {_took(operation, worst)}" + (
         f", where others take {units.duration(typical)}" if typical else ""
@@ -205,10 +208,10 @@ def _slow_row(operation: Operation, group: list[Outlier]) -> Finding:
     sizes = operation.sizes
     has_unmeasured_image = sizes and sizes.image_column and worst.row + worst.rows > sizes.images_measured
     evidence = [] if has_unmeasured_image else phrases.ordinary_size(operation)
-    if len(group) > 1:
-        evidence.append(
-            "also slow: " + phrases.listed(f"row {each.row} ({units.duration(each.seconds)})" for each in group[1:])
-        )
+    evidence += stalls.place_of(worst.task, worst.row)
+    others = [(phrases.call(*stalls.call_of(operation, each.task, each.row)), each.seconds) for each in group[1:]]
+    if others:
+        evidence.append("also slow: " + phrases.listed(f"{name} ({units.duration(took)})" for name, took in others))
     fix = "find what in the row makes this line slow"
     samples = worst.task.samples_by_row.get(worst.row)
     if samples and blocking.in_network_code(max(samples, key=samples.__getitem__)):

@@ -48,7 +48,7 @@ _SYMPTOMS = ("worker-raised", "slow-startup", "straggler", "num-proc")
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
-    if operation.succeeded or any(task.running for task in operation.tasks):
+    if operation.succeeded or any(task.running and not stalls.is_idle(task) for task in operation.tasks):
         return
     quiet = operation.idle_period.quiet if operation.idle_period else 0.0
     snapshots, grade = stalls.snapshots_while_idle(operation, operation.snapshots), stalls.grade(run, operation, quiet)
@@ -183,6 +183,17 @@ def _shutdown_hang(operation: Operation, snapshots: list[ProcessSnapshot]) -> Fi
 
 
 def _blocked(run: Run, operation: Operation, snapshots: list[ProcessSnapshot], quiet: float) -> Finding:
+    if operation.kind.is_lazy and operation.tasks and operation.loop:
+        headline = (
+            f"the loop has waited {units.duration(quiet)} for a batch of {operation.name} that no worker is making"
+        )
+        evidence = ["every worker is idle, so a batch was lost on its way, or the sampler gives no indices"]
+        fix = (
+            "look on stderr for an error in sending a batch, such as a value that cannot be pickled or a full /dev/shm"
+        )
+        main = stacks.thread_of(snapshots[-1], operation.started.thread) if snapshots else None
+        where = (user_frame(main.stack) if main else None) or operation.site
+        return Finding("lost-task", Severity.ERROR, Confidence.LIKELY, headline, where, evidence, fix)
     when = "after its last row" if operation.tasks else "before its first row"
     waits_for_pool = StageName.DISPATCHED in operation.stages and StageName.COLLECTED not in operation.stages
     for snapshot in reversed(snapshots):

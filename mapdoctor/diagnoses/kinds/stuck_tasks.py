@@ -106,7 +106,7 @@ def _finding(operation: Operation, group: list[StuckTask]) -> Finding:
     cause = first.cause
     # After a fault of fork, a worker would hang on any row.
     calls = [] if cause.fork_fault else [stalls.call_of(operation, task) for task in tasks]
-    rows = list(dict.fromkeys(row for rows, _ in calls for row in rows))
+    rows = phrases.all_rows([rows for rows, _ in calls])
     batch = calls[0][1] if calls else None
     if first.proved:
         subject, ending = phrases.subject(operation, tasks)
@@ -125,7 +125,7 @@ def _finding(operation: Operation, group: list[StuckTask]) -> Finding:
     headline, evidence, fix = finding.headline, list(finding.evidence), finding.fix
     if (rows or batch) and len(tasks) == 1 and cause.kind != "stuck-row":
         headline += f", on {phrases.call(rows, batch)}"
-    evidence += faults.row_unknown(rows, batch)
+    evidence += faults.row_unknown(rows, batch) + (stalls.place_of(first.task) if calls else [])
     if operation.kind.makes_rows:
         evidence += [phrases.builder_position(operation, task) for task in tasks[:2]]
     other_rows_work = not cause.hits_every_row and any(task.progress.calls for task in operation.tasks)
@@ -150,7 +150,7 @@ def _unproved_headline(
     subject_has = f"{subject} {'has' if ending else 'have'}"
     quiet = units.duration(stalls.quiet_of(tasks[0]))
     if cause.kind == "stuck-row":
-        call = f"rows {phrases.listed(rows)}" if len(rows) > 1 else phrases.call(rows, batch)
+        call = f"rows {phrases.listed(rows)}" if len(rows) > 1 and len(tasks) > 1 else phrases.call(rows, batch)
         return f"{subject_has} been computing on {call} for {quiet}"
     if cause.kind == "stalled":
         state = "without progress" if tasks[0].progress.calls else "in the first call"

@@ -2,9 +2,12 @@
 
 import functools
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from mapdoctor.injob.probe import operations, uncaught
+from mapdoctor.injob.probe.operations import OperationRef
 from mapdoctor.injob.probe.state import Probe
 from mapdoctor.injob.probe.tracebacks import hide_own_frames, own_frames_hidden
 from mapdoctor.wire import events
@@ -12,6 +15,8 @@ from mapdoctor.wire.enums import ProcessRole
 from mapdoctor.wire.unmocked import os
 
 _POOL_LOOPS = ("worker", "_process_worker")
+# Other adapters' workers, by the name of their loop. Each gives what a worker of an operation runs that loop in.
+worker_loops: dict[str, Callable[[Probe, OperationRef, int], AbstractContextManager[None]]] = {}
 
 
 def install(probe: Probe) -> None:
@@ -27,8 +32,11 @@ def _hook_run(probe: Probe, module: str) -> None:
 
     def report_uncaught(original: Any) -> Any:
         def wrapper(self: Any) -> Any:
+            loop = getattr(getattr(self, "_target", None), "__name__", "")
+            assignment = vars(self).pop("_mapdoctor", None)
             try:
-                return original(self)
+                with worker_loops[loop](probe, *assignment) if assignment and loop in worker_loops else nullcontext():
+                    return original(self)
             except BaseException as error:
                 hide_own_frames()
                 uncaught.report(error)
@@ -44,11 +52,13 @@ def _hook(probe: Probe, module: str) -> None:
 
     def report_start(original: Any) -> Any:
         def wrapper(self: Any, process: Any) -> None:
-            is_worker = getattr(getattr(process, "_target", None), "__name__", "") in _POOL_LOOPS
+            loop, operation = getattr(getattr(process, "_target", None), "__name__", ""), operations.current()
+            is_worker = loop in _POOL_LOOPS or (loop in worker_loops and operation is not None)
+            if operation and loop in worker_loops:  # it goes along, whatever the start method
+                process._mapdoctor = (operation.operation_ref, next(operation.worker_numbers))
             with own_frames_hidden:
                 original(self, process)
             with probe.guard():
-                operation = operations.current()
                 role = ProcessRole.WORKER if is_worker else ProcessRole.OTHER
                 event = events.Spawned(self.pid, os.getpid(), role, self.method)
                 if operation:

@@ -14,6 +14,7 @@ from mapdoctor.wire.unmocked import os
 
 _HIGH_DESCRIPTOR = 900
 _file: tuple[int, int] | None = None  # the stack file's descriptor, and the process that opened it
+_left = False  # crashes were ours, and are to be ours again
 _crash_file: "weakref.ref[_CrashFile] | None" = None
 
 
@@ -77,6 +78,23 @@ def open_to(probe: Probe) -> int | None:
         _crash_file = weakref.ref(file)
     _file = (descriptor, pid)
     return descriptor
+
+
+def leave_crashes() -> None:
+    """Before a library puts in its own handlers. `catch_crashes` then goes in front of them, and passes crashes on."""
+    global _left
+    if _catching_crashes():
+        faulthandler.disable()
+        _left = True
+
+
+def catch_crashes() -> None:
+    global _left, _crash_file
+    if _left and _file and not faulthandler.is_enabled():
+        file = _CrashFile(_file[0])
+        faulthandler.enable(file, all_threads=False)
+        _crash_file = weakref.ref(file)
+    _left = False
 
 
 def close() -> None:

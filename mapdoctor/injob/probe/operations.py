@@ -1,10 +1,11 @@
 """An operation as its parent process sees it: from the call of map to its return."""
 
 import contextlib
+import itertools
 import linecache
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from threading import get_native_id
 from typing import Any
@@ -64,6 +65,7 @@ class Operation:
         self.weigh: Callable[[], None] = do_nothing
         self.function = ""  # its name
         self.may_resume = False
+        self.worker_numbers = itertools.count()
         self.replay: Replay | None = None  # if this is the call that it waits for
         self.deviations: list[int | str] = []  # from stock's result: dropped rows, and digests of rows that may differ
         self._pid = os.getpid()
@@ -148,6 +150,16 @@ class Operation:
         self.end(hang or error)
         if hang and error is not hang:
             raise hang from None
+
+
+@contextlib.contextmanager
+def starting(operation: Operation) -> Iterator[None]:
+    """For a lazy operation, which is this thread's only while it starts its workers."""
+    outer, _here.operation = current(), operation
+    try:
+        yield
+    finally:
+        _here.operation = outer
 
 
 def current() -> Operation | None:

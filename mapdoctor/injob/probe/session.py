@@ -31,6 +31,7 @@ def start(folder: str) -> state.Probe | None:
         probe.closers.append(access.close)
         _check_in(probe)
         pools.install(probe)
+        probe.when_imported("torch.utils.data", lambda: _hook_loaders(probe))
         probe.when_imported("datasets", lambda: _hook_datasets(probe))
     return probe
 
@@ -51,6 +52,12 @@ def _hook_datasets(probe: state.Probe) -> None:
 
         probe.hooked = datasets.install(probe)
         _check_in(probe)
+
+
+def _hook_loaders(probe: state.Probe) -> None:
+    from mapdoctor.injob.adapters.torch import loaders
+
+    loaders.install(probe)
 
 
 def _check_in(probe: state.Probe) -> None:

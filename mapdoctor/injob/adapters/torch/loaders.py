@@ -1,0 +1,185 @@
+"""A pass over a DataLoader is an operation, from its iterator's birth until that is used up or freed."""
+
+import atexit
+import contextlib
+import functools
+import signal
+import sys
+import threading
+import weakref
+from typing import Any
+
+from mapdoctor.injob.adapters import pools
+from mapdoctor.injob.adapters.torch.fetches import Fetches, watched_fetch
+from mapdoctor.injob.probe import access, captured, operations, state
+from mapdoctor.injob.probe.operations import Operation, OperationRef
+from mapdoctor.injob.probe.tracebacks import hide_own_frames, own_frames_hidden
+from mapdoctor.wire import events
+from mapdoctor.wire.enums import OperationKind
+from mapdoctor.wire.heartbeat import CALLS, ENTERED, FUNCTION_SECONDS, Heartbeat
+from mapdoctor.wire.unmocked import os, time
+
+_MOST_OPEN = 64  # passes that are watched at once, since each heartbeat takes one of the job's descriptors
+_open: set["_Pass"] = set()  # they hold nothing of the job's
+
+
+class _Here(threading.local):
+    fetches: Fetches | None = None  # which the next fetcher that this thread makes belongs to
+    is_worker = False
+
+
+_here = _Here()
+
+
+def install(probe: state.Probe) -> None:
+    module, wrap = sys.modules["torch.utils.data.dataloader"], probe.patches.wrap
+    fetch = module._utils.fetch
+    wrap(module.DataLoader, "_get_iterator", functools.partial(_new_pass, probe))
+    wrap(module._MultiProcessingDataLoaderIter, "_next_data", _timed_wait)
+    wrap(module._DatasetKind, "create_fetcher", _adopting)
+    for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+        wrap(fetcher, "fetch", watched_fetch)
+    pools.worker_loops["_worker_loop"] = _as_worker
+
+
+class _Pass:
+    def __init__(self, probe: state.Probe, loader: Any) -> None:
+        self.operation = operation = Operation(probe, OperationKind.LOADER)
+        self.fetches: Fetches | None = None
+        self.workers: list[weakref.ref[Any]] = []
+        self.is_persistent = bool(loader.persistent_workers)
+        self._pid = os.getpid()
+        dataset = loader.dataset
+        is_datasets = type(dataset).__module__.startswith("datasets.")
+        is_stream = isinstance(dataset, sys.modules["torch.utils.data"].IterableDataset)
+        operation.announce(
+            function=type(dataset).__name__,
+            definition=captured.definition_of(getattr(type(dataset), "__iter__" if is_stream else "__getitem__", None)),
+            num_proc=loader.num_workers or None,
+            batch_size=loader.batch_size if isinstance(loader.batch_size, int) else None,
+            collate=captured.name_of(loader.collate_fn),
+            shards=dataset.n_shards if is_datasets and is_stream else None,
+        )
+        self.slots: Any = None
+        if loader.num_workers:
+            self.slots = Heartbeat(probe.mailbox.path("heartbeat", operation.id)).slots
+            self.slots[ENTERED] = time.monotonic()
+        else:
+            self.fetches = Fetches(probe, operation.operation_ref, 0)
+            self.fetches.on_error = self.end
+        _open.add(self)
+        _end_passes_at_exit()
+
+    def end(self, error: BaseException | None = None) -> None:
+        if self not in _open or os.getpid() != self._pid or sys.is_finalizing():
+            return
+        _open.discard(self)
+        operation = self.operation
+        if self.fetches:
+            self.fetches.end(error)
+        else:
+            operation.mailbox.emit(events.LoopBeat(operation.id, int(self.slots[CALLS]), self.slots[FUNCTION_SECONDS]))
+        # torch raises for a dead worker from a signal handler, wherever the loop is at that moment.
+        statuses = [worker.exitcode for each in self.workers if (worker := each()) and not worker._closed]
+        if error is None and set(statuses) - {None, 0, -signal.SIGTERM}:
+            error = RuntimeError()
+        operation.end(error)
+
+
+@functools.cache
+def _end_passes_at_exit() -> None:
+    """It runs before multiprocessing's own handler, which ends the workers."""
+
+    @atexit.register
+    def end_passes() -> None:
+        for each in list(_open):
+            each.end()
+
+
+def _new_pass(probe: state.Probe, original: Any) -> Any:
+    def wrapper(loader: Any) -> Any:
+        watched = None
+        if state.active is probe and len(_open) < _MOST_OPEN:
+            with probe.guard():
+                watched = _Pass(probe, loader)
+        with own_frames_hidden:
+            if watched is None:
+                return original(loader)
+            outer, _here.fetches = _here.fetches, watched.fetches
+            try:
+                with operations.starting(watched.operation):
+                    iterator = original(loader)
+            except BaseException as error:
+                watched.end(error)
+                raise
+            finally:
+                _here.fetches = outer
+        with probe.guard():
+            iterator._mapdoctor = watched
+            watched.workers = [weakref.ref(each) for each in getattr(iterator, "_workers", ())]
+            weakref.finalize(iterator, watched.end).atexit = False
+            if watched.slots is not None:
+                watched.slots[ENTERED] = 0.0
+        return iterator
+
+    return wrapper
+
+
+def _timed_wait(original: Any) -> Any:
+    clock = time.monotonic
+
+    def wrapper(self: Any) -> Any:
+        watched = self.__dict__.get("_mapdoctor")
+        try:
+            if watched is None:
+                return original(self)
+            slots = watched.slots
+            slots[ENTERED] = entered = clock()
+            batch = original(self)
+            slots[ENTERED] = 0.0
+            if slots[CALLS]:  # the first batch also waits for the workers to start
+                slots[FUNCTION_SECONDS] += clock() - entered
+            slots[CALLS] += 1.0
+            return batch
+        except BaseException as error:
+            hide_own_frames()
+            if watched:
+                watched.slots[ENTERED] = 0.0
+                is_used_up = isinstance(error, StopIteration)
+                if not (is_used_up and watched.is_persistent):
+                    watched.end(None if is_used_up else error)
+            raise
+
+    return wrapper
+
+
+def _adopting(original: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        fetches = _here.fetches
+        if _here.is_worker:
+            access.catch_crashes()  # again, since torch has put in a handler of its own
+        _here.fetches = None  # the dataset may have a loader inside it
+        try:
+            with own_frames_hidden:
+                fetcher = original(*args, **kwargs)
+        except Exception as error:
+            if fetches:
+                fetches.end(error)
+            raise
+        finally:
+            _here.fetches = fetches
+        if fetches:
+            fetches.adopt(fetcher)
+        return fetcher
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def _as_worker(probe: state.Probe, operation_ref: OperationRef, number: int) -> Any:
+    _here.fetches, _here.is_worker = Fetches(probe, operation_ref, number), True
+    access.leave_crashes()
+    try:
+        yield
+    finally:
+        _here.fetches.end()
