@@ -109,6 +109,14 @@ def job(folder, repeat):
     print(f"  {'plain twice':16} {cpu_ratio(folder, 400_000, TRIVIAL, None, repeat)}")
 
 
+def loaders(folder, repeat):
+    print("The same ratio for a DataLoader over trivial samples")
+    for workers, size, samples in ((2, 32, 300_000), (0, 32, 5_000_000), (0, 1, 300_000)):
+        work = f"sum(1 for _ in DataLoader(range({samples}), batch_size={size}, num_workers={workers}))"
+        ratio = cpu_ratio(folder, 1, work, [], repeat, imports="from torch.utils.data import DataLoader")
+        print(f"  {workers} workers, batches of {size:2}   {ratio}")
+
+
 def small(folder, repeat):
     print("The same ratio for many small maps")
     for count, rows in ((300, 10), (300, 100), (100, 1000)):
@@ -190,4 +198,8 @@ def day(folder, repeat):
 
 
 if __name__ == "__main__":
-    main(__doc__, by_name(job, small, supervisor, blocks, rows, workers, maps, selected, operations, day), repeat=5)
+    main(
+        __doc__,
+        by_name(job, loaders, small, supervisor, blocks, rows, workers, maps, selected, operations, day),
+        repeat=5,
+    )

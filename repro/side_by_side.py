@@ -17,6 +17,7 @@ import pyarrow as pa
 
 JOB = """
 import os, resource, sys, datasets
+{imports}
 datasets.disable_progress_bars()
 ds = datasets.load_from_disk(sys.argv[1])
 cpu = lambda: sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
@@ -55,10 +56,10 @@ def one_ratio(folder, rows, script, entry_points):
     return float(outputs[1]) / float(outputs[0])
 
 
-def cpu_ratio(folder, rows, work, options, repeat):
+def cpu_ratio(folder, rows, work, options, repeat, imports=""):
     """The median ratio and its range, as text. With `options` of None both jobs are plain, which shows the noise."""
     script = folder / "side_by_side_job.py"
-    script.write_text(JOB.format(work=work))
+    script.write_text(JOB.format(work=work, imports=imports))
     entry_point = [] if options is None else ["-m", "mapdoctor", "run", "--out", folder / "out", *options]
     ratios = [
         one_ratio(folder, rows, script, [[sys.executable], [sys.executable, *entry_point]]) for _ in range(repeat)

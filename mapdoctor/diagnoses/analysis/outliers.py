@@ -177,6 +177,6 @@ def time_lost(operation: Operation, outliers: list[Outlier]) -> float:
     for outlier in outliers:
         spent[outlier.task.worker] = spent.get(outlier.task.worker, 0.0) + outlier.seconds
     busy = {worker: sum(task.seconds for task in tasks) for worker, tasks in timing.lanes(operation).items()}
-    if operation.running:
+    if operation.running or operation.kind.is_lazy:  # the others then wait too, and look no less busy
         return max(spent.values(), default=0.0)
     return max(busy.values(), default=0) - max((busy[each] - spent.get(each, 0.0) for each in busy), default=0)

@@ -203,6 +203,10 @@ def _in_function(operation: Operation, task: Task, place: str, is_batch: bool) -
         headline = f'{operation.name} reads column "{failure.column}", which its input does not have'
         evidence = [f"the input has {phrases.listed(operation.started.columns, 12)}"] * bool(operation.started.columns)
         fix = "use one of its columns, or keep this one in the step that removes it"
+    elif stacks.has_frame(failure.stack, "/torch/utils/data/_utils/collate.py"):
+        headline = f"{operation.name} raised {failure.type} while collating {place or 'a batch'}"
+        where = user_frame(failure.stack) or operation.site
+        fix = "give every sample the same keys, shapes and types, with no None, or pass a collate_fn that pads them"
     elif failure.stage is FailedStage.RESULT:
         headline = f"datasets refused what {function} returned{on}"
         is_batched = operation.started.batch_size is not None

@@ -1,0 +1,44 @@
+"""Real DataLoaders, whose samples raise, crash, crawl and hang."""
+
+import importlib.util
+import json
+
+import pytest
+import scripts
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs the `integration` extra")
+# By the dataset's class: the kind, the mark on the line, and a part of what is said.
+FAULTS = {
+    "Raises": ("worker-raised", "# raises", "row 333"),
+    "RaisesAlone": ("worker-raised", "# raises", "row 333"),
+    "RaisesSpawned": ("worker-raised", "# raises", "row 333"),
+    "Crashes": ("worker-died", "# crashes", "SIGSEGV on row 333"),
+    "Uneven": ("worker-raised", "# loop", "while collating the batch of rows"),
+    "Slow": ("slow-row", "# sleeps", "row 333"),
+    "Blocked": ("blocked-io", "# blocks", "row 333"),
+    "Locked": ("fork-inherited-lock", "# waits", "multiprocessing_context"),
+}
+
+
+def test_a_loader_gets_the_diagnoses_of_a_map_with_the_datasets_own_indices(jobs):
+    script = jobs.script(scripts.program("loaders"))
+    job = jobs.python(script).wait()
+    assert job.status == 0, job.stderr
+
+    for name, (kind, mark, words) in FAULTS.items():
+        (finding,) = json.loads((jobs.folder / name / "report.json").read_text())["findings"]
+        assert (finding["kind"], finding["where"]["line"]) == (kind, scripts.marked_line(script, mark)), finding
+        assert words in scripts.text_of(finding), finding
+        assert len(finding["rows"]) == {"Locked": 0, "Uneven": 4}.get(name, 1)
+        assert 333 in finding["rows"] or name == "Locked"
+
+
+def test_a_trainer_has_the_same_losses_and_no_finding(jobs):
+    pytest.importorskip("accelerate")
+    job = jobs.python(jobs.script(scripts.program("trains"))).wait()
+
+    plain, watched = job.stdout.splitlines()
+    assert plain == watched and len(json.loads(plain)) == 16
+    assert job.report["findings"] == []
+    passes = [(each["kind"], each["num_proc"], each["rows_done"]) for each in job.report["operations"]]
+    assert passes == [("loader", 2, 64)] * 2

@@ -1,0 +1,107 @@
+"""DataLoaders that fail, one after another. Sample 333 is the bad one, and every error is caught."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+import time
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import mapdoctor
+
+LOCK = threading.Lock()
+
+
+class Samples(Dataset):
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return self.bad(index) if index == 333 else torch.tensor([index])
+
+
+class Raises(Samples):
+    def bad(self, index):
+        raise ValueError  # raises
+
+
+class RaisesAlone(Raises):
+    pass
+
+
+class RaisesSpawned(Raises):
+    pass
+
+
+class Crashes(Samples):
+    def bad(self, index):
+        ctypes.string_at(0)  # crashes
+
+
+class Uneven(Samples):
+    def bad(self, index):
+        return torch.zeros(2)
+
+
+class Slow(Samples):
+    def bad(self, index):
+        time.sleep(2.5)  # sleeps
+        return torch.tensor([index])
+
+
+class Blocked(Samples):
+    def bad(self, index):
+        time.sleep(100)  # blocks
+
+
+class Locked(Samples):
+    def __getitem__(self, index):
+        with LOCK:  # waits
+            return index
+
+
+def read(dataset, **options):
+    with contextlib.suppress(Exception):
+        for _ in DataLoader(dataset, batch_size=4, shuffle=True, **{"num_workers": 2} | options):  # loop
+            pass
+
+
+def hold(taken, release):
+    with LOCK:
+        taken.set()
+        release.wait()
+
+
+def order(**options):
+    """The samples and the random numbers of two passes."""
+    torch.manual_seed(0)
+    loader = DataLoader(Samples(), batch_size=50, sampler=torch.utils.data.RandomSampler(range(300)), **options)
+    return [batch.tolist() for _ in range(2) for batch in loader], torch.rand(1).item()
+
+
+def main():
+    plain = [order(), order(num_workers=2, persistent_workers=True)]
+    with mapdoctor.watch(out="healthy", stall_after=1, on_hang="abort") as run:
+        assert [order(), order(num_workers=2, persistent_workers=True)] == plain
+        for _ in DataLoader(Samples(), num_workers=2, sampler=range(300)):
+            time.sleep(2.5)  # a long step, with workers that are ahead of it
+            break
+    assert run.report.findings == [], run.report
+    cases = [(Raises, {}), (RaisesAlone, {"num_workers": 0}), (Crashes, {}), (Uneven, {}), (Slow, {}), (Blocked, {})]
+    cases += [(RaisesSpawned, {"num_workers": 1, "multiprocessing_context": "spawn"}), (Locked, {})]
+    taken, release = threading.Event(), threading.Event()
+    for kind, options in cases:
+        if kind is Locked:
+            threading.Thread(target=hold, args=(taken, release), name="holder").start()
+            taken.wait()
+        with mapdoctor.watch(out=kind.__name__, on_hang="abort", stall_after=2 if kind is Blocked else 60):
+            read(kind(), **options)
+        gc.collect()  # torch leaves a failed iterator in a cycle, and a later worker would try to close it
+    release.set()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
