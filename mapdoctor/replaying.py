@@ -36,8 +36,8 @@ def choose(
     blaming = [each for each in findings if replayable.can_be_replayed(each)]
     if runs[0].header.entry_point == EntryPoint.WATCH and not runs[0].header.command:  # the latest cell first
         blaming.sort(key=lambda each: (each.headline != headline, -each.operations[0].number))
-    calls = [each for run in runs for each in run.operations.values() if each.kind.calls_function]
-    suspects = [each.operations[0] for each in findings if each.operations[0].kind.calls_function]
+    calls = [each for run in runs for each in run.operations.values() if replayable.has_function(each)]
+    suspects = [each.operations[0] for each in findings if replayable.has_function(each.operations[0])]
     if not blaming and (row is None or not calls):
         found = f"; it found {findings[0].kind}, which is no row's fault" if findings else ""
         remedy = "name a row with --row N" if calls else "it saw no map or filter"

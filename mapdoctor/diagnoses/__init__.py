@@ -83,9 +83,17 @@ def _order(finding: Finding) -> tuple[int, float]:
     return SEVERITIES.index(finding.severity), -finding.seconds_lost
 
 
+def _modules_for(operation: Operation) -> list[ModuleType]:
+    """A whole stream has no function and no rows of its own, so it can only stall or fail."""
+    if not operation.started.is_whole_stream:
+        return list(_modules())
+    names = ("stuck_tasks",) if operation.started.is_background else ("stuck_tasks", "raised", "deaths")
+    return [module for module in _modules() if module.__name__.rpartition(".")[2] in names]
+
+
 def _of_operation(run: Run, operation: Operation) -> list[Finding | Stall]:
     results: list[Finding | Stall] = []
-    for module in _modules():
+    for module in _modules_for(operation):
         for each in module.of_operation(run, operation) if hasattr(module, "of_operation") else []:
             if isinstance(each, Finding):
                 results.append(_with_outcome(operation, replace(each, operations=[operation])))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mapdoctor.diagnoses.analysis import stalls, timing
+from mapdoctor.diagnoses.analysis import stalls, stream_rows, timing
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.enums import EntryPoint, OperationKind
@@ -16,11 +16,22 @@ _SLOW_KINDS = ("slow-row", "oversized-example")
 _RAISING_KINDS = ("worker-raised", "write-failed")
 
 
+def has_function(operation: Operation) -> bool:
+    return operation.kind.calls_function and not operation.started.is_whole_stream
+
+
 def can_be_replayed(finding: Finding) -> bool:
-    if not (finding.operations and (finding.rows or finding.batch)):
+    if not (finding.operations and any(_call_of(finding.operations[0], finding))):
         return False
     operation = finding.operations[0]
     return operation.kind.calls_function and operation.kind is not OperationKind.LOADER and not operation.inferred
+
+
+def _call_of(operation: Operation, finding: Finding) -> stream_rows.Call:
+    """By the task's own count, which for a stream is not the index that the finding gives."""
+    if operation.started.is_whole_stream:
+        return [], None
+    return stream_rows.counted_call(operation, finding) if operation.started.steps else (finding.rows, finding.batch)
 
 
 def how_to_replay(run: Run) -> str:
@@ -48,13 +59,15 @@ def target_of(run: Run, operation: Operation, finding: Finding | None, row: int 
         ran_at=run.header.clock if run.header.command or run.header.entry_point == EntryPoint.RUN else None,
     )
     if row is None and finding:
-        target.rows, target.batch = finding.rows[:_MOST_ROWS], finding.batch
+        rows, target.batch = _call_of(operation, finding)
+        target.rows = rows[:_MOST_ROWS]
         target.input_rows, target.fingerprint, target.sample = started.rows, started.input, started.sample
         target.is_input_unique = (
             bool(started.input) and sum(each.started.input == started.input for each in namesakes) == 1
         )
     else:
-        target.rows = [row or 0]
+        count = stream_rows.count_of(operation, row or 0)
+        target.rows = [(row or 0) if count is None else count]
     first = target.rows[0] if target.rows else (target.batch or (0, 0))[0]
     holders = [task.started for task in operation.tasks if task.started.start <= first]
     target.shard = max(holders, key=lambda each: each.start).shard if holders else 0
@@ -86,7 +99,8 @@ def _calls_beside(run: Run, operation: Operation) -> Sequence[Operation]:
 def _limits(operation: Operation, finding: Finding | None) -> tuple[float, float]:
     """A call hangs if it takes many times as long as usual. A slow row is mended if it takes half as long as it did."""
     slow = [(call, task) for task in operation.tasks for call in task.slow_calls]
-    blamed = set(finding.rows) | set(finding.batch[:1] if finding.batch else ()) if finding else set()
+    rows, batch = _call_of(operation, finding) if finding else ([], None)
+    blamed = {*rows, *(batch or ())[:1]}
     loads = [call.seconds for call, task in slow if call.row == task.started.start and call.row not in blamed]
     took = max((call.seconds for call, _ in slow if call.row in blamed), default=None)
     seconds = _HUNG_SECONDS

@@ -66,6 +66,8 @@ class Task:
     latest_stack: list[Frame] = field(default_factory=list)  # the commonest of the last burst of samples
     routine_bursts: list[seen.Profile] = field(default_factory=list)  # the latest, after its first call
     call_rows: dict[int, events.CallRows] = field(default_factory=dict)  # by the call's `row`
+    stream: events.OperationStarted | None = None  # its operation's, if that traces the rows of a stream
+    stream_shards: list[events.StreamShard] = field(default_factory=list)
     discarded: bool = False  # the engine threw its work away, so its exception or death does not count
 
     @property
@@ -112,6 +114,8 @@ class Task:
                 needed = {event.row, *(call.row for call in self.slow_calls)}
                 if len(self.call_rows) > 2 * MOST_SLOW_CALLS:
                     self.call_rows = {row: each for row, each in self.call_rows.items() if row in needed}
+            case events.StreamShard():
+                self.stream_shards.append(event)
             case events.Costs():
                 self.costs = event
             case seen.SlowCall():
@@ -164,6 +168,8 @@ class Operation:
     @property
     def name(self) -> str:
         started = self.started
+        if started.is_whole_stream:
+            return "stream"
         return f"{self.kind.label}({started.function})" if started.function else self.kind.label
 
     @property
@@ -243,6 +249,7 @@ class Operation:
 
     def add_task(self, started: events.TaskStarted, process: Process) -> Task:
         self.tasks.append(Task(started, process, self._worker_number(started)))
+        self.tasks[-1].stream = self.started if self.started.steps else None
         return self.tasks[-1]
 
     def _worker_number(self, started: events.TaskStarted) -> int:

@@ -21,7 +21,7 @@ _MOST_INNER_REPEATS = 3
 
 def _is_minor(operation: Operation) -> bool:
     is_inner_repeat = operation.outer is not None and operation.repeat > _MOST_INNER_REPEATS and operation.succeeded
-    return is_inner_repeat or operation.kind == OperationKind.OPEN
+    return is_inner_repeat or operation.started.is_background or operation.kind == OperationKind.OPEN
 
 
 @dataclass

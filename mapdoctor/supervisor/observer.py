@@ -264,6 +264,8 @@ class Observer:
     def _has_operation_inside(self, process: Process, outer: Operation) -> bool:
         """Whether the process runs a later operation for `outer`, which then only waits for it."""
         for inner in self._run.open_operations.values():
+            if outer.started.is_whole_stream and inner.kind == outer.kind:
+                continue  # Its own steps are busy also while it spins.
             if inner.process is process and inner.number > outer.number:
                 same_thread = process is not outer.process or inner.started.thread == outer.started.thread
                 if isinstance(loop := self._operations.get(inner.id), LoopWatchdog):

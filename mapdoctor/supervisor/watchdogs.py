@@ -30,7 +30,7 @@ def _clamp(value: float, low: float, high: float) -> float:
 
 
 def _counters(reading: HeartbeatReading) -> tuple[float, ...]:
-    return reading.calls, reading.decode_seconds, reading.write_seconds
+    return reading.calls, reading.done, reading.decode_seconds, reading.write_seconds
 
 
 class Activity:
@@ -150,7 +150,7 @@ class TaskWatchdog(Watchdog):
 
     def _in_users_code(self, reading: HeartbeatReading) -> bool:
         started = self.operation.started
-        if self.operation.kind.has_scattered_rows:  # collating is the user's choice too
+        if self.operation.kind.has_scattered_rows or started.is_whole_stream:  # collating is the user's choice too
             return reading.phase != Phase.YIELDED
         return reading.phase == Phase.FUNCTION and (
             not self.operation.kind.makes_rows or started.definition is not None
@@ -164,6 +164,7 @@ class TaskWatchdog(Watchdog):
             or seconds < SLOW_CALL_SECONDS
             or self.held
             or self.operation.started.is_async
+            or self.operation.started.is_whole_stream
         ):
             return
         if len(known) < MOST_SLOW_CALLS or seconds > _SLOWER_RATIO * known[-1].seconds:
@@ -177,7 +178,7 @@ class TaskWatchdog(Watchdog):
     def _name_rows(self) -> None:
         name, reading, known = self.task.started.task, self.reading, self.task.call_rows.get(self.row)
         is_new = known is None or (tuple(known.indices), known.place) != (reading.indices, reading.place)
-        if (reading.indices or reading.place) and is_new:
+        if (reading.indices or reading.place or known) and is_new:
             self._recorder.keep(events.CallRows(name, self.row, list(reading.indices), reading.place))
 
     def sample(self, now: float, keep: bool = False) -> None:

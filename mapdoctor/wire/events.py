@@ -123,6 +123,9 @@ class OperationStarted(Event):
     barrier_timeout: float | None = None  # of torch's process group
     fixed_arguments: list[str] = field(default_factory=list)  # of the function, by `fn_kwargs` or `partial`
     skipped: int = 0  # rows at the start of a stream's pass that a later `skip` throws away
+    steps: list[str] = field(default_factory=list)  # of a stream, or those before a streaming map; from its source on
+    is_whole_stream: bool = False  # its calls are the rows or batches that the stream hands out
+    is_background: bool = False  # a whole stream that its maps or its loader stand for, unless it stalls
     loader_worker: int | None = None  # the worker of a DataLoader that makes this pass, over its own part of the stream
 
 
@@ -239,6 +242,20 @@ class CallRows(Event):
     row: int  # the task's own count, by which all other events name the call
     indices: list[int] = field(default_factory=list)  # one row, the candidates of a batch, or none if not known
     place: str = ""
+
+
+@dataclass(slots=True)
+class StreamShard(Event):
+    """The source of a streaming map begins a shard. The map's row `n` is the source's row `offset + stride * n`."""
+
+    task: str
+    first: int  # the rows that the source has read before
+    offset: int = 0
+    stride: int = 1
+    number: int | None = None
+    file: str = ""
+    start: int | None = None  # the index of its first row in the whole source
+    begins_gap: bool = False  # shards follow that are not announced
 
 
 @dataclass(slots=True)

@@ -29,6 +29,7 @@ _SLOTS = struct.Struct("11d")
 
 UNDER_WAY = 0.5
 DECODING, WRITING, YIELDED = 1.0, 2.0, 3.0
+YIELDED_BETWEEN_CALLS = 4.0  # stored once, for a task that waits for its consumer unless a call is under way
 _PHASES = {DECODING: Phase.DECODE, WRITING: Phase.WRITE, YIELDED: Phase.YIELDED}
 PREVIEW_BYTES = 448
 _SIZE = _SLOTS.size + PREVIEW_BYTES
@@ -116,6 +117,8 @@ class HeartbeatReading(NamedTuple):
 
     @property
     def phase(self) -> Phase:
+        if self.aside == YIELDED_BETWEEN_CALLS and not self.entered:
+            return Phase.YIELDED
         return _PHASES.get(self.aside) or (Phase.FUNCTION if self.entered else Phase.READ)
 
     def rows_done(self, step: int, rows: int | None) -> int:

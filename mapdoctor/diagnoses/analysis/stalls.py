@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.analysis import phrases, timing
+from mapdoctor.diagnoses.analysis import phrases, stream_rows, timing
 from mapdoctor.diagnoses.finding import Severity
 from mapdoctor.diagnoses.stall import Limit
 from mapdoctor.record.observations import ProcessSnapshot
@@ -80,6 +80,8 @@ def is_idle(task: Task) -> bool:
 def place_of(task: Task, row: int | None = None) -> list[str]:
     """Where the rows of its running or failed call come from, for a task that says so."""
     row = task.last.row if row is None and task.last else row
+    if task.stream and row is not None:
+        return stream_rows.place_of(task.stream, task, row)
     call = task.call_rows.get(row) if row is not None else None
     return [call.place] if call and call.place else []
 
@@ -112,6 +114,9 @@ def call_of(operation: Operation, task: Task, row: int | None = None) -> tuple[l
     row = task.last.row if row is None and task.last else row
     if row is None or not operation.kind.is_indexed:
         return [], None
+    if started.steps:  # An older record of a stream has none, and knows only the pass's own count.
+        is_reading = not task.ended and task.last and (task.last.phase, task.last.row) == (Phase.READ, row)
+        return ([], None) if is_reading else stream_rows.call_of(operation, task, row)
     if operation.kind.has_scattered_rows:
         indices = task.call_rows[row].indices if row in task.call_rows else []
         return (phrases.Candidates(indices) if len(indices) > 1 else list(indices)), None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.analysis import blocking, locks, outliers, phrases, stacks, stalls
+from mapdoctor.diagnoses.analysis import blocking, locks, outliers, phrases, spinning, stacks, stalls
 from mapdoctor.diagnoses.analysis.locks import Cause
 from mapdoctor.diagnoses.finding import Severity
 from mapdoctor.record.observations import ProcessSnapshot
@@ -26,7 +26,7 @@ def examine(run: Run, operation: Operation, task: Task) -> StuckTask | None:
     quiet, snapshots = stalls.quiet_of(task), stalls.snapshots_in_stall(task)
     exited = task.process.exited
     died = exited is not None and not exited.requested and not run.signalled
-    if not quiet or died or stalls.has_failed(task):
+    if not quiet or died or stalls.has_failed(task) or spinning.is_told_by_another(run, operation, task):
         return None
     # A proof stands for the whole stall, even where Ctrl-C has since woken the worker.
     snapshot = next(filter(locks.is_deadlocked, reversed(snapshots)), snapshots[-1] if snapshots else None)
@@ -40,6 +40,8 @@ def examine(run: Run, operation: Operation, task: Task) -> StuckTask | None:
     grade = stalls.grade(run, operation, quiet, warming_up)
     if grade is None:
         return None
+    if dropping := spinning.dropping_step(run, operation, task):
+        return StuckTask(task, *dropping, grade)
     cause, line = _likely_cause(run, operation, task, snapshots) if thread else (None, None)
     if cause and cause.fork_fault and cause.certain:
         grade = stalls.Grade(Severity.ERROR, grade.limit)
@@ -78,10 +80,13 @@ def _likely_cause(
     thread = stacks.thread_of(snapshot, task.started.thread)
     if thread is None:
         return None, None
-    for each in [*blocking.helper_threads(snapshot, thread), thread]:
+    is_stream = operation.started.is_whole_stream
+    helpers = spinning.reading_threads(snapshot, thread) if is_stream else []
+    for each in [*(helpers or blocking.helper_threads(snapshot, thread)), thread]:
         line = None if each is thread else stacks.blamed_line(operation, each.stack)
         if blocking.is_computing(snapshots, each):
-            return _computing(operation, task), line or _hot_line(operation, task)
+            busy = spinning.busy_step(operation, each.stack) if is_stream else _computing(operation, task)
+            return busy, line or _hot_line(operation, task)
         # A retry loop is not asleep in every snapshot, so the earlier ones count too.
         for earlier in reversed(snapshots):
             same = next((other for other in earlier.threads if other.tid == each.tid), each)

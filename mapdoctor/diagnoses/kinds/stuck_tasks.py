@@ -88,7 +88,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
     for group in groups.values():
         cause = group[0].cause
         # Workers with no snapshot yet are most likely stuck like those that have one, so they get no second finding.
-        lacks_snapshot = cause.kind == "stalled" and not cause.stacks
+        lacks_snapshot = cause.kind == "stalled" and not cause.stacks and not cause.waits_for
         if not lacks_snapshot or len(groups) == 1:
             yield _finding(operation, group)
             yield from _stalls(operation, group, cause.kind)
@@ -152,6 +152,8 @@ def _unproved_headline(
     if cause.kind == "stuck-row":
         call = f"rows {phrases.listed(rows)}" if len(rows) > 1 and len(tasks) > 1 else phrases.call(rows, batch)
         return f"{subject_has} been computing on {call} for {quiet}"
+    if cause.kind == "stalled" and cause.waits_for:
+        return f"{subject_has} yielded no row for {quiet}: it spins in {cause.waits_for}"
     if cause.kind == "stalled":
         state = "without progress" if tasks[0].progress.calls else "in the first call"
         return f"{subject_has} been {state} for {quiet}"

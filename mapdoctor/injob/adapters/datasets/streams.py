@@ -1,6 +1,5 @@
-"""Hooks around streaming maps and filters. Each pass over one is an operation with a single task."""
+"""Hooks around streams. Each pass over a streaming map or filter is an operation with a single task."""
 
-import atexit
 import functools
 import inspect
 import itertools
@@ -10,6 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mapdoctor.injob.adapters.datasets import stream_passes, stream_sources, stream_steps
 from mapdoctor.injob.probe import captured, forks, measures, operations, state
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tasks import Task
@@ -18,13 +18,11 @@ from mapdoctor.wire import events
 from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.heartbeat import ASIDE, YIELDED
-from mapdoctor.wire.unmocked import os
 
 _MOST_OPEN = 64  # passes that are watched at once, since each heartbeat takes one of the job's descriptors
 _MOST_CONSUMER_FRAMES = 40
 # Where each function was handed to `map`. Iterables are copied freely, but keep their function.
 _declared: "weakref.WeakKeyDictionary[Any, list[Frame]]" = weakref.WeakKeyDictionary()
-_open: dict[Task, Operation] = {}  # the passes that have not ended. They hold nothing of the job's
 
 
 def install(probe: state.Probe, datasets: Any) -> None:
@@ -33,7 +31,21 @@ def install(probe: state.Probe, datasets: Any) -> None:
         for name in ("_iter", "_iter_arrow"):
             # Newer filters inherit the map's loop, and only pass its output on.
             if iterable is module.MappedExamplesIterable or not issubclass(iterable, module.MappedExamplesIterable):
-                probe.patches.wrap(iterable, name, functools.partial(_streamed, probe))
+                probe.patches.wrap(iterable, name, functools.partial(_streamed, probe, name != "_iter"))
+            else:
+                probe.patches.wrap(iterable, name, functools.partial(_filtering, name != "_iter"))
+    for name in ("__iter__", "iter"):
+        watching = functools.partial(stream_passes.watching, probe, stream_sources.describe, name == "iter")
+        probe.patches.wrap(module.IterableDataset, name, watching)
+    for source, name, generator in (
+        (module.ExamplesIterable, "__iter__", "generate_examples_fn"),
+        (module.ArrowExamplesIterable, "__iter__", "generate_tables_fn"),
+        (module.ArrowExamplesIterable, "_iter_arrow", "generate_tables_fn"),
+    ):
+        probe.patches.wrap(source, name, functools.partial(stream_sources.reading, probe, generator))
+    for name in {"__iter__", "_iter_arrow"} & set(vars(module.SkipExamplesIterable)):
+        probe.patches.wrap(module.SkipExamplesIterable, name, stream_passes.skipping)
+    probe.patches.wrap(datasets.Dataset, "to_iterable_dataset", functools.partial(stream_sources.noting_shards, probe))
     for name in ("map", "filter"):
         probe.patches.wrap(module.IterableDataset, name, functools.partial(_noting_call, probe))
 
@@ -50,7 +62,7 @@ def _noting_call(probe: state.Probe, original: Any) -> Any:
     return wrapper
 
 
-def _streamed(probe: state.Probe, original: Any) -> Any:
+def _streamed(probe: state.Probe, tables: bool, original: Any) -> Any:
     def wrapper(iterable: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
         watched = None
         if state.active is probe:
@@ -70,53 +82,35 @@ def _streamed(probe: state.Probe, original: Any) -> Any:
 
             investigation.run(operation, functools.partial(subjects.StreamSubject, iterable, run_with))
         slots = task.slots
-        task.start()
-        _open[task] = operation
+        stream_passes.start(task, operation)
+        route = stream_steps.route_to(iterable)
+        if route:
+            stream_sources.readers.setdefault(id(route.source), {})[task] = route.offset, route.stride
         try:
-            for item in original(view, *args, **kwargs):
+            for item in _followed(iterable, operation, task, original(view, *args, **kwargs), tables):
                 slots[ASIDE] = YIELDED  # the consumer's time is not the map's
                 yield item
                 slots[ASIDE] = 0.0
         except BaseException as error:
             hide_own_frames()
             if not sys.is_finalizing():
-                _end(task, None if isinstance(error, GeneratorExit) else error)
+                stream_passes.end(task, None if isinstance(error, GeneratorExit) else error)
             raise
-        _end(task, None)
+        finally:
+            if route and not sys.is_finalizing():
+                stream_sources.readers.pop(id(route.source), None)
+        stream_passes.end(task, None)
 
     return wrapper
 
 
-def _end(task: Task, error: BaseException | None) -> None:
-    if operation := _open.pop(task, None):
-        task.end(error)
-        operation.end(error)
-
-
-def _end_half_read() -> None:
-    """Also a pass that is in the middle of a row: at exit, Python freezes the daemon thread that reads it."""
-    for task in list(_open):
-        _end(task, None)
-
-
-@functools.cache
-def _end_half_read_at_exit(pid: int) -> None:
-    """Once in each process. A forked worker skips `atexit`, but runs the finalizers of the package that started it."""
-    atexit.register(_end_half_read)
-    for package in ("multiprocessing", "multiprocess"):
-        if util := sys.modules.get(f"{package}.util"):
-            util.Finalize(None, _end_half_read, exitpriority=0)
-
-
 def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | None:
-    function = getattr(iterable, "mask_function", iterable.function)
-    inner = function.func if isinstance(function, functools.partial) else function
-    if str(getattr(inner, "__module__", "")).startswith("datasets."):
-        return None  # renaming a column and the like
-    if len(_open) >= _MOST_OPEN:
+    function = stream_steps.users_function(iterable)
+    if function is None:
+        return None
+    if stream_passes.open_maps() >= _MOST_OPEN:
         probe.mailbox.emit(events.Limitation(f"only {_MOST_OPEN} streams are watched at once, and more were open"))
         return None
-    _end_half_read_at_exit(os.getpid())
     operation = Operation(probe, OperationKind.STREAM)
     if inspect.isfunction(function) or isinstance(function, functools.partial):
         operation.callers = _declared.get(function, operation.callers)
@@ -127,16 +121,34 @@ def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | N
         fixed_arguments=captured.fixed_arguments(function, iterable.fn_kwargs),
         skipped=_rows_skipped_later(iterable),
         is_async=inspect.iscoroutinefunction(function),
+        steps=stream_steps.labels(iterable.ex_iterable),
         sample=measures.order_digest(iterable),
         loader_worker=getattr(measures.loader_worker(), "id", None),
     )
     task = Task(probe, operation.operation_ref, step=0 if iterable.batched else 1)
     timed = task.timed(iterable.function, _batch_rows if iterable.batched else None)
-    # A twin that shares all state but the function, so that the user's object pickles and hashes as before.
-    view = object.__new__(_twin_class(iterable.__class__))
-    view.__dict__ = iterable.__dict__
-    view.function = timed
-    return operation, task, view
+    return operation, task, stream_steps.twin(iterable, "function", timed)
+
+
+def _followed(iterable: Any, operation: Operation, task: Task, items: Iterator[Any], tables: bool) -> Iterator[Any]:
+    """Tell the whole stream of the rows that come out, and of a step that may keep none."""
+    watched = stream_passes.current()
+    if watched is None or not watched.holds_rows:
+        return items
+    if not stream_steps.is_row_for_row(iterable):
+        dropper = watched.dropper(id(iterable))
+        dropper.watch(f"{stream_steps.label_of(iterable)}({operation.function})", task.slots)
+        if not hasattr(iterable, "mask_column_name"):  # A newer filter only marks its rows here.
+            items = dropper.keeping(items, tables)
+    return watched.following(items)
+
+
+def _filtering(tables: bool, original: Any) -> Any:
+    def wrapper(iterable: Any, *args: Any, **kwargs: Any) -> Any:
+        items, watched = original(iterable, *args, **kwargs), stream_passes.current()
+        return watched.dropper(id(iterable)).keeping(items, tables) if watched else items
+
+    return wrapper
 
 
 def _rows_skipped_later(iterable: Any) -> int:
@@ -151,11 +163,6 @@ def _rows_skipped_later(iterable: Any) -> int:
         if isinstance(step, module.SkipExamplesIterable) and not isinstance(iterable, module.FilteredExamplesIterable):
             return max(0, int(step.n) - int((step._state_dict or {}).get("skipped", 0)))
     return 0
-
-
-@functools.cache
-def _twin_class(kind: type) -> Any:
-    return type(kind.__name__, (kind,), {"__slots__": ("function",)})
 
 
 def _batch_rows(batch: Any) -> int:
