@@ -7,7 +7,7 @@ from mapdoctor.supervisor.collect import procfs
 from mapdoctor.supervisor.collect.tree import Tree, Usage
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.wire import debug, events, limits
-from mapdoctor.wire.enums import Phase, StageName
+from mapdoctor.wire.enums import OperationKind, Phase, StageName
 from mapdoctor.wire.heartbeat import HeartbeatReading
 
 SLOW_CALL_SECONDS = 0.4
@@ -150,7 +150,8 @@ class TaskWatchdog(Watchdog):
 
     def _in_users_code(self, reading: HeartbeatReading) -> bool:
         started = self.operation.started
-        if self.operation.kind.has_scattered_rows or started.is_whole_stream:  # collating is the user's choice too
+        is_streaming_map = started.kind == OperationKind.STREAM and not started.is_whole_stream
+        if self.operation.kind.has_scattered_rows and not is_streaming_map:  # collating is the user's choice too
             return reading.phase != Phase.YIELDED
         return reading.phase == Phase.FUNCTION and (
             not self.operation.kind.makes_rows or started.definition is not None

@@ -25,7 +25,7 @@ class OperationKind(Word):
     FILTER = "filter"
     BUILD = "build"  # a builder's download_and_prepare
     SAVE = "save"
-    STREAM = "stream"  # one pass over a streaming map
+    STREAM = "stream"  # one pass over a streaming map, or over a whole stream
     OPEN = "open"  # a builder's constructor
     LOADER = "loader"  # one pass over a torch DataLoader, or all passes of one with persistent workers
     POOL = "pool"  # the work of a plain process pool
@@ -48,8 +48,8 @@ class OperationKind(Word):
 
     @property
     def has_scattered_rows(self) -> bool:
-        """A task's rows are no range. Its `row` only counts them, and a `CallRows` says which rows a call had."""
-        return self in (OperationKind.LOADER, OperationKind.POOL)
+        """A task's rows are no range. Its `row` only counts them, and `CallRows` or `StreamShard` names them."""
+        return self in (OperationKind.STREAM, OperationKind.LOADER, OperationKind.POOL)
 
     @property
     def calls_function(self) -> bool:

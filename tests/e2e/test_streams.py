@@ -3,8 +3,7 @@
 import re
 
 import pytest
-
-from tests.jobs import ROOT, wait_until
+from jobs import ROOT, wait_until
 
 PROGRAMS = ROOT / "tests" / "programs"
 
@@ -12,7 +11,7 @@ PROGRAMS = ROOT / "tests" / "programs"
 @pytest.mark.core
 def test_a_row_is_named_only_where_its_index_is_known(jobs):
     job = jobs.run(PROGRAMS / "stream_rows.py").wait()
-    found = {re.search(r"map\((\w+)\)", each["headline"])[1]: each for each in job.findings}
+    found = {re.search(r"map\((\w+)\)", each["headline"])[1]: each for each in job.report["findings"]}
     rows = {name: finding["rows"] for name, finding in found.items()}
     assert rows.pop("then_shuffled") in ([333], [])  # older versions of datasets shuffle shards in another way
     assert rows == {

@@ -7,7 +7,7 @@ from mapdoctor.diagnoses.finding import Severity
 from mapdoctor.diagnoses.stall import Limit
 from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.record.run import Operation, Process, Run, Task
-from mapdoctor.wire.enums import Action, EntryPoint, Phase, ProcessRole
+from mapdoctor.wire.enums import Action, EntryPoint, OperationKind, Phase, ProcessRole
 
 REPORTED_AFTER = 30.0
 HANG_AFTER = 600.0
@@ -117,7 +117,7 @@ def call_of(operation: Operation, task: Task, row: int | None = None) -> tuple[l
     if started.steps:  # An older record of a stream has none, and knows only the pass's own count.
         is_reading = not task.ended and task.last and (task.last.phase, task.last.row) == (Phase.READ, row)
         return ([], None) if is_reading else stream_rows.call_of(operation, task, row)
-    if operation.kind.has_scattered_rows:
+    if operation.kind.has_scattered_rows and operation.kind is not OperationKind.STREAM:
         indices = task.call_rows[row].indices if row in task.call_rows else []
         return (phrases.Candidates(indices) if len(indices) > 1 else list(indices)), None
     is_decoding = task.last is not None and (task.last.phase, task.last.row) == (Phase.DECODE, row)

@@ -133,7 +133,7 @@ def _rows_of(operation: Operation, task: Task) -> tuple[list[int], tuple[int, in
     rows, batch = stalls.call_of(operation, task, first)
     if operation.kind.has_scattered_rows:
         is_narrowed = failure.index is not None and failure.index < len(rows) and len(rows) > 1
-        return (rows[failure.index :][:1] if is_narrowed else rows), None
+        return (rows[failure.index :][:1] if is_narrowed else rows), batch
     if failure.index is not None:
         return [first + failure.index], batch
     if failure.misfit and batch is None:  # one write holds the results of many calls

@@ -199,8 +199,9 @@ def _slow_row(operation: Operation, group: list[Outlier]) -> Finding:
     batch = _batch(operation, worst)
     call = phrases.call(rows if worst.rows == 1 else [], batch)
     if operation.kind.has_scattered_rows:
-        rows, batch = phrases.all_rows([stalls.call_of(operation, each.task, each.row)[0] for each in group]), None
-        call = phrases.call(rows, None) if rows else "one call"
+        calls = [stalls.call_of(operation, each.task, each.row) for each in group]
+        rows, batch = phrases.all_rows([each for each, _ in calls]), calls[0][1]
+        call = phrases.call(rows, batch) if rows or batch else "one call"
     typical = timing.typical_call(operation)
     headline = f"{call} {_took(operation, worst)}" + (
         f", where others take {units.duration(typical)}" if typical else ""
