@@ -162,12 +162,12 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         headline = f"{subject} keep{ending} growing, with results that wait to be written"
         evidence.append(f"the writer keeps a whole batch in memory, and the results come to {units.size(written)}")
         fix = _smaller_batch(worst)
-    elif not written and not task.succeeded and operation.started.batch_size is None:
+    elif not (written or task.succeeded or operation.kind.is_lazy) and operation.started.batch_size is None:
         evidence.append("nothing is written yet, so this may be the results that the writer holds back")
         confidence = Confidence.LIKELY
         fix = f"{_smaller_batch(worst)}; if it still grows, bound what the function keeps between rows"
     else:
-        if task.costs:
+        if task.costs and not operation.kind.is_lazy:
             evidence.append(f"its output, {units.size(written)}, does not explain that")
         where = stacks.fallback_line(operation)
         fix = "bound what the function keeps between rows, such as a list or a cache: functools.lru_cache(maxsize=...)"
