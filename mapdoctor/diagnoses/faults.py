@@ -1,4 +1,4 @@
-"""Findings for the faults that strike both an operation's pool and any other pool, so that both read the same."""
+"""The wording of faults that more than one kind reports, so that they read the same."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from mapdoctor.diagnoses.finding import Confidence, Finding, Severity
 from mapdoctor.wire.frames import Frame
 
 RESULT_THREAD_DIED = "all workers are idle, and the pool's thread that receives results has died"
+ENDED_IN_TASK = "it ended in the middle of its task"
 NUMBA_REMEDY = "set NUMBA_THREADING_LAYER=workqueue, which works after a fork"
 
 
@@ -31,7 +32,7 @@ def proved_wait(subject_waits: str, who: str, cause: Cause, where: Frame | None)
 
 def worker_died(who: str, death: Death, where: Frame | None, when: str = "", evidence: Sequence[str] = ()) -> Finding:
     headline = f"{who} {death.how} {when}".strip()
-    all_evidence = [*death.evidence(), *evidence] or ["it ended in the middle of its task"]
+    all_evidence = [*death.evidence(), *evidence] or [ENDED_IN_TASK]
     return Finding("worker-died", Severity.ERROR, Confidence.PROVED, headline, where, all_evidence, death.remedy())
 
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from mapdoctor.diagnoses.analysis import stalls
+from mapdoctor.diagnoses.analysis import exceptions, stalls
 from mapdoctor.diagnoses.finding import Finding, Severity
 from mapdoctor.diagnoses.kinds import job_failed, raised
 from mapdoctor.record.roles import user_frame
 from mapdoctor.record.run import Operation, Run
-from mapdoctor.wire.enums import EntryPoint
+from mapdoctor.wire.enums import EntryPoint, OperationKind
 from mapdoctor.wire.events import Uncaught
 
 _UNWINDING_SECONDS = 1.5  # after an operation has raised, by which time a job that does not catch it has said so
@@ -75,6 +75,8 @@ def _ended(operation: Operation, uncaught: Uncaught) -> bool:
 
 
 def _graded(run: Run, finding: Finding, uncaught: list[Uncaught], block: str | None) -> Finding:
+    if finding.operations and finding.operations[0].kind is OperationKind.POOL:
+        return _graded_in_pool(run, finding, uncaught, block)
     operation = finding.operations[0] if _is_for_exception(finding) else None
     if not operation or any(_ended(operation, each) for each in uncaught):
         return finding
@@ -92,6 +94,21 @@ def _graded(run: Run, finding: Finding, uncaught: list[Uncaught], block: str | N
     if is_kept_back or ended_job:
         return finding
     return replace(finding, severity=Severity.NOTE, evidence=[*finding.evidence, "the job caught this exception"])
+
+
+def _graded_in_pool(run: Run, finding: Finding, uncaught: list[Uncaught], block: str | None) -> Finding:
+    """A pool hands each exception to the job, which may catch it or leave it in a future."""
+    operation = finding.operations[0]
+    if not _is_for_exception(finding):
+        is_survived = finding.severity == Severity.ERROR and run.ended is not None and run.ended.status == 0
+        return replace(finding, severity=Severity.WARNING) if is_survived and not uncaught else finding
+    own = [each.failure for each in uncaught if each.pid == operation.process.pid]
+    failures = [task.ended.failure for task in operation.tasks if task.ended and task.ended.failure]
+    if any(exceptions.is_relayed(failure, each) for failure in failures for each in own):
+        return replace(finding, severity=Severity.ERROR)
+    evidence = [*finding.evidence, "the job caught this exception, or left it in a result that it did not read"]
+    is_final = bool(run.ended or run.signalled or block)
+    return replace(finding, severity=Severity.NOTE, evidence=evidence, is_early=not is_final)
 
 
 def _unexplained(run: Run, errors: list[Finding], uncaught: list[Uncaught], block: str | None) -> list[Finding]:

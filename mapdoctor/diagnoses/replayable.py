@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mapdoctor.diagnoses.analysis import stalls, stream_rows, timing
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run
-from mapdoctor.wire.enums import EntryPoint, OperationKind
+from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.replay import Target
 
 _MOST_ROWS = 5
@@ -24,7 +24,7 @@ def can_be_replayed(finding: Finding) -> bool:
     if not (finding.operations and any(_call_of(finding.operations[0], finding))):
         return False
     operation = finding.operations[0]
-    return operation.kind.calls_function and operation.kind is not OperationKind.LOADER and not operation.inferred
+    return operation.kind.calls_function and not operation.kind.has_scattered_rows and not operation.inferred
 
 
 def _call_of(operation: Operation, finding: Finding) -> stream_rows.Call:

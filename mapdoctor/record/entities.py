@@ -142,6 +142,7 @@ class Operation:
     fingerprinted: events.Fingerprinted | None = None
     idle_period: seen.IdlePeriod | None = None
     loop: events.LoopBeat | None = None
+    submitted: dict[str, events.Submitted] = field(default_factory=dict)  # to a plain pool, by function
     tasks: list[Task] = field(default_factory=list)
     workers: list[Process] = field(default_factory=list)  # every pool worker, with or without a task
     snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)  # of the parent
@@ -236,6 +237,11 @@ class Operation:
                 self.idle_period = event
             case events.LoopBeat():
                 self.loop = event
+            case events.Submitted():
+                self.submitted[event.function] = event
+                is_only = len(self.submitted) == 1
+                self.started.function = event.function if is_only else ""
+                self.started.definition = event.definition if is_only else None
             case seen.Paused():
                 self.paused += event.seconds
             case events.Origin():
@@ -257,6 +263,8 @@ class Operation:
         if started.pid in numbers:
             return numbers[started.pid]
         taken = set(numbers.values())
+        if self.kind is OperationKind.POOL:  # its workers have no numbers of their own
+            return len(taken)
         return started.shard if started.shard not in taken else max(max(taken) + 1, self.started.num_proc or 0)
 
     def add_snapshot(self, process: Process, snapshot: seen.ProcessSnapshot) -> None:

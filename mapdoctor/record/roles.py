@@ -118,7 +118,8 @@ def own_frames(stack: Sequence[Frame]) -> list[Frame]:
 
 
 def task_frames(stack: Sequence[Frame]) -> list[Frame]:
-    """The frames from a task's shard loop inwards. Empty if the thread is not in one."""
+    """The frames from a task's shard loop inwards, or else from a worker's loop. Empty if the thread is in neither."""
     own = own_frames(stack)
     loops = [index for index, frame in enumerate(own) if role_of(frame) in (FrameRole.SHARD_LOOP, FrameRole.FETCH)]
+    loops = loops or [index for index, frame in enumerate(own) if role_of(frame) is FrameRole.POOL_WORKER]
     return own[loops[-1] :] if loops else []

@@ -3,7 +3,7 @@
 import os
 import time
 
-from mapdoctor.diagnoses.analysis import stalls
+from mapdoctor.diagnoses.analysis import deaths, stalls
 from mapdoctor.injob import origins
 from mapdoctor.record import observations as seen
 from mapdoctor.record.entities import BRIEF_SECONDS
@@ -18,7 +18,7 @@ from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.snapshot_scheduler import SnapshotScheduler
 from mapdoctor.supervisor.watchdogs import LoopWatchdog, OperationWatchdog, TaskWatchdog
 from mapdoctor.wire import debug, events, heartbeat, limits
-from mapdoctor.wire.enums import EntryPoint, Phase
+from mapdoctor.wire.enums import EntryPoint, OperationKind, Phase
 from mapdoctor.wire.mailbox import Mailbox, Settings
 
 _URGENT = (events.Exited, events.Rebalanced, events.Limitation, events.Captured)
@@ -154,7 +154,7 @@ class Observer:
         if isinstance(event, events.OperationStarted) and not event.kind.is_lazy:
             operation = self._run.operations[event.op]
             self._operations[event.op] = OperationWatchdog(operation, self._recorder, self.tree, time.monotonic())
-        elif isinstance(event, events.OperationStarted) and event.num_proc:
+        elif isinstance(event, events.OperationStarted) and event.kind == OperationKind.LOADER and event.num_proc:
             operation = self._run.operations[event.op]
             self._operations[event.op] = LoopWatchdog(operation, self._recorder, self.tree, time.monotonic())
         elif isinstance(event, events.OperationEnded):
@@ -164,7 +164,9 @@ class Observer:
                 # A signal's handler may raise while a task reports its end, but no task outlives its own caller.
                 # The workers of a lazy operation that went well are ended in their sleep, or are about to be.
                 takes_workers = ended.kind.is_lazy and event.failure is None
-                open_tasks = [each for each in ended.tasks if not each.ended]
+                open_tasks = [
+                    each for each in ended.tasks if not each.ended and not deaths.death_of(self._run, each.process)
+                ]
                 for left in (each for each in open_tasks if takes_workers or each.process is ended.process):
                     self._take(events.TaskEnded(left.started.task, left.progress, event.failure, t=event.t))
                 self.ended.append(ended)
@@ -266,7 +268,8 @@ class Observer:
         for inner in self._run.open_operations.values():
             if outer.started.is_whole_stream and inner.kind == outer.kind:
                 continue  # Its own steps are busy also while it spins.
-            if inner.process is process and inner.number > outer.number:
+            is_awaited = inner.kind is not OperationKind.POOL  # A pool stays open while its parent does other things.
+            if is_awaited and inner.process is process and inner.number > outer.number:
                 same_thread = process is not outer.process or inner.started.thread == outer.started.thread
                 if isinstance(loop := self._operations.get(inner.id), LoopWatchdog):
                     if same_thread and loop.is_waiting:

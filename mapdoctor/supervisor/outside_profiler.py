@@ -9,6 +9,7 @@ from mapdoctor.record.observations import DatasetsCall, OutsideProfile
 from mapdoctor.record.run import Process
 from mapdoctor.supervisor.collect.pyspy import Burst, PySpy
 from mapdoctor.supervisor.recorder import Recorder
+from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.mailbox import Mailbox
 
 _BURST_SECONDS = 3
@@ -45,7 +46,11 @@ class OutsideProfiler:
     def update(self, processes: list[Process], now: float) -> None:
         """`processes` are those that live and run no task now."""
         run = self._recorder.run
-        waiting = {each.process for each in run.open_operations.values() if each.workers}
+        waiting = {
+            each.process
+            for each in run.open_operations.values()
+            if each.workers and each.kind is not OperationKind.POOL
+        }
         free = {each.pid for each in processes if _is_main(each) and each not in waiting}
         for pid in sorted(free):
             if pid not in self._followed and len(self._followed) < _MOST_PROCESSES:

@@ -10,6 +10,7 @@ from mapdoctor.supervisor.collect import procfs, snapshots
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.collect.tree import Tree
 from mapdoctor.supervisor.recorder import Recorder
+from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.mailbox import Mailbox
 
@@ -67,7 +68,7 @@ class PositionReader:
         """From its open task or operation if it has one, since nothing older says where it is."""
         since, stack = 0.0, []
         for operation in self._run.open_operations.values():
-            if operation.process is process:
+            if operation.process is process and operation.kind is not OperationKind.POOL:
                 since, stack = operation.started.t, operation.started.callers
             for task in (each for each in operation.tasks if each.process is process and not each.ended):
                 since = task.last.quiet_since if task.last else task.started.t

@@ -15,7 +15,7 @@ from mapdoctor.supervisor.position_reader import PositionReader
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog, Watchdog
 from mapdoctor.wire import debug
-from mapdoctor.wire.enums import Phase
+from mapdoctor.wire.enums import OperationKind, Phase
 from mapdoctor.wire.events import Limitation
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.mailbox import Mailbox
@@ -233,7 +233,7 @@ class SnapshotScheduler:
         ):
             self._recorder.keep(seen.ProcessSnapshot(process.pid, []))
             return True
-        pool = [each for each in others if each.parent == process.pid and stalls.is_plain_worker(each)]
+        pool = [each for each in others if each.parent == process.pid and stalls.is_plain_worker(self._run, each)]
         if provable:
             taken = self._take(process)
             parent = self._run.processes.get(process.parent or 0)
@@ -256,6 +256,7 @@ class SnapshotScheduler:
     def _is_rank_due(self, process: Process, now: float) -> bool:
         """A rank may be waiting for another that maps. If none maps here, one may still do so on another node."""
         running = [each for each in self._run.open_operations.values() if each.running]
+        running = [each for each in running if each.kind is not OperationKind.POOL]  # it may be idle for ever
         if any(each.process is process for each in running):
             return False
         age = min((now - each.started.t for each in running), default=None)

@@ -47,6 +47,11 @@ class OperationKind(Word):
         return self in (OperationKind.STREAM, OperationKind.LOADER, OperationKind.POOL)
 
     @property
+    def has_even_work(self) -> bool:
+        """Its workers do one kind of work throughout, so their pace and memory can be compared over time."""
+        return self is not OperationKind.POOL
+
+    @property
     def has_scattered_rows(self) -> bool:
         """A task's rows are no range. Its `row` only counts them, and `CallRows` or `StreamShard` names them."""
         return self in (OperationKind.STREAM, OperationKind.LOADER, OperationKind.POOL)

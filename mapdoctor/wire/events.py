@@ -76,7 +76,7 @@ class Spawned(Event):
     role: ProcessRole
     method: str  # "fork", "spawn" or "forkserver"
     op: str | None = None
-    callers: list[Frame] = field(default_factory=list)  # the user's frames, for a pool outside any operation
+    callers: list[Frame] = field(default_factory=list)  # the user's frames, for a worker of a plain pool
 
 
 @dataclass(slots=True)
@@ -266,6 +266,21 @@ class LoopBeat(Event):
     batches: int
     waited: float  # seconds in all, for its batches
     waiting: float = 0.0  # seconds for the present one
+
+
+@dataclass(slots=True)
+class Submitted(Event):
+    """A plain pool has got work for a function. It is sent once more if a single call is followed by another."""
+
+    op: str
+    function: str
+    definition: Frame | None = None
+    is_repeated: bool = False  # it is mapped over items, or was submitted before
+
+    @staticmethod
+    def place_of(function: str) -> str:
+        """What the `CallRows` of its calls have as their place."""
+        return f"the pool was calling {function}"
 
 
 @dataclass(slots=True)

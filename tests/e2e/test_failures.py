@@ -75,7 +75,7 @@ ENDINGS = {
     "syntax": ("x = 1\nx = = 2", "job-failed", 2),
     "in a plain pool": (
         "import multiprocessing as mp\ndef bad(n): 1 / n\nwith mp.get_context('fork').Pool(1) as p: p.map(bad, [0])",
-        "job-failed",
+        "worker-raised",
         2,
     ),
     "exit": ("raise SystemExit(3)", "job-failed", None),

@@ -1,5 +1,7 @@
 """Pools that are no map, and processes outside any operation."""
 
+from pathlib import Path
+
 import pytest
 import scripts
 from jobs import wait_until
@@ -35,6 +37,15 @@ def die(n):
 
 def raise_odd(n):
     raise Odd(code=n)
+
+def spin(n):
+    while n == 13: pass
+
+def read_pipe(n):
+    return n == 13 and os.read(os.pipe()[0], 1)
+
+def dawdle(n):
+    time.sleep(2 if n == 33 else 0.001)
 """
 TO_JSON = """
 from datasets import Dataset
@@ -64,18 +75,21 @@ HANGS = {
     ),
     "killed worker": ("FORK.Pool(2).map(die, range(4))", "worker-died", "SIGKILL"),
     "to_json": (TO_JSON, "worker-died", "SIGKILL"),
-    "exception": ("FORK.Pool(2).map(raise_odd, range(4))", "lost-task", "receives results"),
+    "exception": ("FORK.Pool(2).map(raise_odd, [0])", "lost-task", "receives results"),
     "exit": ("FORK.Pool(2).map(os._exit, [0])", "lost-task", "in the middle"),
+    "initializer": ("hold_lock(); FORK.Pool(2, take_lock, [1]).map(abs, [1])", "fork-inherited-lock", "keeper"),
     "main process": ("LOCK.acquire(); take_lock(1)", "deadlock", "main process"),
 }
+ROWS = {"worker-died": [1], "lost-task": [0]}
 
 
 @pytest.mark.parametrize(("main", "kind", "mention"), HANGS.values(), ids=HANGS)
-def test_a_hang_is_found_without_any_row(jobs, main, kind, mention):
+def test_a_hang_is_found(jobs, main, kind, mention):
     jobs.script(scripts.with_main(HEAD, main))
     job = jobs.run("--on-hang", "abort", "job.py").wait(60)
     (finding,) = job.findings
-    assert (job.status, finding["kind"], finding["rows"]) == (124, kind, [])
+    assert (job.status, finding["kind"], finding["rows"]) == (124, kind, ROWS.get(kind, []))
+    assert not any(word in finding["fix"] for word in ("num_proc", "rebalance", "replay"))
     assert mention in scripts.text_of(finding) and finding["where"]["file"].endswith("job.py")
 
 
@@ -100,3 +114,35 @@ def test_a_worker_that_hangs_while_it_loads_the_function_is_diagnosed(jobs):
     script = jobs.script(scripts.program("hangs_when_unpickled"))
     (finding,) = jobs.run("--on-hang", "abort", script).wait().findings
     assert (finding["kind"], finding["where"]["line"]) == ("fork-lost-threads", scripts.marked_line(script))
+
+
+def test_stuck_and_slow_items_are_named(jobs):
+    main = """
+        with FORK.Pool(2) as pool:
+            pool.map(dawdle, range(60), 10)
+        executor = ProcessPoolExecutor(1, FORK)
+        executor.map(read_pipe, range(20), chunksize=5)
+        FORK.Pool(1).map(spin, range(20), 8)
+    """
+    jobs.script(scripts.with_main(HEAD, main))
+    job = jobs.run("--on-hang", "abort", "--stall-after", "3", "job.py")
+    found = {each["kind"]: (each["rows"], each["where"]["function"]) for each in job.wait(60).findings}
+    assert found.pop("slow-row") == ([33], "dawdle")
+    # The job is ended at the first of the two stalls, and the other may be a moment short of the limit.
+    assert found and found.items() <= {"stuck-row": ([13], "spin"), "blocked-io": ([13], "read_pipe")}.items()
+
+
+def test_every_way_to_submit_gives_the_index_and_leaves_no_trace(jobs):
+    program = str(Path(__file__).parents[1] / "programs" / "pool_items.py")
+    plain, watched = jobs.python(program).wait(), jobs.run(program).wait()
+
+    assert (watched.status, watched.stdout) == (0, plain.stdout), watched.stderr
+    assert plain.stdout.count("ZeroDivisionError") == 7
+    found = [(each["kind"], each["severity"], each["rows"]) for each in watched.report["findings"]]
+    assert found == [("worker-raised", "note", [13])] * 7
+
+
+def test_a_pool_with_no_main_guard(jobs):
+    script = jobs.script('import multiprocessing\nmultiprocessing.get_context("spawn").Pool(1).map(abs, [1])')
+    job = jobs.run("--on-hang", "abort", script).wait(60)
+    assert (job.status, [each["kind"] for each in job.findings]) == (124, ["missing-main-guard"])

@@ -46,7 +46,7 @@ class Death:
 
     def remedy(self) -> str:
         if self.killed:
-            return "use less memory on such input (smaller batches, a lower num_proc), or give the job more"
+            return "use less memory on such input (smaller batches, fewer workers), or give the job more"
         if self.crashed:
             return "check what this line passes to native code, such as a missing value or a damaged file"
         if self.status is not None and self.status >= 0:
@@ -63,7 +63,9 @@ def death_of(run: Run, process: Process) -> Death | None:
     status = exited.status if exited else None
     if process.pid == run.job and run.ended:
         status = run.ended.status
-    if (exited and exited.requested) or (run.signalled and run.signalled.t < at + 1):
+    # A signal from outside is heard of late, but mapdoctor records its own abort before it ends anything.
+    delay = 0.0 if run.signalled and run.signalled.signal == "abort" else 1.0
+    if (exited and exited.requested) or (run.signalled and run.signalled.t < at + delay):
         return None
     crash_stack = own_frames(gone.crash_stack) if gone else []
     death = Death(

@@ -48,6 +48,13 @@ def account_of(failure: Failure, subject: str, place: str = "") -> Account | Non
     return None
 
 
+def is_relayed(in_worker: Failure, in_parent: Failure) -> bool:
+    """Whether a pool's parent has raised a copy of this exception, whose stack then ends where the worker's did."""
+    ends = [(frame.file, frame.line) for frame in (*in_worker.stack[-1:], *in_parent.stack[-1:])]
+    is_native = not in_worker.stack  # a function that is written in C has no frames
+    return in_worker.type == in_parent.type and (is_native or len(set(ends)) == 1)
+
+
 def _disk_full(failure: Failure, subject: str) -> Account:
     why, fix = _FOLDER_USES[failure.folder_use]
     if not failure.full_folder:
@@ -66,7 +73,7 @@ def _cannot_pickle(failure: Failure, subject: str) -> Account:
         evidence.append("a method takes its whole object along, with the attributes that it does not use")
         fix = f"map a plain function that gets only what it needs, or leave {name} out in __getstate__, or {fix}"
     if not is_hashing:
-        fix += "; without num_proc, nothing is sent"
+        fix += "; without workers, nothing is sent"
     return Account("cannot-pickle", f"{subject} cannot {doing}: {value}, which cannot be pickled", fix, evidence)
 
 

@@ -83,6 +83,8 @@ def size_against_median(operation: Operation, peak: Peak) -> str:
 
 def find(operation: Operation) -> list[Outlier]:
     """Slowest first. Waiting for a lock is not the row's doing, and nor is loading in a first call."""
+    if len(stalls.repeated_functions(operation)) > 1:
+        return []  # The calls of a pool's different functions cannot be compared.
     typical = timing.typical_call(operation)
     finished_calls = sum(task.progress.calls for task in operation.tasks)
     found = []
@@ -106,7 +108,7 @@ def find(operation: Operation) -> list[Outlier]:
                 is_slow = sum(peak.bytes for peak in peaks) > whole / 2 > 0
             else:
                 is_slow = seconds >= ratio * typical
-            if not is_slow or _is_in_file_lock(task, row):
+            if not is_slow or _is_in_file_lock(task, row) or stalls.is_lone_call(operation, task, row):
                 continue
             outlier = Outlier(task, row, rows, seconds, running, peaks, _warms_up(operation, task, row))
             if peaks or not outlier.may_be_loading:

@@ -127,6 +127,8 @@ def with_rebalance(operation: Operation, remedy: str, kind: str) -> str:
     """Add what `rebalance` can do about a hang or a death, where it can."""
     if operation.kind is OperationKind.LOADER and kind in FORK_KINDS:
         return f'pass multiprocessing_context="spawn" to the DataLoader, under a main guard; or {remedy}'
+    if operation.kind is OperationKind.POOL and kind in FORK_KINDS:
+        return f'start the workers with get_context("forkserver"), or {remedy}'
     is_pooled_build = operation.kind.makes_rows and operation.pooled and not operation.started.options.rebalance
     if kind in FORK_KINDS and (can_rebalance(operation) or is_pooled_build):
         return f"rerun with {rebalance_flag(operation)}, or {remedy}"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.roles import FrameRole, own_frames, role_of, task_frames, user_frame
-from mapdoctor.record.run import Operation, Samples, Task
+from mapdoctor.record.run import Operation, Process, Samples, Task
 from mapdoctor.wire.frames import Frame
 
 # The functions of `datasets` that call the mapped function.
@@ -26,6 +26,11 @@ def thread_of(snapshot: ProcessSnapshot, tid: int | None = None) -> ThreadSnapsh
     found = by_id.get(tid or snapshot.pid) or by_id.get(snapshot.pid)
     main = (thread for thread in with_stack if thread.name == "MainThread")
     return found or next(main, with_stack[0] if with_stack else None)
+
+
+def last_snapshot(process: Process) -> ProcessSnapshot | None:
+    """None also where the process has moved on since, which an empty snapshot says."""
+    return process.snapshots[-1] if process.snapshots and process.snapshots[-1].threads else None
 
 
 def task_stack(task: Task, snapshot: ProcessSnapshot) -> list[Frame]:

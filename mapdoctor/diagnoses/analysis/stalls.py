@@ -146,6 +146,21 @@ def is_rank(run: Run, process: Process) -> bool:
     return parent.rank_source != process.rank_source and not is_worker
 
 
-def is_plain_worker(process: Process) -> bool:
-    """A worker of a pool that is no `datasets` operation's."""
-    return process.spawned is not None and process.spawned.role == ProcessRole.WORKER and process.spawned.op is None
+def is_plain_worker(run: Run, process: Process) -> bool:
+    """A worker of a pool that the job made itself."""
+    spawned = process.spawned
+    if spawned is None or spawned.role != ProcessRole.WORKER:
+        return False
+    operation = run.operations.get(spawned.op or "")
+    return operation is None or operation.kind is OperationKind.POOL
+
+
+def repeated_functions(operation: Operation) -> list[str]:
+    """Those of a pool that it calls on many items, each as the place that its calls have."""
+    return [each.place_of(name) for name, each in operation.submitted.items() if each.is_repeated]
+
+
+def is_lone_call(operation: Operation, task: Task, row: int) -> bool:
+    """Whether a pool got its function only this once. Such a call may be the job's whole work, of any length."""
+    call = task.call_rows.get(row)
+    return operation.kind is OperationKind.POOL and (call is None or call.place not in repeated_functions(operation))

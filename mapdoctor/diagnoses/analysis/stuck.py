@@ -38,7 +38,7 @@ def examine(run: Run, operation: Operation, task: Task) -> StuckTask | None:
         return StuckTask(task, proved_cause, where, stalls.Grade(Severity.ERROR), proved=True)
     warming_up = not any(each.progress.calls for each in operation.tasks)
     grade = stalls.grade(run, operation, quiet, warming_up)
-    if grade is None:
+    if grade is None or (task.last and stalls.is_lone_call(operation, task, task.last.row)):
         return None
     if dropping := spinning.dropping_step(run, operation, task):
         return StuckTask(task, *dropping, grade)

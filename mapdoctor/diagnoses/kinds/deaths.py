@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mapdoctor.diagnoses import faults
-from mapdoctor.diagnoses.analysis import deaths, exceptions, outliers, phrases, stalls, units
+from mapdoctor.diagnoses.analysis import deaths, exceptions, idle_pools, outliers, phrases, stalls, units
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.roles import (
@@ -13,7 +13,7 @@ from mapdoctor.record.roles import (
     user_frame,
 )
 from mapdoctor.record.run import Operation, Run, Task
-from mapdoctor.wire.enums import Phase
+from mapdoctor.wire.enums import OperationKind, Phase
 
 EXPLANATIONS = {
     "worker-died": Explanation(
@@ -43,7 +43,8 @@ _ENGINE_ANSWERS_SECONDS = 1.0  # by then, the engine has said whether a dead wor
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
-    if operation.succeeded and not operation.rebalanced:
+    is_plain_pool = operation.kind is OperationKind.POOL  # It may end well although it has lost a worker.
+    if operation.succeeded and not (operation.rebalanced or is_plain_pool):
         return
     engine_is_running = operation.running and stalls.runs_in_engine(operation)
     tasks = [task for task in operation.tasks if not task.discarded]
@@ -53,10 +54,30 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
     dead = [(task, death) for task, death in dead if not _left_half_read(operation, task, death)]
     if engine_is_running:
         dead = [(task, death) for task, death in dead if run.now - death.at >= _ENGINE_ANSWERS_SECONDS]
-    if dead:
-        yield _died(run, operation, sorted(dead, key=lambda each: each[1].at))
+    dead.sort(key=lambda each: each[1].at)
+    if is_plain_pool:
+        yield from _in_plain_pool(run, operation, dead)
+    elif dead:
+        yield _died(run, operation, dead)
     elif not operation.tasks:
         yield from _died_starting(run, operation)
+
+
+def _in_plain_pool(run: Run, operation: Operation, dead: list[tuple[Task, deaths.Death]]) -> Iterator[Finding | Stall]:
+    """A `Pool` replaces a dead worker, and says nothing of the item that it had."""
+    snapshot = idle_pools.awaited_in_vain(run, operation)
+    is_endless = snapshot is not None and not idle_pools.may_get_more_work(snapshot)
+    # An executor hands SystemExit to the parent like any exception, and its worker leaves later with status 0.
+    dead = [(task, death) for task, death in dead if death.status != 0 or not task.ended or is_endless]
+    for found in [_died(run, operation, dead)] if dead else _died_starting(run, operation):
+        if isinstance(found, Stall) or found.kind != "worker-died" or not is_endless:
+            yield found
+            continue
+        lost = "it left in the middle of its task; the pool does not notice, and waits for the result for ever"
+        kind = "lost-task" if dead and dead[0][1].status == 0 else found.kind
+        evidence = [each for each in found.evidence if each != faults.ENDED_IN_TASK]
+        yield replace(found, kind=kind, evidence=[*evidence, lost])
+        yield Stall(operation.process.pid, operation, kind, proved=True)
 
 
 def _left_half_read(operation: Operation, task: Task, death: deaths.Death) -> bool:
@@ -152,8 +173,9 @@ def _died_starting(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
     in_use = process.forked.in_use if process.forked and method == "fork" else None
     if in_use and in_use.devices:
         evidence.append(f"the parent had opened {in_use.devices[0]}, and a forked worker cannot load a model onto it")
-    finding = faults.worker_died(f"a process of {operation.name}", death, where, "before its first row", evidence)
+    when = "between two items" if any(task.process is process for task in operation.tasks) else "before its first row"
+    finding = faults.worker_died(f"a process of {operation.name}", death, where, when, evidence)
     fix = finding.fix if death.killed or death.crashed else "see its traceback on stderr"
     if in_use and in_use.devices:
-        fix = f"if the function holds a model on the GPU, leave out num_proc; otherwise {fix}"
+        fix = f"if the function holds a model on the GPU, run it without workers; otherwise {fix}"
     yield replace(finding, fix=fix, explains=_SYMPTOMS)

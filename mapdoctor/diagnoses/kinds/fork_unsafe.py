@@ -70,6 +70,8 @@ def _found_by_engine(run: Run, operation: Operation) -> Verdict | None:
 def _remedy(operation: Operation, library: str) -> str:
     if operation.kind is OperationKind.LOADER and library != "numba":
         return "keep the GPU out of the dataset and collate_fn" if library == "CUDA" else "pass num_workers=0"
+    if operation.kind is OperationKind.POOL and library != "numba":
+        return f"use {library or 'that library'} only in the workers"
     if library == "CUDA":
         return f"leave out num_proc; to keep the workers, {_SPAWN}"
     if library == "numba":

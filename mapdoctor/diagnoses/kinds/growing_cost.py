@@ -49,7 +49,7 @@ _LEAST_DECAY_SHARE, _LEAST_DECAY_SECONDS = 0.2, 1.0
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     in_function = timing.breakdown(operation)["function"]
-    if thresholds.matters(operation, in_function, _LEAST_SHARE):
+    if operation.kind.has_even_work and thresholds.matters(operation, in_function, _LEAST_SHARE):
         yield from _decay(operation)
         if operation.started.batch_size is not None:
             yield from _superlinear(run, operation, in_function)

@@ -121,6 +121,8 @@ def _near_limit(run: Run, operation: Operation) -> Iterator[Finding]:
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+    if not operation.kind.has_even_work:
+        return
     growing = [growth for task in operation.tasks if (growth := _growth(task))]
     if (
         operation.kind.is_lazy and not operation.pooled

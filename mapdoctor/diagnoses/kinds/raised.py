@@ -10,7 +10,7 @@ from mapdoctor.diagnoses.analysis.exceptions import Account
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.roles import user_frame
 from mapdoctor.record.run import Operation, Run, Task
-from mapdoctor.wire.enums import Action
+from mapdoctor.wire.enums import Action, OperationKind
 from mapdoctor.wire.failures import FailedStage, Failure, MisfitKind
 
 EXPLANATIONS = {
@@ -61,6 +61,9 @@ _SKIP_FACTOR = 10  # the limit that is offered, as a multiple of the rows that a
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     # The engine raises a real error at once, so one that it has not raised may still turn out not to count.
+    if operation.kind is OperationKind.POOL:
+        yield from _in_plain_pool(run, operation)
+        return
     if operation.succeeded or (operation.running and stalls.runs_in_engine(operation)):
         return
     kept = (task for task in operation.tasks if not task.discarded)
@@ -71,6 +74,16 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         account := _account(operation, failure, operation.name, "")
     ):
         yield _finding(account, operation)
+
+
+def _in_plain_pool(run: Run, operation: Operation) -> Iterator[Finding]:
+    """A pool goes on after an exception. Of several, the one that reached the job's top level counts."""
+    raised = [task for task in operation.tasks if stalls.has_failed(task) and not deaths.was_cut_off(task)]
+    fatal = [
+        task for task in raised if any(exceptions.is_relayed(_failure(task), each.failure) for each in run.uncaught)
+    ]
+    if raised:
+        yield replace(_in_tasks(operation, sorted(fatal or raised, key=lambda task: task.until)), seconds_lost=0.0)
 
 
 def _failure(task: Task) -> Failure:
@@ -143,6 +156,8 @@ def _rows_of(operation: Operation, task: Task) -> tuple[list[int], tuple[int, in
 
 def _fails_on_any_row(operation: Operation, tasks: list[Task]) -> bool:
     failure = _failure(tasks[0])
+    if operation.kind is OperationKind.POOL and len({task.worker for task in tasks}) < 2:
+        return False
     if failure.stage is FailedStage.FUNCTION and failure.column:
         return True
     if failure.misfit and failure.misfit.kind is MisfitKind.LENGTH:
@@ -154,6 +169,8 @@ def _fails_on_any_row(operation: Operation, tasks: list[Task]) -> bool:
 
 
 def _delay(operation: Operation, hidden: float) -> list[str]:
+    if operation.kind is OperationKind.POOL:
+        return []
     if operation.kind.is_lazy:
         return []
     if operation.running and any(task.running for task in operation.tasks):

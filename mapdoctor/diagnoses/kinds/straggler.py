@@ -38,7 +38,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     failed = any(stalls.has_failed(task) and not task.discarded for task in operation.tasks)
     suspended = any(task.running and task.last and task.last.phase == Phase.STOPPED for task in operation.tasks)
     rearranged = operation.actions(Action.MOVED, Action.GIANT, Action.REPLACED, Action.DISCARDED, *stalls.CURES)
-    if len(lanes) + idle < 2 or failed or suspended or rearranged:
+    if not operation.kind.has_even_work or len(lanes) + idle < 2 or failed or suspended or rearranged:
         return
     cut_short = not operation.succeeded
     if cut_short and not (

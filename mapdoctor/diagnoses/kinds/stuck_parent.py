@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mapdoctor.diagnoses import faults
-from mapdoctor.diagnoses.analysis import blocking, locks, phrases, stacks, stalls, stuck, units
+from mapdoctor.diagnoses.analysis import blocking, idle_pools, locks, phrases, stacks, stalls, stuck, units
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.observations import ProcessSnapshot
@@ -15,7 +15,7 @@ from mapdoctor.record.roles import (
     user_frame,
 )
 from mapdoctor.record.run import Operation, Run
-from mapdoctor.wire.enums import StageName
+from mapdoctor.wire.enums import OperationKind, StageName
 from mapdoctor.wire.frames import Frame
 
 EXPLANATIONS = {
@@ -48,6 +48,12 @@ _SYMPTOMS = ("worker-raised", "slow-startup", "straggler", "num-proc")
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding | Stall]:
+    if operation.kind is OperationKind.POOL:  # It may be idle for ever, so only a result that is lost counts.
+        snapshot = idle_pools.awaited_in_vain(run, operation)
+        if snapshot and (lost := _lost_task(operation, snapshot)):
+            yield replace(lost, explains=_SYMPTOMS)
+            yield Stall(operation.process.pid, operation, lost.kind, proved=True)
+        return
     if operation.succeeded or any(task.running and not stalls.is_idle(task) for task in operation.tasks):
         return
     quiet = operation.idle_period.quiet if operation.idle_period else 0.0

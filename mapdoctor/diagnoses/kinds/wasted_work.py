@@ -72,7 +72,7 @@ def _finding(headline: str, where: Frame | None, evidence: list[str], fix: str, 
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
-    if operation.tasks and operation.seconds >= _LEAST_SECONDS:
+    if operation.kind.has_even_work and operation.tasks and operation.seconds >= _LEAST_SECONDS:
         checks = (_inner_operation, _skipped_rows, _repeated_load, _reads_in_function)
         if finding := next(filter(None, (check(run, operation) for check in checks)), None):
             yield finding

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from mapdoctor.injob.adapters import plain_pools
 from mapdoctor.injob.probe import operations, uncaught
 from mapdoctor.injob.probe.operations import OperationRef
 from mapdoctor.injob.probe.state import Probe
@@ -56,14 +57,17 @@ def _hook(probe: Probe, module: str) -> None:
             is_worker = loop in _POOL_LOOPS or (loop in worker_loops and operation is not None)
             if operation and loop in worker_loops:  # it goes along, whatever the start method
                 process._mapdoctor = (operation.operation_ref, next(operation.worker_numbers))
+            pool = plain_pools.operation_of(process) if is_worker else None
             with own_frames_hidden:
                 original(self, process)
             with probe.guard():
                 role = ProcessRole.WORKER if is_worker else ProcessRole.OTHER
                 event = events.Spawned(self.pid, os.getpid(), role, self.method)
-                if operation:
-                    event.op = operation.id
-                elif is_worker:
+                if owner := pool or operation:
+                    event.op = owner.id
+                if pool:
+                    event.callers = pool.callers
+                elif is_worker and not operation:
                     event.callers = operations.user_callers(probe)
                 probe.mailbox.emit(event)
 

@@ -1,6 +1,6 @@
 """Starts the probe in a process of the job.
 
-Until the job imports `datasets` or torch, or starts a process, only this module and its import hook are loaded.
+Until the job imports `datasets`, torch or a pool, or starts a process, only this module and its import hook load.
 """
 
 import atexit
@@ -13,7 +13,8 @@ SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 MAILBOX_VARIABLE = "_MAPDOCTOR_MAILBOX"
 TRACER_LINK = "tracer"  # in the mailbox; it points to the supervisor's pid, so reading it needs no import
 _YAMA_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
-_TRIGGERS = ("datasets", "torch.utils.data", "multiprocessing.popen_fork", "multiprocess.popen_fork")
+_POOLS = ("multiprocessing.pool", "multiprocess.pool", "concurrent.futures.process")
+_TRIGGERS = ("datasets", "torch.utils.data", "multiprocessing.popen_fork", "multiprocess.popen_fork", *_POOLS)
 
 
 def environment_for(mailbox: str) -> dict[str, str]:

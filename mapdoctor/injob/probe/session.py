@@ -2,7 +2,7 @@
 
 import sys
 
-from mapdoctor.injob.adapters import pools
+from mapdoctor.injob.adapters import plain_pools, pools
 from mapdoctor.injob.probe import access, forks, imports, in_use, libraries, operations, state
 from mapdoctor.injob.replay.matching import Replay
 from mapdoctor.wire import debug, events
@@ -31,6 +31,7 @@ def start(folder: str) -> state.Probe | None:
         probe.closers.append(access.close)
         _check_in(probe)
         pools.install(probe)
+        plain_pools.install(probe)
         probe.when_imported("torch.utils.data", lambda: _hook_loaders(probe))
         probe.when_imported("datasets", lambda: _hook_datasets(probe))
     return probe

@@ -7,7 +7,7 @@ from records import FOREVER, LINE, PARENT, Map, blocked_on_lock, pid_of
 
 from mapdoctor.record import observations as seen
 from mapdoctor.wire import events
-from mapdoctor.wire.enums import Action, Phase
+from mapdoctor.wire.enums import Action, OperationKind, Phase
 from mapdoctor.wire.events import InUse
 from mapdoctor.wire.frames import Frame
 
@@ -159,6 +159,7 @@ def test_a_bug_after_the_cure_is_not_hidden():
 
 
 def test_numba_in_a_plain_pool():
-    job = Map().finish(1, 1).add(events.Spawned(7, PARENT, "worker", "fork", t=2))
+    job = Map().finish(1, 1).add(events.OperationStarted("pool", PARENT, OperationKind.POOL, t=2))
+    job.add(events.Spawned(7, PARENT, "worker", "fork", "pool", t=2), events.TaskStarted("item", "pool", 7, t=2))
     job.add(events.Forked(7, [], in_use=InUse(numba_openmp=True), t=2), events.Exited(7, -15, t=3))
     assert errors_of(job) == ["fork-unsafe"]

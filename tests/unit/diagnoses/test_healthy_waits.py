@@ -61,17 +61,19 @@ def test_waiting_for_ctrl_c_is_no_deadlock(stacks, expected):
     ("worker_left", "thread_pool", "expected"),
     [
         (True, library(POOL, "worker"), ["lost-task"]),
-        (True, library(POOL, "worker", "mapstar") + library("subprocess.py", "run"), []),
+        (True, library(POOL, "worker", "mapstar") + library("subprocess.py", "run"), ["worker-died"]),
         (False, library(POOL, "worker"), []),
     ],
 )
 def test_a_task_is_lost_only_if_a_worker_left_and_no_other_pool_works(worker_left, thread_pool, expected):
     main = [CALL, *library(POOL, "get", "wait"), *EVENT_WAIT]
     idle = library(POOL, "worker") + library("multiprocessing/queues.py", "get")
-    observations = [events.Spawned(101, PARENT, "worker", "fork", t=1), snapshot(101, idle)]
+    observations = [events.OperationStarted("op", PARENT, OperationKind.POOL, [CALL], num_proc=1, t=0)]
+    observations += [events.Spawned(101, PARENT, "worker", "fork", "op", t=1), snapshot(101, idle)]
     if worker_left:
-        observations += [events.Spawned(102, PARENT, "worker", "fork", t=1), events.Exited(102, 0, False, t=2)]
-        observations += [seen.ProcessGone(102, t=2)]
+        observations += [events.Spawned(102, PARENT, "worker", "fork", "op", t=1)]
+        observations += [events.TaskStarted("task", "op", 102, step=0, thread=102, t=1)]
+        observations += [events.Exited(102, 0, False, t=2), seen.ProcessGone(102, t=2)]
     observations.append(snapshot(PARENT, main, library(POOL, "_handle_results"), thread_pool))
     assert kinds(run_of(*observations)) == expected
 
@@ -106,3 +108,19 @@ def test_a_finding_is_withdrawn_once_if_the_job_goes_on(aborted):
     run.apply(snapshot(PARENT, [CALL], t=7))
     announcer.news(Verdict.of([run]))
     assert log.getvalue().count("error[deadlock]") == (1 if aborted else 2)
+
+
+@pytest.mark.parametrize(
+    ("phase", "is_repeated", "expected"),
+    [(Phase.FUNCTION, True, ["stalled"]), (Phase.FUNCTION, False, []), (Phase.YIELDED, True, [])],
+)
+def test_only_one_of_a_pools_many_items_can_stall(phase, is_repeated, expected):
+    submitted = events.Submitted("op", "train", is_repeated=is_repeated, t=0)
+    run = run_of(
+        events.OperationStarted("op", PARENT, OperationKind.POOL, [CALL], num_proc=1, t=0),
+        submitted,
+        events.TaskStarted("task", "op", 101, step=0, t=0),
+        events.CallRows("task", 0, [7], submitted.place_of("train"), t=1),
+        seen.Beat("task", events.Progress(), 0, phase, 5000.0, 0, 1, t=5000),
+    )
+    assert kinds(run) == expected
