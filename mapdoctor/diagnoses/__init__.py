@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 from mapdoctor.diagnoses import kinds, outcome, replayable
-from mapdoctor.diagnoses.analysis import phrases, stacks, stalls, units
-from mapdoctor.diagnoses.finding import FORK_KINDS, SEVERITIES, TOO_SLOW, Explanation, Finding, Severity
+from mapdoctor.diagnoses.analysis import collectives, phrases, stacks, stalls, units
+from mapdoctor.diagnoses.finding import CANNOT_FINISH, FORK_KINDS, SEVERITIES, TOO_SLOW, Explanation, Finding, Severity
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.enums import Action
@@ -178,6 +178,8 @@ def _completed(runs: Sequence[Run], finding: Finding) -> Finding:
         for row in finding.rows[:3]:
             evidence += phrases.origin(operation, row)
         evidence += _library_hot_line(finding, operation)
+        if explanations()[finding.kind].group == CANNOT_FINISH:
+            evidence += collectives.waiting_for(runs, operation)
         if operation.process.rank is not None and finding.kind != "rank-waiting":  # that kind names the ranks itself
             headline = f"rank {operation.process.rank}: {headline}"
     fix = finding.fix

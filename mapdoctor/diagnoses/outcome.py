@@ -11,6 +11,7 @@ from mapdoctor.wire.enums import EntryPoint, OperationKind
 from mapdoctor.wire.events import Uncaught
 
 _UNWINDING_SECONDS = 1.5  # after an operation has raised, by which time a job that does not catch it has said so
+_OF_LAUNCHERS = ("CalledProcessError", "ProcessRaisedException")
 _SAME_END_SECONDS = 60.0  # before a job's end; a child that failed earlier is not why the job did
 
 
@@ -123,7 +124,7 @@ def _unexplained(run: Run, errors: list[Finding], uncaught: list[Uncaught], bloc
     if not uncaught:
         return [] if errors else [job_failed.by_status(run, _status(run))]
     # A launcher raises too when its child has failed, so the first exception in the user's own code is the cause.
-    root = [each for each in uncaught if each.pid == run.job and each.failure.type != "CalledProcessError"]
+    root = [each for each in uncaught if each.pid == run.job and each.failure.type not in _OF_LAUNCHERS]
     own = [each for each in root + uncaught if user_frame(each.failure.stack)]
     if errors and not own:
         return []

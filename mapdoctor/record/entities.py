@@ -26,6 +26,11 @@ class Process:
     python: bool = True
     rank: int | None = None
     rank_source: str = ""
+    world_size: int = 0
+    joined: events.JoinedGroup | None = None
+    left: events.LeftGroup | None = None
+    standstill: seen.Standstill | None = None  # the latest
+    moved: seen.Moved | None = None  # since that one
     checked_in: events.CheckedIn | None = None
     spawned: events.Spawned | None = None
     forked: events.Forked | None = None

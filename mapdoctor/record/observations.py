@@ -41,6 +41,23 @@ class ProcessSeen(Event):
     python: bool = True
     rank: int | None = None  # under torchrun and the like
     rank_source: str = ""  # the variable of the innermost launcher that gave it a rank
+    world_size: int = 0
+
+
+@dataclass(slots=True)
+class Standstill(Event):
+    """A rank's main thread has slept in one wait since then, and its other threads have been idle."""
+
+    pid: int
+    since: float
+    stack: list[Frame]
+
+
+@dataclass(slots=True)
+class Moved(Event):
+    """A rank's standstill is over."""
+
+    pid: int
 
 
 @dataclass(slots=True)

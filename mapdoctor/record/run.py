@@ -207,8 +207,19 @@ class Run:
             case events.Exited():
                 process.exited = process.exited or event
             case seen.ProcessSeen():
-                process.parent, process.python, process.rank = process.parent or event.parent, event.python, event.rank
+                process.parent, process.python = process.parent or event.parent, event.python
                 process.rank_source = event.rank_source
+                if not process.joined:
+                    process.rank, process.world_size = event.rank, event.world_size
+            case events.JoinedGroup():
+                process.joined, process.left = event, None
+                process.rank, process.world_size = event.rank, event.world_size
+            case events.LeftGroup():
+                process.left = event
+            case seen.Standstill():
+                process.standstill, process.moved = event, None
+            case seen.Moved():
+                process.moved = event
             case seen.OutsideProfile():
                 self.outside[event.pid] = event
             case seen.ProcessGone():

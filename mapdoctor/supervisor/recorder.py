@@ -165,7 +165,7 @@ def _frames_in(event: events.Event) -> Iterator[tuple[list[Frame], bool]]:
             yield event.callers, False
         case events.TaskEnded(failure=events.Failure() as failure) | events.Uncaught(failure=failure):
             yield user_frames(failure.stack), True
-        case events.Interrupted():
+        case events.Interrupted() | seen.Standstill():
             yield user_frames(event.stack), False
         case seen.ProcessGone():
             yield user_frames(event.crash_stack or event.sigterm_stack)[-1:], True

@@ -12,6 +12,7 @@ from mapdoctor.supervisor.collect import procfs, snapshots
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.collect.tree import Tree
 from mapdoctor.supervisor.position_reader import PositionReader
+from mapdoctor.supervisor.rank_watcher import RankWatcher
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.watchdogs import OperationWatchdog, TaskWatchdog, Watchdog
 from mapdoctor.wire import debug
@@ -61,6 +62,7 @@ class SnapshotScheduler:
         self._spy = spy
         self._mailbox = mailbox
         self._positions = PositionReader(recorder, spy, mailbox, tree)
+        self._ranks = RankWatcher(recorder, spy, mailbox, tree)
         self._checks: dict[int, _ProcessChecks] = {}
         self._allowance_from = 0.0
         self._deadline = 0.0
@@ -93,7 +95,7 @@ class SnapshotScheduler:
         for process in others:
             taken |= self._check_other(process, others, now)
         self._positions.glance(others, now)
-        return taken
+        return self._ranks.update(now) or taken
 
     def take_final(self, tasks: list[TaskWatchdog], operations: list[OperationWatchdog], now: float) -> None:
         """The last chance to see a job that is about to end."""

@@ -87,6 +87,22 @@ class Exited(Event):
 
 
 @dataclass(slots=True)
+class JoinedGroup(Event):
+    """The process is a rank of torch's default process group."""
+
+    pid: int
+    rank: int
+    world_size: int
+
+
+@dataclass(slots=True)
+class LeftGroup(Event):
+    """A rank has destroyed its process group or reached its end, with no exception."""
+
+    pid: int
+
+
+@dataclass(slots=True)
 class Uncaught(Event):
     """An exception has ended a process, or has left this watch() block."""
 

@@ -33,6 +33,7 @@ CASES = {
     "lost-task": Expected(HUNG, "raise ApiError(", 88, "ApiError"),
     "shutdown-hang": Expected(HUNG, "events.get()", mentions="metrics"),
     "stalled": Expected(HUNG, "signal.pause()", 42),
+    "ranks-out-of-step": Expected(HUNG, ".backward()", mentions="in barrier"),
     "worker-died": Expected(1, "libc.strlen(", 421, "SIGSEGV"),
     "worker-raised": Expected(1, "float(row", 3, "ValueError"),
     "write-failed": Expected(1, "ds.map(find_entities", 1240, "features=Features("),
@@ -79,6 +80,8 @@ def test_script_is_diagnosed(kind, jobs):
         pytest.importorskip("torch")
     if kind == "disk-full" and subprocess.run("unshare -rm true", shell=True).returncode:
         pytest.skip("needs unshare and user namespaces")
+    if kind == "ranks-out-of-step":
+        pytest.importorskip("torch")
     options = ["--on-hang", "abort"]
     if expected.status == HUNG and not expected.proved:
         options += ["--stall-after", 3]

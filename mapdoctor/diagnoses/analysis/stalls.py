@@ -135,9 +135,11 @@ def call_of(operation: Operation, task: Task, row: int | None = None) -> tuple[l
 
 
 def is_rank(run: Run, process: Process) -> bool:
-    """A process that a launcher started, and not one of its children, which inherit the rank."""
+    """A process in a process group or from a launcher, and not one of its children, which inherit the rank."""
+    if process.joined:
+        return True
     parent = run.processes.get(process.parent or 0)
-    if process.rank is None:
+    if process.rank is None or (parent and parent.joined):
         return False
     if parent is None or not parent.python or parent.rank != process.rank:
         return True

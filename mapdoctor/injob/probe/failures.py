@@ -14,7 +14,7 @@ from mapdoctor.wire.failures import Failure
 from mapdoctor.wire.frames import Frame, stack_of_traceback
 from mapdoctor.wire.unmocked import os
 
-_KNOWN_WORDS = ("fork", "cuda", "initializ")
+_KNOWN_WORDS = ("fork", "cuda", "initializ", "by peer", "timed out")
 _WRAPPERS = ("DatasetGenerationError", "DatasetGenerationCastError", "SchemaInferenceError")
 _LONGEST_CHAIN = 8
 _LONGEST_MESSAGE = 300

@@ -2,7 +2,7 @@
 
 import sys
 
-from mapdoctor.injob.adapters import plain_pools, pools
+from mapdoctor.injob.adapters import distributed, plain_pools, pools
 from mapdoctor.injob.probe import access, forks, imports, in_use, libraries, operations, state
 from mapdoctor.injob.replay.matching import Replay
 from mapdoctor.wire import debug, events
@@ -33,6 +33,7 @@ def start(folder: str) -> state.Probe | None:
         pools.install(probe)
         plain_pools.install(probe)
         probe.when_imported("torch.utils.data", lambda: _hook_loaders(probe))
+        distributed.install(probe)
         probe.when_imported("datasets", lambda: _hook_datasets(probe))
     return probe
 

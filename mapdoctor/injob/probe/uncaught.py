@@ -7,6 +7,8 @@ from mapdoctor.wire.unmocked import os
 
 
 def report(error: BaseException, block: str = "") -> None:
+    if isinstance(error, SystemExit) and error.code and error.__context__ and not block:
+        error = error.__context__  # torch.multiprocessing catches a child's exception, and exits
     if (probe := state.active) and isinstance(error, KeyboardInterrupt):
         with probe.guard():
             probe.mailbox.emit(events.Interrupted(os.getpid(), stack_of_traceback(error.__traceback__)))

@@ -63,7 +63,7 @@ class Tree:
             return None
         self._handles[pid], self._python[pid] = handle, python
         rank, rank_source = _rank_and_source(handle) if python else (None, "")
-        return ProcessSeen(pid, parent, python, rank, rank_source)
+        return ProcessSeen(pid, parent, python, rank, rank_source, 0 if rank is None else _world_size(handle))
 
     def _belongs_to_job(self, handle: psutil.Process) -> bool:
         """The kernel decides. An id that the job reports from another PID namespace names a stranger in ours."""
@@ -141,3 +141,10 @@ def _rank_and_source(handle: psutil.Process) -> tuple[int | None, str]:
             if environment.get(rank, "").isdigit() and environment.get(size, "1") != "1":
                 return int(environment[rank]), "LOCAL_RANK" if "LOCAL_RANK" in environment else rank
     return None, ""
+
+
+def _world_size(handle: psutil.Process) -> int:
+    with contextlib.suppress(psutil.Error, OSError, ValueError):
+        environment = handle.environ()
+        return int(environment.get("WORLD_SIZE") or environment.get("SLURM_NTASKS", ""))
+    return 0
