@@ -33,7 +33,7 @@ CASES = {
     "lost-task": Expected(HUNG, "raise ApiError(", 88, "ApiError"),
     "shutdown-hang": Expected(HUNG, "events.get()", mentions="metrics"),
     "stalled": Expected(HUNG, "signal.pause()", 42),
-    "ranks-out-of-step": Expected(HUNG, ".backward()", mentions="in barrier"),
+    "ranks-out-of-step": Expected(HUNG, ".backward()", mentions="rank 1: 15 batches read; in barrier"),
     "worker-died": Expected(1, "libc.strlen(", 421, "SIGSEGV"),
     "worker-raised": Expected(1, "float(row", 3, "ValueError"),
     "write-failed": Expected(1, "ds.map(find_entities", 1240, "features=Features("),

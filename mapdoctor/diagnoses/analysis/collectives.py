@@ -1,5 +1,7 @@
 """Which rank waits in which collective of `torch.distributed`, and which rank has finished."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -126,20 +128,24 @@ def last_moment(runs: Sequence[Run]) -> float:
 
 def amount_read(rank: Rank) -> tuple[int, str] | None:
     """How many batches or rows it has had from the loader or the stream that it has read most from."""
-    for kind, unit in ((OperationKind.LOADER, "batches"), (OperationKind.STREAM, "rows")):
-        totals: dict[object, int] = {}
+    for kind in (OperationKind.LOADER, OperationKind.STREAM):
+        totals: Counter[tuple[object, str]] = Counter()
         for each in rank.run.operations.values():
             if each.process is rank.process and each.kind is kind:
-                totals[each.site, each.name] = totals.get((each.site, each.name), 0) + _amount(each)
-        if totals:
-            return max(totals.values()), unit
+                amount, unit = _amount(each)
+                totals[each.site, unit] += amount
+        for (_, unit), amount in totals.most_common(1):
+            return amount, unit
     return None
 
 
-def _amount(operation: Operation) -> int:
-    if operation.kind is OperationKind.STREAM:
-        return operation.rows_done_by_tasks
-    return operation.loop.batches if operation.loop else sum(task.progress.calls for task in operation.tasks)
+def _amount(operation: Operation) -> tuple[int, str]:
+    size = operation.started.batch_size
+    if operation.loop:
+        return operation.loop.batches, "batches"
+    if operation.kind is OperationKind.LOADER and size:
+        return math.ceil(operation.rows_done_by_tasks / size), "batches"
+    return operation.rows_done_by_tasks, "rows"
 
 
 def waiting_for(runs: Sequence[Run], operation: Operation) -> list[str]:

@@ -2,7 +2,8 @@
 
 import sys
 
-from mapdoctor.injob.adapters import distributed, plain_pools, pools
+from mapdoctor.injob.adapters import plain_pools, pools
+from mapdoctor.injob.adapters.torch import distributed
 from mapdoctor.injob.probe import access, forks, imports, in_use, libraries, operations, state
 from mapdoctor.injob.replay.matching import Replay
 from mapdoctor.wire import debug, events
