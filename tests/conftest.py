@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import resource
 import signal
@@ -23,6 +24,11 @@ def pytest_sessionstart(session):
         compileall.compile_dir(ROOT / "mapdoctor", quiet=2)
 
 
+def pytest_collection_finish(session):
+    """Many tests fork this process, and a collection in the child would copy all its memory."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     """Keeps run folders out of the user's cache, and downloaded tokenizers in it."""
@@ -31,6 +37,7 @@ def private_caches(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or os.path.join(cache, "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("_MAPDOCTOR_STRICT", "1")  # prints the tracebacks of errors that mapdoctor would pass over
+        patch.setenv("PYTHONPATH", str(ROOT / "tests/site"), prepend=os.pathsep)
         yield
 
 

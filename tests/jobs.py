@@ -17,6 +17,8 @@ import psutil
 ROOT = Path(__file__).parents[1]
 MAPDOCTOR = [sys.executable, "-m", "mapdoctor"]
 DEADLINE = 120
+NO_TORCH = {"USE_TORCH": "0"}  # or datasets imports it for the first stream, which costs more than the rest of a job
+PLAIN_START = {"PYTHONPATH": None}  # without the suite's sitecustomize
 _MARK = "MAPDOCTOR_TEST_JOB"
 
 

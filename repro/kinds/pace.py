@@ -1,5 +1,9 @@
-"""Sizes these scripts' work in seconds of CPU, so that each shows its fault on a fast machine and on a busy one."""
+"""Sizes these scripts' work in seconds of CPU, so that each shows its fault on a fast machine and on a busy one.
 
+The variable PACE multiplies those seconds: PACE=0.5 makes a script half as long.
+"""
+
+import os
 import time
 
 
@@ -15,4 +19,5 @@ def cpu_seconds(work):
 
 def scale_for(seconds, work, power=1):
     """How much larger the input of `work` must be to cost `seconds`, if its cost goes by that power of the size."""
+    seconds *= float(os.environ.get("PACE", 1))
     return (seconds / cpu_seconds(work)) ** (1 / power)

@@ -6,7 +6,7 @@ import re
 import datasets
 import pytest
 import scripts
-from jobs import ROOT
+from jobs import NO_TORCH, ROOT
 
 PROGRAM = ROOT / "tests" / "programs" / "failures.py"
 # By the mapped function: the kind, the rows or else the batch, a part of the line, and a part of what is said.
@@ -48,7 +48,7 @@ def line_of(finding):
 
 @pytest.mark.core
 def test_each_stage_has_its_own_facts_and_a_caught_exception_is_a_note(jobs):
-    job = jobs.run(PROGRAM).wait()
+    job = jobs.run(PROGRAM, env=NO_TORCH).wait()
     operations = job.report["operations"]
     found = {operations[each["operations"][0]]["function"]: each for each in job.report["findings"]}
 

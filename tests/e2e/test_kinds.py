@@ -61,6 +61,20 @@ REMARKS = {"num-proc", "rebalanced", "not-rebalanced", "rows-dropped"}  # advice
 CORE = {"fork-inherited-lock", "stuck-row", "worker-died"}
 
 
+# These scripts are sized for a benchmark. At this share of their size, each loses over twice what its finding needs.
+PACE = {
+    "straggler": 0.6,
+    "oversized-example": 0.4,
+    "slow-row": 0.6,
+    "slow-encoding": 0.6,
+    "slow-decoding": 0.5,
+    "superlinear-batch": 0.5,
+    "throughput-decay": 0.6,
+    "slow-startup": 0.7,
+    "scattered-reads": 0.4,
+}
+
+
 def script_of(kind):
     return KINDS / f"{kind.replace('-', '_')}.py"
 
@@ -85,7 +99,8 @@ def test_script_is_diagnosed(kind, jobs):
     options = ["--on-hang", "abort"]
     if expected.status == HUNG and not expected.proved:
         options += ["--stall-after", 3]
-    job = jobs.run(*options, *(under_torchrun(script) if kind == "rank-waiting" else [script])).wait()
+    target = under_torchrun(script) if kind == "rank-waiting" else [script]
+    job = jobs.run(*options, *target, env={"PACE": PACE.get(kind)}).wait()
 
     assert job.status == expected.status, job.stderr
     assert [finding["kind"] for finding in job.findings[:1]] == [kind], job.stderr

@@ -5,6 +5,7 @@ import textwrap
 import datasets
 import pytest
 import scripts
+from jobs import NO_TORCH
 
 HEAD = """
 import asyncio, multiprocess
@@ -69,7 +70,7 @@ CASES = [
 @pytest.mark.parametrize(("call", "rows", "batch"), CASES)
 def test_a_stuck_row_is_named(jobs, call, rows, batch):
     script = jobs.script(scripts.with_main(HEAD, call))
-    job = jobs.run("--stall-after", "2", "--on-hang", "abort", "job.py").wait()
+    job = jobs.run("--stall-after", "2", "--on-hang", "abort", "job.py", env=NO_TORCH).wait()
     assert job.status == 124, job.stderr
     (finding,) = job.findings
     assert (finding["kind"], finding["rows"], finding["batch"]) == ("stuck-row", rows, batch)

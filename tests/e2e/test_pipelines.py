@@ -1,9 +1,13 @@
 """The pipelines in repro/ print the same under `run`, `watch()` and `--rebalance` as under python."""
 
+import json
 import linecache
 import re
+import shutil
+from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 from jobs import ROOT
 
 pytestmark = pytest.mark.timeout(400)
@@ -17,24 +21,44 @@ WATCHED = """
     with mapdoctor.watch(out="watch"):
         runpy.run_path(sys.argv[0], run_name="__main__")
 """
-# transformers imports torch where it finds it, which takes longer than these small jobs do.
-HIDE_TORCH = """
-    import importlib.util
-    find_spec = importlib.util.find_spec
-    importlib.util.find_spec = lambda name, package=None: None if name == "torch" else find_spec(name, package)
+# transformers imports these where it finds them, which takes longer than these small jobs do.
+SITE = (
+    (ROOT / "tests/site/sitecustomize.py").read_text()
+    + """
+import importlib.util
+LARGE += ("transformers",)
+HIDDEN, find_spec = ("torch", "scipy"), importlib.util.find_spec
+importlib.util.find_spec = lambda name, package=None: None if name in HIDDEN else find_spec(name, package)
 """
+)
+GPT2 = "openai-community/gpt2"
+
+
+def shorten_gpt2(jobs, merges=500):
+    """Each map hashes all 50,000 merges, for seconds. A folder with the model's name is found before the Hub's."""
+    folder = jobs.folder / GPT2
+    folder.mkdir(parents=True)
+    for name in ("config.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download(GPT2, name), folder)
+    tokenizer = json.loads(Path(hf_hub_download(GPT2, "tokenizer.json")).read_bytes())
+    model, [end] = tokenizer["model"], tokenizer["added_tokens"]
+    end["id"] = 256 + merges  # after one token for each byte, and one for each merge
+    model["merges"] = model["merges"][:merges]
+    model["vocab"] = {token: n for token, n in model["vocab"].items() if n < end["id"]} | {end["content"]: end["id"]}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 def start(jobs, entry_point, name, *arguments):
     """Each entry point has a work folder of its own, so that none is served from another's cache."""
     command = [PIPELINES / f"{name}.py", f"work-{entry_point}", *arguments]
-    options = {"out": entry_point, "env": {"PYTHONPATH": jobs.script(HIDE_TORCH, "site/sitecustomize.py").parent}}
+    options = {"out": entry_point, "env": {"PYTHONPATH": jobs.script(SITE, "site/sitecustomize.py").parent}}
     if entry_point in ("run", "rebalance"):
         return jobs.run(*["--rebalance"] * (entry_point == "rebalance"), *command, **options)
     return jobs.python(*[jobs.script(WATCHED)] * (entry_point == "watch"), *command, **options)
 
 
 def watched_run(jobs, entry_point, name, *arguments):
+    shorten_gpt2(jobs)
     plain = start(jobs, "python", name, *arguments).wait()
     assert plain.status == 0, plain.stderr
     assert "sha256" in plain.stdout

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from jobs import NO_TORCH, PLAIN_START
 
 PROBE = """
 import hashlib, json, os, signal, sys, threading
@@ -59,12 +60,13 @@ def test_same_output_status_fingerprints_and_cache_files(jobs, method, target):
     jobs.script(PROBE)
     jobs.script("".join(f'{{"n": {n}}}\n' for n in range(30)), "data.jsonl")
     typed, arguments = jobs.script("typed in\n", "input"), [method, "--out", "a b", "--", "-m", "é", ""]
+    env = PLAIN_START if method == "fork" else NO_TORCH
     with open(typed) as stdin:
-        plain = jobs.python(*(target[2:] or target), *arguments, stdin=stdin).wait()
+        plain = jobs.python(*(target[2:] or target), *arguments, stdin=stdin, env=env).wait()
     shutil.rmtree(jobs.folder / "datasets")
     shutil.rmtree(jobs.folder / "saved")
     with open(typed) as stdin:
-        watched = jobs.run(*target, *arguments, stdin=stdin).wait()
+        watched = jobs.run(*target, *arguments, stdin=stdin, env=env).wait()
 
     assert plain.status == 3, plain.stderr
     assert (watched.status, watched.stdout) == (3, plain.stdout)
@@ -81,7 +83,7 @@ def test_death_by_signal_is_passed_on(jobs):
 
 def test_a_job_without_datasets_loads_next_to_nothing(jobs):
     jobs.script("import sys; print(*sys.modules)")
-    plain, watched = (set(job.wait().stdout.split()) for job in (jobs.python("job.py"), jobs.run("job.py")))
+    plain, watched = (set(start("job.py", env=PLAIN_START).wait().stdout.split()) for start in (jobs.python, jobs.run))
     assert {name.partition(".")[0] for name in watched - plain} <= {
         "mapdoctor",
         "sitecustomize",

@@ -4,20 +4,25 @@ import textwrap
 import uuid
 
 import pytest
+from jobs import ROOT
 
 from mapdoctor.injob.usercode import known
+
+SUITE = {path.stem for path in (ROOT / "tests").rglob("*.py") if path.parent.name != "programs"}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def only_this_test_module(request):
-    """The other test modules would count as the user's, and every look at the state would go through them."""
-    every = known.user_modules
+    """The rest of the suite would count as the user's code, and every look at the state would go through it."""
+    every, others = known.user_modules, SUITE - {request.module.__name__}
 
     def user_modules():
-        return {name: each for name, each in every().items() if each is request.module or "test_" not in name}
+        return {name: each for name, each in every().items() if name not in others}
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(known, "user_modules", user_modules)
+        for name in [name for name in vars(request.module) if name.startswith("test_")]:
+            patch.delattr(request.module, name)  # pytest has collected them already
         yield
 
 

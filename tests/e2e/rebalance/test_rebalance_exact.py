@@ -131,9 +131,9 @@ VIEWS = {
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("name", MAPS)
-def test_a_split_map_equals_stock(name, tmp_path):
-    function, options = MAPS[name]
+@pytest.mark.parametrize("name, case", MAPS.items(), ids=list(MAPS))
+def test_a_split_map_equals_stock(name, case, tmp_path):
+    function, options = case
     options = {"num_proc": 2, "writer_batch_size": 5} | options
     run = assert_equals_stock(lambda data: data.map(function, **options), on_disk(table(), tmp_path), tmp_path, CUTS)
     assert run.did("giant") or name == "only batch dropped"
@@ -141,12 +141,14 @@ def test_a_split_map_equals_stock(name, tmp_path):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("name", FILTERS)
-def test_a_split_filter_equals_stock(name, tmp_path):
-    function, options = FILTERS[name]
+@pytest.mark.parametrize("function, options", FILTERS.values(), ids=list(FILTERS))
+def test_a_split_filter_equals_stock(function, options, tmp_path):
     dataset = on_disk(table(), tmp_path).shuffle(seed=0, keep_in_memory=True)
     run = assert_equals_stock(lambda data: data.filter(function, num_proc=2, **options), dataset, tmp_path, CUTS)
     assert run.did("giant") and not run.did("unsplit") and not isinstance(run.expected, type)
+
+
+del MAPS, FILTERS  # Every look at the state goes through this module's globals.
 
 
 @pytest.mark.core

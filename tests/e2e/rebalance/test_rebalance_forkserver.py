@@ -1,5 +1,6 @@
 """The fork server is used only for a function that it runs faithfully. Any other gets stock's result by fork."""
 
+import importlib.util
 import os
 import sys
 import textwrap
@@ -142,15 +143,22 @@ def test_a_changed_setting_of_an_installed_package_is_noticed(load):
     assert values == [1] * 4 and "`Box.mode` is not the same" in why_not
 
 
-def test_the_modes_of_torch_and_pandas_are_carried():
-    torch, pandas = pytest.importorskip("torch"), pytest.importorskip("pandas")
-
-    def modes(n):
-        product = torch.ones(1, 1) @ torch.ones(1, 1)
-        return f"{product.dtype} {product.is_inference()} {pandas.get_option('display.max_rows')}"
-
-    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16), pandas.option_context("display.max_rows", 7):
-        assert served(modes) == ["torch.bfloat16 True 7"] * 4
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs the `integration` extra")
+def test_the_modes_of_torch_and_pandas_are_carried(tmp_path):
+    """In a process of its own, since every later fork server of this one would import torch too."""
+    source = """
+        import pandas, torch
+        from datasets import Dataset
+        from rebalance_kit import rebalanced
+        def modes(row):
+            product = torch.ones(1, 1) @ torch.ones(1, 1)
+            return {"out": f"{product.dtype} {product.is_inference()} {pandas.get_option('display.max_rows')}"}
+        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+            with pandas.option_context("display.max_rows", 7), rebalanced(start_method="forkserver") as run:
+                print(*Dataset.from_dict({"n": range(4)}).map(modes, num_proc=2)["out"], sep="\\n")
+        assert not run.did("passed-over"), run.did("passed-over")
+    """
+    assert output_of(tmp_path, source) == "torch.bfloat16 True 7\n" * 4
 
 
 def test_a_library_that_starts_a_thread_is_not_preloaded(load):

@@ -7,7 +7,9 @@ import multiprocess
 import numpy as np
 import pytest
 from datasets import Dataset
-from rebalance_kit import assert_equals_stock, cut_at, first_time, rebalanced, wait_until
+from rebalance_kit import assert_equals_stock, cut_at, first_time, output_of, rebalanced, wait_until
+
+from mapdoctor.injob.engine.plan.book import Book
 
 CUTS = (3, 14, 29, 47)
 SEEN = set()
@@ -136,22 +138,30 @@ def test_a_memo_is_split_on_the_users_word():
 
 
 @pytest.mark.core
-def test_a_tokenizer_is_split():
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"?": 0, "a": 1, "b": 2, "ab": 3}, [("a", "b")]))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="?")
+def test_a_tokenizer_is_split(tmp_path):
+    """In a process of its own, since transformers would make every later fork and fork server of this one slower."""
+    source = f"""
+        import sys
+        sys.modules["torch"] = None
+        import tokenizers, transformers
+        from datasets import Dataset
+        from rebalance_kit import assert_equals_stock
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE({{"?": 0, "a": 1, "b": 2, "ab": 3}}, [("a", "b")]))
+        del sys.modules["torch"]
+        def check(tokenizer):
+            def tokenize(row):
+                return tokenizer(row["text"], truncation=True, max_length=9, padding=True)
+            texts = Dataset.from_dict({{"text": ["ab" * (n % 20) + "a" for n in range(60)]}})
+            run = assert_equals_stock(lambda data: data.map(tokenize, num_proc=2), texts, cuts={CUTS})
+            print(len(run.did("giant")), run.did("unsplit"))
+        check(transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="?"))
+    """
+    assert output_of(tmp_path, source) == f"{len(CUTS)} []\n"
 
-    def transform(data):
-        return data.map(lambda row: tokenizer(row["text"], truncation=True, max_length=9, padding=True), num_proc=2)
 
-    run = assert_equals_stock(
-        transform, Dataset.from_dict({"text": ["ab" * (n % 20) + "a" for n in range(60)]}), cuts=CUTS
-    )
-    assert len(run.did("giant")) == len(CUTS) and not run.did("unsplit")
-
-
-def test_only_the_named_state_is_set_aside():
-    calls, seen = [], set()
+def test_only_the_named_state_is_set_aside(tmp_path, monkeypatch):
+    calls, seen, explain = [], set(), Book.explain
+    monkeypatch.setattr(Book, "explain", lambda *args: explain(*args) or first_time(tmp_path, "explained"))
 
     def counted(row):
         calls.append(1)
@@ -159,12 +169,14 @@ def test_only_the_named_state_is_set_aside():
 
     def counted_and_deduplicated(row):
         calls.append(1)
+        if row["n"] == len(seen) == 12:  # The reason is given only if a worker is idle while rows are left.
+            wait_until((tmp_path / "explained.0").exists)
         return {"out": row["n"] % 25 in seen or bool(seen.add(row["n"] % 25))}
 
     with cut_at(*CUTS), rebalanced(ignore_state="calls") as run:
         numbers().map(counted, num_proc=2)
         assert run.kept("giant") and not run.did("unsplit")
-        result = numbers().map(counted_and_deduplicated, num_proc=2)
+        result = numbers().map(counted_and_deduplicated, num_proc=2, writer_batch_size=2)
     assert list(result["out"]) == [n % 30 >= 25 for n in range(60)]
     assert run.did("unsplit")[0].detail == "the function changes `seen`"
 
