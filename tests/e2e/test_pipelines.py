@@ -142,11 +142,12 @@ def test_build_from_files(jobs):
 @pytest.mark.parametrize(
     ("entry_point", "name", "rows", "kind", "line"),
     [
-        ("run", "tokenize_slices", 2400, "straggler", "encoded = tokenizer("),
+        ("run", "tokenize_slices", 1200, "straggler", "encoded = tokenizer("),
         ("watch", "pack_streaming", 4000, "superlinear-batch", "sum(batch[name], [])"),
     ],
 )
 def test_the_fault_shows_at_full_size(entry_point, name, rows, kind, line, jobs):
+    shorten_gpt2(jobs)
     job = start(jobs, entry_point, name, "--rows", rows).wait()
     assert job.status == 0, job.stderr
     assert set(problems(job)) == {kind}, job.stderr

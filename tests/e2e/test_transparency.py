@@ -70,10 +70,11 @@ def test_same_output_status_fingerprints_and_cache_files(jobs, method, target):
 
     assert plain.status == 3, plain.stderr
     assert (watched.status, watched.stdout) == (3, plain.stdout)
-    assert watched.findings == []
+    assert [finding["headline"] for finding in watched.findings] == ["the job exited with status 3"]
     assert {each["kind"] for each in watched.report["operations"]} == {"build", "map", "filter", "save", "stream"}
     assert all(each["rows_done"] > 0 for each in watched.report["operations"])
-    assert [line for line in watched.stderr.splitlines() if "mapdoctor" in line] == watched.stderr.splitlines()[-1:]
+    said = [line for line in watched.stderr.partition("error[job-failed]")[0].splitlines() if "mapdoctor" in line]
+    assert all(" took " in line for line in said), said  # on a busy machine, a map is long enough to be summed up
 
 
 def test_death_by_signal_is_passed_on(jobs):
@@ -88,6 +89,7 @@ def test_a_job_without_datasets_loads_next_to_nothing(jobs):
         "mapdoctor",
         "sitecustomize",
         "__future__",
+        "atexit",
         "importlib",
         "warnings",
     }

@@ -47,8 +47,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("inside_run", [False, True])
+@pytest.mark.parametrize("inside_run", [pytest.param(False, marks=pytest.mark.core), True])
 def test_nested_and_repeated_blocks_report_their_own_operations(jobs, inside_run):
     jobs.script(BLOCKS)
     job = (jobs.run if inside_run else jobs.python)("job.py").wait()
@@ -76,8 +75,7 @@ def test_blocks_share_one_supervisor_and_work_before_datasets_is_imported(jobs):
     assert len(lines) == 3 and len(set(lines)) == 1 and lines[0].endswith(" 1")
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("inside_run", [False, True])
+@pytest.mark.parametrize("inside_run", [pytest.param(False, marks=pytest.mark.core), True])
 def test_abort_raises_hang_error_and_the_program_goes_on(jobs, inside_run):
     main = """
         import mapdoctor

@@ -9,7 +9,7 @@ import pytest
 from datasets import Dataset
 from rebalance_kit import assert_equals_stock, cut_at, first_time, on_disk, probed, rebalanced
 
-SEEDS = [pytest.param(n, marks=[pytest.mark.core] * (n < 2)) for n in range(int(os.environ.get("SEEDS", 6)))]
+SEEDS = [pytest.param(n, marks=[pytest.mark.core] * (n == 1)) for n in range(int(os.environ.get("SEEDS", 6)))]
 VALUES = [
     [None, 1, 300, 2**40],
     [1, 2.5, None],
