@@ -7,7 +7,7 @@ from mapdoctor.diagnoses.finding import Finding, Severity
 from mapdoctor.diagnoses.kinds import job_failed, raised
 from mapdoctor.record.roles import user_frame
 from mapdoctor.record.run import Operation, Run
-from mapdoctor.wire.enums import EntryPoint, OperationKind
+from mapdoctor.wire.enums import EntryPoint, OperationKind, Phase
 from mapdoctor.wire.events import Uncaught
 
 _UNWINDING_SECONDS = 1.5  # after an operation has raised, by which time a job that does not catch it has said so
@@ -18,6 +18,7 @@ _SAME_END_SECONDS = 60.0  # before a job's end; a child that failed earlier is n
 def settled_by_outcome(run: Run, found: list[Finding], block: str | None) -> list[Finding]:
     """`found` are this run's findings, or those of one watch() block in it."""
     uncaught = _fatal_exceptions(run, block)
+    found = _one_for_each_death(found)
     findings = [_graded(run, finding, uncaught, block) for finding in _one_for_each_exception(found)]
     errors = [finding for finding in findings if finding.severity == Severity.ERROR]
     return [*findings, *_unexplained(run, errors, uncaught, block)]
@@ -61,12 +62,36 @@ def _one_for_each_exception(found: list[Finding]) -> list[Finding]:
         # A later exception may get the address of one that is gone, so the operations must also overlap in time.
         if key and outer and outer.operations[0].until >= finding.operations[0].started.t:
             if not (outer.rows or outer.batch):
-                kept[places[key]] = finding
+                loaders = [each for each in outer.operations if each.kind is OperationKind.LOADER]
+                kept[places[key]] = replace(finding, operations=[*finding.operations, *loaders])
             continue
         if key:
             places[key] = len(kept)
         kept.append(finding)
     return kept
+
+
+def _one_for_each_death(found: list[Finding]) -> list[Finding]:
+    """A loader and all maps of its stream die with the process. The one whose function ran knows most."""
+    deaths = [each for each in found if each.kind == "worker-died" and each.operations]
+    deaths = [each for each in deaths if each.operations[0].kind.is_lazy]
+
+    def was_in_map(finding: Finding) -> bool:
+        operation = finding.operations[0]
+        in_call = any(task.last and task.last.phase == Phase.FUNCTION for task in operation.tasks)
+        return in_call and operation.kind is OperationKind.STREAM and not operation.started.is_whole_stream
+
+    kept = {id(each): each for each in found}
+    speakers: dict[object, int] = {}
+    for finding in sorted(deaths, key=lambda each: not was_in_map(each)):
+        processes = [task.process for task in finding.operations[0].tasks if not task.succeeded]
+        speaker = next((speakers[each] for each in processes if each in speakers), None)
+        if speaker is None:
+            speakers |= dict.fromkeys(processes, id(finding))
+        else:
+            known = kept[speaker]
+            kept[speaker] = replace(known, operations=[*known.operations, *kept.pop(id(finding)).operations])
+    return list(kept.values())
 
 
 def _ended(operation: Operation, uncaught: Uncaught) -> bool:
@@ -78,7 +103,8 @@ def _ended(operation: Operation, uncaught: Uncaught) -> bool:
 def _graded(run: Run, finding: Finding, uncaught: list[Uncaught], block: str | None) -> Finding:
     if finding.operations and finding.operations[0].kind is OperationKind.POOL:
         return _graded_in_pool(run, finding, uncaught, block)
-    operation = finding.operations[0] if _is_for_exception(finding) else None
+    # The last operation is the one that hands the exception to the job, as a loader does for its stream.
+    operation = finding.operations[-1] if _is_for_exception(finding) else None
     if not operation or any(_ended(operation, each) for each in uncaught):
         return finding
     failed = [task.until for task in operation.tasks if stalls.has_failed(task)]

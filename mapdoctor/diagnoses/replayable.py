@@ -68,6 +68,9 @@ def target_of(run: Run, operation: Operation, finding: Finding | None, row: int 
     else:
         count = stream_rows.count_of(operation, row or 0)
         target.rows = [(row or 0) if count is None else count]
+    for task in operation.tasks if started.steps else []:
+        counts = [*target.rows, *range(*target.batch or (0, 0))]
+        target.indices += [(each, index) for each in counts if (index := stream_rows.index_of(task, each)) is not None]
     first = target.rows[0] if target.rows else (target.batch or (0, 0))[0]
     holders = [task.started for task in operation.tasks if task.started.start <= first]
     target.shard = max(holders, key=lambda each: each.start).shard if holders else 0

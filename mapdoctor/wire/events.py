@@ -268,6 +268,7 @@ class StreamShard(Event):
     first: int  # the rows that the source has read before
     offset: int = 0
     stride: int = 1
+    after_filter: bool = False  # `n` is then an earlier filter's count, which `CallRows` gives
     number: int | None = None
     file: str = ""
     start: int | None = None  # the index of its first row in the whole source

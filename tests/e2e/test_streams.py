@@ -15,8 +15,8 @@ def test_a_row_is_named_only_where_its_index_is_known(jobs):
     rows = {name: finding["rows"] for name, finding in found.items()}
     assert rows.pop("then_shuffled") in ([333], [])  # older versions of datasets shuffle shards in another way
     assert rows == {
-        **dict.fromkeys(("skipped", "by_shards", "by_rows", "generated", "whole_files"), [333]),  # noqa: RUF024
-        **dict.fromkeys(("shuffled", "filtered", "some_files"), []),  # noqa: RUF024
+        **dict.fromkeys(("skipped", "by_shards", "by_rows", "filtered", "generated", "whole_files"), [333]),  # noqa: RUF024
+        **dict.fromkeys(("shuffled", "some_files"), []),  # noqa: RUF024
     }
     assert "position 133 of shard 1" in " ".join(found["by_shards"]["evidence"])
     assert re.search(r"position 133 of shard 1, \S+/200.jsonl", " ".join(found["some_files"]["evidence"]))

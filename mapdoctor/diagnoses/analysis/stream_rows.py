@@ -14,6 +14,11 @@ _AT_LAST_CALL = ("stuck-row", "blocked-io", "deadlock", "stalled", "worker-died"
 
 def _shard_of(task: Task, row: int) -> tuple[StreamShard, int] | None:
     """The shard, and the row's position in it."""
+    if task.stream_shards and task.stream_shards[0].after_filter:
+        call = task.call_rows.get(row)
+        if call is None or not call.indices:
+            return None
+        row = call.indices[0]
     for shard in reversed(task.stream_shards):
         position = shard.offset + shard.stride * row - shard.first
         if position >= 0:
@@ -53,6 +58,9 @@ def place_of(started: OperationStarted, task: Task, row: int) -> list[str]:
 def count_of(operation: Operation, index: int) -> int | None:
     """The pass's own count of a row that `index_of` has given."""
     for task in operation.tasks:
+        for row in task.call_rows:
+            if index_of(task, row) == index:
+                return row
         for shard in task.stream_shards:
             if shard.start is not None:
                 row = (index - shard.start + shard.first - shard.offset) // shard.stride

@@ -66,7 +66,8 @@ EXPLANATIONS = {
         CANNOT_FINISH,
         "no progress, and no known cause",
         "Nothing has moved for longer than the stall threshold, and the evidence fits no other kind. It is only a "
-        "note while no call has finished yet, since loading a model looks the same, and for a suspended worker.",
+        "note while no call has finished yet, since loading a model looks the same, and for a suspended worker. "
+        "For a stream that works but yields nothing, it names the step in which the stream spins.",
         "By the heartbeats. The finding shows the stacks.",
         "Read the stacks. If calls really take this long, raise `--stall-after`.",
     ),

@@ -18,6 +18,7 @@ from mapdoctor.injob.replay import display, trials
 from mapdoctor.injob.replay.subjects import Subject, UnreadableStreamError
 from mapdoctor.injob.replay.trials import Ending, Fault
 from mapdoctor.wire import debug
+from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.replay import FAILED, INTERRUPTED, PASSED, Replayed, Target
 
@@ -68,14 +69,16 @@ def _investigate(target: Target, subject: Subject) -> Replayed:
     row = (fault.rows.start if len(fault.rows) == 1 else None) if fault else next(iter(target.rows), None)
     if fault and fault.ending is not Ending.RAISED and not fault.frames:
         isolated.locate(fault)
-    lines = [] if row is None else display.row_lines(row, subject.origin(row), subject.content(row))
+    lines = [] if row is None else display.row_lines(target.index_of(row), subject.origin(row), subject.content(row))
+    if target.kind == OperationKind.STREAM and not target.indices:
+        lines.append("rows are counted within this pass, since their index in the source is not known")
     if fault:
-        lines += [f"on {_in_words(fault.rows)}, the call {fault.what}", *fault.frames, *remarks]
+        lines += [f"on {_in_words(target, fault.rows)}, the call {fault.what}", *fault.frames, *remarks]
     else:
         lines += _passed(target)
     print("\n".join(lines), flush=True)
     if target.save:
-        _save(subject, row, target.save)
+        _save(target, subject, row, target.save)
     if fault and target.pdb:
         _debug(target, subject, fault)
     return Replayed(FAILED if fault else PASSED, row if fault else None)
@@ -97,18 +100,21 @@ def narrowed(target: Target, attempt: Attempt) -> tuple[Fault | None, list[str]]
             # A fault on the first row that was tried may be one that any row shows.
             next_row = [range(start + 1, start + 2)] if single.rows.start == start < batch.stop - 1 else []
             if (also := attempt(next_row)) and also.is_like(whole):
-                return single, [f"so does row {start + 1}, so the fault may not lie in the rows"]
+                return single, [f"so does row {target.index_of(start + 1)}, so the fault may not lie in the rows"]
             return single, []
         start = single.rows.stop
     return whole, ["these rows fail in another way alone, so the batch cannot be narrowed"]
 
 
-def _in_words(rows: range) -> str:
-    return f"row {rows.start}" if len(rows) == 1 else f"rows {rows.start} to {rows.stop - 1}"
+def _in_words(target: Target, rows: range) -> str:
+    first, last = target.index_of(rows.start), target.index_of(rows.stop - 1)
+    return f"row {first}" if len(rows) == 1 else f"rows {first} to {last}"
 
 
 def _passed(target: Target) -> list[str]:
-    rows = " and ".join(f"row {row}" for row in target.rows) or _in_words(range(*target.batch or (0, 0)))
+    rows = " and ".join(f"row {target.index_of(row)}" for row in target.rows) or _in_words(
+        target, range(*target.batch or (0, 0))
+    )
     is_edited = _is_edited(target.ran_at)
     if is_edited:
         return [f"the call passes now on {rows}"]
@@ -126,7 +132,7 @@ def _is_edited(since: float | None) -> bool | None:
     return any(os.path.isfile(file) and os.path.getmtime(file) > since for file in filter(is_user_file, files))
 
 
-def _save(subject: Subject, row: int | None, folder: str) -> None:
+def _save(target: Target, subject: Subject, row: int | None, folder: str) -> None:
     if row is None:
         print("nothing was saved, since no single row is at fault; name one with --row N", flush=True)
         return
@@ -134,7 +140,7 @@ def _save(subject: Subject, row: int | None, folder: str) -> None:
         subject.as_dataset(row).save_to_disk(folder)
     except OSError as error:
         raise MapdoctorError(f"cannot save the row in {folder}: {error.strerror or error}") from None
-    print(f"saved row {row}; open it with datasets.load_from_disk({folder!r})", flush=True)
+    print(f"saved row {target.index_of(row)}; open it with datasets.load_from_disk({folder!r})", flush=True)
 
 
 class _Stopped(BaseException):

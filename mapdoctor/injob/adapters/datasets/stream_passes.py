@@ -17,7 +17,7 @@ from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.tasks import Task
 from mapdoctor.injob.probe.tracebacks import hide_own_frames, own_frames_hidden
 from mapdoctor.wire.enums import OperationKind
-from mapdoctor.wire.heartbeat import ASIDE, CALLS, DONE, LAST_TIMED, UNDER_WAY, YIELDED_BETWEEN_CALLS
+from mapdoctor.wire.heartbeat import ASIDE, CALLS, DONE, INDEX, LAST_TIMED, UNDER_WAY, YIELDED_BETWEEN_CALLS
 from mapdoctor.wire.unmocked import os, time
 
 _MOST_PASSES = 16  # that are watched at once, since each heartbeat takes one of the job's descriptors
@@ -34,6 +34,7 @@ class Dropper:
     """A filter, or a batched map, which may return no rows."""
 
     def __init__(self) -> None:
+        self.followers: list[Any] = []  # the slots of later maps, which learn here which row they get
         self.watch("", [0.0])
 
     def watch(self, name: str, slots: Any) -> None:
@@ -45,8 +46,11 @@ class Dropper:
         for item in items:
             if not are_tables or len(item[1]):
                 self._has_kept = True
+            for slots in self.followers:
+                slots[INDEX] = self._slots[CALLS]
             yield item
         self.watch("", [0.0])
+        self.followers.clear()
 
     def complaint(self) -> str:
         if self._has_kept:

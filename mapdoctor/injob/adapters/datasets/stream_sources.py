@@ -20,8 +20,9 @@ _MOST_SHARDS = 100_000  # whose places are kept
 _FREE_EVENTS, _EVENTS_PER_SECOND = 200, 5  # so that the record grows with time, however small the shards are
 _FILE_ARGUMENTS = ("base_files", "files", "filepaths", "tar_paths")
 
-# By the id of a source: the tasks of the maps that it feeds row for row, with the offset and stride of their routes.
-readers: dict[int, dict[Task, tuple[int, int]]] = {}
+# By the id of a source: the tasks of the maps that it feeds row for row, with each route's offset and stride,
+# and whether it leads through a filter.
+readers: dict[int, dict[Task, tuple[int, int, bool]]] = {}
 _places_by_fingerprint: dict[str, Place | None] = {}  # None where two streams have the same shard in different places
 
 
@@ -89,7 +90,7 @@ def reading(probe: state.Probe, name: str, original: Any) -> Any:
 
 
 class _ShardReader:
-    def __init__(self, watched: Pass, tasks: dict[Task, tuple[int, int]], source: Any, name: str) -> None:
+    def __init__(self, watched: Pass, tasks: dict[Task, tuple[int, int, bool]], source: Any, name: str) -> None:
         self._pass, self._tasks = watched, {} if watched.is_resumed else tasks
         self._generate, self._gives_tables = getattr(source, name), name == "generate_tables_fn"
         self._is_unsharded = not _shards_of(source.kwargs)
@@ -132,8 +133,8 @@ class _ShardReader:
             return
         self._events += 1
         file = _file_of(arguments)
-        for task, (offset, stride) in list(self._tasks.items()):
-            shard = events.StreamShard(task.id, self._rows, offset, stride, number, file, start, self._is_silent)
+        for task, route in list(self._tasks.items()):
+            shard = events.StreamShard(task.id, self._rows, *route, number, file, start, self._is_silent)
             task.probe.mailbox.emit(shard)
 
     def _place_of(self, arguments: dict[str, Any]) -> Place | None:

@@ -1,6 +1,7 @@
 """What the steps of a stream do to its rows. A stream is a tree of iterables, whose leaves are its sources."""
 
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class Route(NamedTuple):
     source: Any
     offset: int
     stride: int
+    filter: Any = None  # If there is one, `n` counts the input of this earlier filter.
 
 
 def inputs_of(step: Any) -> list[Any]:
@@ -70,8 +72,25 @@ def users_function(step: Any) -> Any:
     return None if str(getattr(inner, "__module__", "")).startswith("datasets.") else function
 
 
+def _takes_one_row(step: Any) -> bool:
+    """It reads no further row before it has passed this one on or dropped it."""
+    if label_of(step) in ("map", "filter"):
+        is_table = getattr(step.formatting, "is_table", False)
+        return not (step.batched or is_table or inspect.iscoroutinefunction(step.function))
+    return label_of(step) in ("skip", "split_dataset_by_node") or (is_row_for_row(step) and not step.iter_arrow)
+
+
 def route_to(step: Any) -> Route | None:
     """None unless every step between this one and its source is known to keep count."""
+    route = _direct_route(step)
+    while route is None and _takes_one_row(step) and len(inputs := inputs_of(step)) == 1:
+        step = inputs[0]
+        if label_of(step) == "filter" and _takes_one_row(step) and (before := _direct_route(step)):
+            route = before._replace(filter=step)
+    return route
+
+
+def _direct_route(step: Any) -> Route | None:
     offset, stride = 0, 1
     while len(inputs := inputs_of(step)) == 1:
         step = inputs[0]

@@ -85,7 +85,13 @@ def _streamed(probe: state.Probe, tables: bool, original: Any) -> Any:
         stream_passes.start(task, operation)
         route = stream_steps.route_to(iterable)
         if route:
-            stream_sources.readers.setdefault(id(route.source), {})[task] = route.offset, route.stride
+            stream_sources.readers.setdefault(id(route.source), {})[task] = (
+                route.offset,
+                route.stride,
+                route.filter is not None,
+            )
+            if route.filter is not None and (whole := stream_passes.current()):
+                whole.dropper(id(route.filter)).followers.append(slots)
         try:
             for item in _followed(iterable, operation, task, original(view, *args, **kwargs), tables):
                 slots[ASIDE] = YIELDED  # the consumer's time is not the map's
@@ -125,7 +131,7 @@ def _watch(probe: state.Probe, iterable: Any) -> tuple[Operation, Task, Any] | N
         sample=measures.order_digest(iterable),
         loader_worker=getattr(measures.loader_worker(), "id", None),
     )
-    task = Task(probe, operation.operation_ref, step=0 if iterable.batched else 1)
+    task = Task(probe, operation.operation_ref, scattered=True, step=0 if iterable.batched else 1)
     timed = task.timed(iterable.function, _batch_rows if iterable.batched else None)
     return operation, task, stream_steps.twin(iterable, "function", timed)
 
