@@ -29,7 +29,8 @@ def show(call, pool):
         with pool:
             print(call(pool))
     except Exception as error:
-        frames = re.findall(r'File ".*/(.*)", line (\d+)', traceback.format_exc())
+        # Without lines, since a future raises from one line if it was done in time, and from another if not.
+        frames = re.findall(r'File ".*/(.*)", line \d+, in (.*)', traceback.format_exc())
         print(type(error).__name__, frames if sys.version_info >= (3, 11) else "")
 
 
