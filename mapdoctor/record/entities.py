@@ -196,6 +196,11 @@ class Operation:
         return not (self.process.hooked or (self.kind.has_scattered_rows and self.process.checked_in))
 
     @property
+    def is_counted(self) -> bool:
+        """Whether its rows and calls are counted. Stacks show which sample a loader has, but not how many it had."""
+        return not (self.inferred and self.kind is OperationKind.LOADER)
+
+    @property
     def pooled(self) -> bool:
         return bool(self.workers) or any(task.process is not self.process for task in self.tasks)
 

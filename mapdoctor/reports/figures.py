@@ -29,6 +29,8 @@ def status_of(operation: Operation) -> str:
 
 def rows_text(operation: Operation) -> str:
     """All rows of a finished operation are done, even those that came from a cache or a checkpoint."""
+    if not operation.is_counted:
+        return "rows not counted"
     total, done = operation.started.rows, timing.rows_done(operation)
     if total and not operation.succeeded:
         return f"{done:,} of {total:,} rows"

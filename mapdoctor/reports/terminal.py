@@ -156,7 +156,11 @@ def progress_lines(verdict: Verdict) -> list[Line]:
             line = None if verdict.positions else stacks.current_line(task)
             rows, batch = stalls.call_of(operation, task)
             doing = phrases.call(rows, batch) if rows or batch else f"{units.count(task.progress.done, 'row')} done"
-            doing += f", {figures.rate_text(timing.rate(task))}" + (f", at {line.place}" if line else "")
+            if operation.is_counted:
+                doing += f", {figures.rate_text(timing.rate(task))}"
+            elif not rows:
+                doing = "idle" if stalls.is_idle(task) else "fetching"
+            doing += f", at {line.place}" if line else ""
             lines.append([("    ", ""), (f"{phrases.workers(operation, [task])}: {doing}", "")])
     return lines
 

@@ -9,9 +9,10 @@ from mapdoctor.record import observations as seen
 from mapdoctor.record.entities import BRIEF_SECONDS
 from mapdoctor.record.run import Operation, Process
 from mapdoctor.supervisor.collect import fallback, procfs
+from mapdoctor.supervisor.collect.dumps import Sample
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.collect.tree import Tree
-from mapdoctor.supervisor.collect.unhooked import Sample, Unhooked
+from mapdoctor.supervisor.collect.unhooked import Unhooked
 from mapdoctor.supervisor.outside_profiler import OutsideProfiler
 from mapdoctor.supervisor.profiler import Profiler
 from mapdoctor.supervisor.recorder import Recorder
@@ -316,7 +317,7 @@ class Observer:
             waited = now - self._first_seen.setdefault(pid, now)
             if attached or process.checked_in or (waited > _UNHOOKED_AFTER_SECONDS and self._lacks_hooks(pid)):
                 debug.log(f"process {pid} has no hooks, so its operations are read from its stacks")
-                self._unhooked[pid] = Unhooked(pid, self._spy, self._settings.options)
+                self._unhooked[pid] = Unhooked(pid, self._spy, self._settings.options, bool(process.checked_in))
 
     def _lacks_hooks(self, pid: int) -> bool:
         # A process checks in only once it has imported datasets, which can take long.
@@ -353,18 +354,20 @@ class Observer:
             self._unhooked_due = now + max(_UNHOOKED_PAUSE_SECONDS, _UNHOOKED_PAUSE_RATIO * spent)
 
     def _take_sample(self, sample: Sample) -> None:
-        if watchdog := self._tasks.get(sample.task):
+        if isinstance(loop := self._operations.get(sample.task), LoopWatchdog):
+            loop.follow(sample.reading, time.monotonic())
+        elif watchdog := self._tasks.get(sample.task):
             now, first = time.monotonic(), not watchdog.task.beats
             moved = sample.reading.calls != watchdog.reading.calls
             if first or moved:
                 watchdog.reading, watchdog.since = sample.reading, now
             if first and sample.since:
                 watchdog.since = sample.since
-            watchdog.update(sample.reading, now)
+            watchdog.update(sample.reading, now, sample.is_ahead)
             watchdog.sample(now, keep=first)
-            self._recorder.keep(
-                seen.Profile(sample.task, [(sample.stack, seen.ONE_SAMPLE_SECONDS)], None if moved else watchdog.row)
-            )
+            if sample.stack:
+                stacks = [(sample.stack, seen.ONE_SAMPLE_SECONDS)]
+                self._recorder.keep(seen.Profile(sample.task, stacks, None if moved else watchdog.row))
 
 
 _UNKNOWN = "so rows come from stacks, and row sizes, the time breakdown and the threads at fork are unknown"

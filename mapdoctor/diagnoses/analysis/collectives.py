@@ -131,7 +131,7 @@ def amount_read(rank: Rank) -> tuple[int, str] | None:
     for kind in (OperationKind.LOADER, OperationKind.STREAM):
         totals: Counter[tuple[object, str]] = Counter()
         for each in rank.run.operations.values():
-            if each.process is rank.process and each.kind is kind:
+            if each.process is rank.process and each.kind is kind and each.is_counted:
                 amount, unit = _amount(each)
                 totals[each.site, unit] += amount
         for (_, unit), amount in totals.most_common(1):

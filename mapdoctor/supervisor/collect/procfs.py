@@ -40,6 +40,7 @@ _CALLS = {
     },
 }
 _NAMES = {number: name for name, numbers in _CALLS.get(platform.machine(), {}).items() for number in numbers}
+_LONGEST_LIST = 4096
 _FUTEX_PRIVATE, _FUTEX_COMMAND, _FUTEX_WAIT = 0x80, 0x7F, 0
 _RUNTIME = re.compile(r"(libc|libpthread|libpython|python|ld-linux|ld-musl|libffi|libstdc\+\+|_ctypes)[-.\d]|python$")
 
@@ -139,6 +140,21 @@ def list_length(pid: int, address: int) -> int | None:
     """Of a CPython list, whose length follows its reference count and its type."""
     head = _memory(pid, address, 24)
     return struct.unpack("16xq", head)[0] if len(head) == 24 else None
+
+
+def list_of_indices(pid: int, address: int) -> tuple[int, ...]:
+    """A CPython list that begins with an `int`. Empty unless all its items are of that type and below 2**30."""
+    head = _memory(pid, address, 32)
+    length, items = struct.unpack("16xqQ", head) if len(head) == 32 else (0, 0)
+    pointers = _memory(pid, items, 8 * length) if 0 < length <= _LONGEST_LIST else b""
+    values = [_memory(pid, each, 28) for each in struct.unpack_from(f"{len(pointers) // 8}Q", pointers)]
+    if len(values) != length or any(len(each) != 28 for each in values):
+        return ()
+    numbers = [struct.unpack("8xQqI", each) for each in values]
+    # The size of a number with one digit at most is 0 or 1, and since Python 3.12 it is 1 or 8.
+    if any(kind != numbers[0][0] or size not in (0, 1, 8) for kind, size, _ in numbers):
+        return ()
+    return tuple(digit if size else 0 for _, size, digit in numbers)
 
 
 def code_ranges(pid: int) -> list[tuple[int, int, str]]:

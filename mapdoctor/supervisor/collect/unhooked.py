@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from mapdoctor.record.roles import FrameRole, has_role, inherited_depth, is_user_file, role_of
+from mapdoctor.record.roles import FrameRole, has_role, is_user_file, role_of
 from mapdoctor.supervisor.collect import procfs
+from mapdoctor.supervisor.collect.dumps import Dump, Sample, birth_of, own_part, started_at
 from mapdoctor.supervisor.collect.pyspy import PySpy, PythonThread
+from mapdoctor.supervisor.collect.unhooked_loaders import UnhookedLoader, waiting_thread, worker_thread
 from mapdoctor.wire import events
-from mapdoctor.wire.enums import OperationKind, ProcessRole, StageName
+from mapdoctor.wire.enums import OperationKind, StageName
 from mapdoctor.wire.frames import Frame
 from mapdoctor.wire.heartbeat import WRITING, HeartbeatReading
 from mapdoctor.wire.options import Options
@@ -31,16 +33,6 @@ _WORKER_START_SECONDS = 30  # a child that is not in a pool's loop by then is no
 _BATCH_LENGTH = "len(indices)"  # a name that no variable of the job can have
 # A stream has a shard loop too, but its variables give no row.
 _COUNTING_LOOPS = ("_map_single", "_save_to_disk_single", "_prepare_split_single")
-
-
-@dataclass
-class Sample:
-    """What a heartbeat would have said."""
-
-    task: str
-    reading: HeartbeatReading
-    stack: list[Frame]
-    since: float | None  # when the shard last reported progress
 
 
 @dataclass
@@ -72,10 +64,6 @@ def _number(text: str | None) -> float | None:
     return float(found[1]) if found else None
 
 
-def _own_part(thread: PythonThread) -> list[tuple[Frame, dict[str, str]]]:
-    return list(zip(thread.stack, thread.variables))[inherited_depth(thread.stack) :]
-
-
 def is_pool_worker(threads: list[PythonThread]) -> bool:
     return any(has_role(thread.stack, FrameRole.POOL_WORKER) for thread in threads)
 
@@ -92,7 +80,7 @@ def is_child_of_pool(threads: list[PythonThread]) -> bool:
 
 
 def _position(thread: PythonThread) -> _Position | None:
-    frames = _own_part(thread)
+    frames = own_part(thread)
     position = None
     for index, (frame, variables) in enumerate(frames):
         if not _in_datasets(frame):
@@ -119,19 +107,24 @@ def _position(thread: PythonThread) -> _Position | None:
     return position
 
 
-def _started_at(pid: int) -> float:
-    """On the monotonic clock. psutil's own figure is off by up to a second, but by the same for every process."""
-    with contextlib.suppress(psutil.Error, OSError, AttributeError):
-        since_boot = psutil.Process(pid).create_time() - psutil.boot_time()
-        return time.monotonic() - max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot)
-    return time.monotonic()
+def _owner(pid: int, readers: dict[int, Dump]) -> int | None:
+    """The process that started a loader's worker, if need be through a fork server."""
+    with contextlib.suppress(psutil.Error):
+        for ancestor in psutil.Process(pid).parents():
+            own = [frame for thread in readers.get(ancestor.pid, []) for frame in thread.stack[-3:]]
+            if not any(frame.file.endswith("/forkserver.py") and frame.function == "main" for frame in own):
+                return ancestor.pid
+    return None
 
 
 class Unhooked:
     """Follows one parent process and its workers."""
 
-    def __init__(self, pid: int, spy: PySpy, options: Options) -> None:
+    def __init__(self, pid: int, spy: PySpy, options: Options, has_probe: bool = False) -> None:
+        """`has_probe` says that only `datasets` is not hooked, so that loaders report themselves."""
         self.pid = pid
+        self._has_probe = has_probe
+        self._loaders: dict[int, UnhookedLoader] = {}  # by the process that reads the loader
         self._spy = spy
         self._options = options
         self._operation: events.OperationStarted | None = None
@@ -152,19 +145,38 @@ class Unhooked:
         ):
             if self._known.get(pid, True) and time.monotonic() < deadline:
                 dumps[pid] = self._dump(pid)
+        fetchers = {pid: thread for pid, threads in dumps.items() if (thread := worker_thread(threads))}
+        if not self._has_probe:
+            yield from self._follow_loaders({self.pid: parent, **dumps}, fetchers)
+        dumps = {pid: threads for pid, threads in dumps.items() if pid not in fetchers and pid not in self._loaders}
         workers = {pid: threads for pid, threads in dumps.items() if is_pool_worker(threads)}
         yield from self._follow_operation(parent, workers)
         for pid, threads in dumps.items():
             if pid in workers and pid not in self._known:
-                yield from self._introduce(pid, threads, parent)
-            if threads and (pid in workers or time.monotonic() - _started_at(pid) > _WORKER_START_SECONDS):
+                yield from birth_of(pid, threads, self.pid, parent, self._operation.op if self._operation else None)
+            if threads and (pid in workers or time.monotonic() - started_at(pid) > _WORKER_START_SECONDS):
                 self._known[pid] = pid in workers
         if self._operation:
             for pid, threads in {self.pid: parent, **workers}.items():
                 yield from self._follow_task(self._operation, pid, threads)
 
+    def _follow_loaders(
+        self, dumps: dict[int, Dump], fetchers: dict[int, PythonThread]
+    ) -> Iterator[events.Event | Sample]:
+        """A child may read a loader too, as the ranks of torch.multiprocessing do."""
+        readers = {pid: threads for pid, threads in dumps.items() if threads and pid not in fetchers}
+        owners = {pid: _owner(pid, readers) for pid in fetchers}
+        for pid, threads in readers.items():
+            workers = {each: thread for each, thread in fetchers.items() if owners[each] == pid}
+            if pid not in self._loaders and (workers or waiting_thread(threads)):
+                self._loaders[pid] = UnhookedLoader(pid, self._options)
+            if pid in self._loaders:
+                yield from self._loaders[pid].follow(threads, workers)
+
     def ended_with(self, pid: int) -> Iterator[events.Event]:
         """A process that left between two samples, with no sign of a fault, has finished its work."""
+        if pid in self._loaders:
+            yield from self._loaders.pop(pid).end()
         if pid in self._tasks:
             yield self._end_task(pid)
         if pid == self.pid and self._operation and not self._tasks:
@@ -201,7 +213,7 @@ class Unhooked:
                 if position.function and position.step > (found.batch_size or 1):
                     found.batch_size = position.step
             found.num_proc = found.num_proc or len(workers) or None
-            found.t = min(map(_started_at, workers), default=found.t)
+            found.t = min(map(started_at, workers), default=found.t)
             self._operation = found
             yield found
         self._workers = list(workers) or self._workers
@@ -214,7 +226,7 @@ class Unhooked:
                 yield events.Stage(self._operation.op, stage, shards=len(workers))
 
     def _operation_in(self, thread: PythonThread) -> events.OperationStarted | None:
-        frames = _own_part(thread)
+        frames = own_part(thread)
         for index, (frame, _) in enumerate(frames):
             if _in_datasets(frame) and frame.function in _KINDS and not frame.file.endswith("dataset_dict.py"):
                 self._count += 1
@@ -232,19 +244,6 @@ class Unhooked:
                 return started
         return None
 
-    def _introduce(self, pid: int, threads: list[PythonThread], parent: list[PythonThread]) -> Iterator[events.Event]:
-        files = " ".join(frame.file for thread in threads for frame in thread.stack)
-        method = "fork" if "popen_fork.py" in files else "forkserver" if "forkserver.py" in files else "spawn"
-        yield events.Spawned(pid, self.pid, ProcessRole.WORKER, method, self._operation.op if self._operation else None)
-        if method == "fork":
-            # The fork is long past, so the parent's threads of today stand in for those it had then.
-            forker = {thread.ident for thread in threads}
-            yield events.Forked(
-                pid,
-                [events.ThreadAtFork(each.name, each.tid, each.stack, each.ident in forker) for each in parent],
-                inferred=True,
-            )
-
     def _end_task(self, pid: int) -> events.TaskEnded:
         task = self._tasks.pop(pid)
         done = task.started.rows or int(task.reading.done)
@@ -258,7 +257,7 @@ class Unhooked:
         thread, position = next(((each, found) for each in threads if (found := _position(each))), (None, None))
         if thread is None or position is None:
             # While it reports its progress, the shard's own frame is not on the stack.
-            is_idle = not any(_in_datasets(frame) for each in threads for frame, _ in _own_part(each))
+            is_idle = not any(_in_datasets(frame) for each in threads for frame, _ in own_part(each))
             yield from [self._end_task(pid)] if pid in self._tasks and is_idle else []
             return
         if pid not in self._tasks:
@@ -286,7 +285,7 @@ class Unhooked:
             aside=WRITING if position.writing else 0.0,
             done=done,
         )
-        yield Sample(task.started.task, task.reading, [frame for frame, _ in _own_part(thread)], since)
+        yield Sample(task.started.task, task.reading, [frame for frame, _ in own_part(thread)], since)
 
     def _task_started(
         self, operation: events.OperationStarted, pid: int, thread: PythonThread, position: _Position
@@ -296,7 +295,7 @@ class Unhooked:
             f"{pid}.{self._count}", operation.op, pid, len(self._tasks), position.offset, step=0
         )
         started.thread = thread.tid
-        started.t = _started_at(pid)  # of a pool's worker, that is about when its shard began
+        started.t = started_at(pid)  # of a pool's worker, that is about when its shard began
         if operation.rows and position.row is not None:
             rows, shards = operation.rows, operation.num_proc or 1
             started.shard = round(position.offset * shards / rows)
