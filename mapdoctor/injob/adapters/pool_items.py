@@ -86,7 +86,7 @@ class _Worker:
             raise
         finally:
             slots[ASIDE] = YIELDED
-            slots[ENTERED] = 0.0
+            slots[ENTERED] = slots[INDEX] = 0.0
             slots[FUNCTION_SECONDS] += time.monotonic() - entered
             slots[CALLS] = slots[DONE] = slots[DONE] + 1.0
 
