@@ -366,6 +366,7 @@ def test_workers_die_with_their_parent(method, tmp_path):
 
 
 def test_a_map_without_workers_says_that_it_cannot_time_out():
-    with rebalanced(row_timeout=5) as run:
-        numbers().map(lambda row: row)
+    seen = []  # A function that changes no variable would get a worker.
+    with rebalanced(row_timeout=60) as run:
+        numbers().map(lambda row: seen.append(row["n"]))
     assert "num_proc" in run.did("stock")[0].remedy
