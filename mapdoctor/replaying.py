@@ -37,6 +37,7 @@ def choose(
     if runs[0].header.entry_point == EntryPoint.WATCH and not runs[0].header.command:  # the latest cell first
         blaming.sort(key=lambda each: (each.headline != headline, -each.operations[0].number))
     calls = [each for run in runs for each in run.operations.values() if replayable.has_function(each)]
+    calls.sort(key=lambda each: not each.kind.has_scattered_rows)  # With no finding, a row is the last map's.
     suspects = [each.operations[0] for each in findings if replayable.has_function(each.operations[0])]
     if not blaming and (row is None or not calls):
         found = f"; it found {findings[0].kind}, which is no row's fault" if findings else ""

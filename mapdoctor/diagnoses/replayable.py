@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 
-from mapdoctor.diagnoses.analysis import stalls, stream_rows, timing
+from mapdoctor.diagnoses.analysis import phrases, stalls, stream_rows, timing
 from mapdoctor.diagnoses.finding import Finding
 from mapdoctor.record.run import Operation, Run
-from mapdoctor.wire.enums import EntryPoint
+from mapdoctor.wire.enums import EntryPoint, OperationKind
 from mapdoctor.wire.replay import Target
 
 _MOST_ROWS = 5
 _HUNG_SECONDS = 3.0
 _SHORTEST_LIMIT_SECONDS = 0.5
 _USUAL_CALLS = 10
+_USUAL_BATCHES = 3
 _SLOW_KINDS = ("slow-row", "oversized-example")
 _RAISING_KINDS = ("worker-raised", "write-failed")
 
 
 def has_function(operation: Operation) -> bool:
+    """One that a replay can call. A loader cannot fetch a stream's rows by their index."""
+    if operation.kind.has_scattered_rows:
+        return operation.kind is OperationKind.LOADER and operation.started.shards is None
     return operation.kind.calls_function and not operation.started.is_whole_stream
 
 
@@ -24,7 +28,7 @@ def can_be_replayed(finding: Finding) -> bool:
     if not (finding.operations and any(_call_of(finding.operations[0], finding))):
         return False
     operation = finding.operations[0]
-    return operation.kind.calls_function and not operation.kind.has_scattered_rows and not operation.inferred
+    return has_function(operation) and not operation.inferred
 
 
 def _call_of(operation: Operation, finding: Finding) -> stream_rows.Call:
@@ -42,6 +46,7 @@ def how_to_replay(run: Run) -> str:
 
 def target_of(run: Run, operation: Operation, finding: Finding | None, row: int | None) -> Target:
     """`row` is the user's choice, which needs no finding and is not held against the earlier input."""
+    blamed, operation = operation, _first_pass(run, operation)
     started = operation.started
     namesakes = [each for each in _calls_beside(run, operation) if _name(each) == _name(operation)]
     earlier = [each for each in namesakes if each.number < operation.number]
@@ -77,8 +82,28 @@ def target_of(run: Run, operation: Operation, finding: Finding | None, row: int 
     if finding and finding.kind == "write-failed":
         target.first_row = min((each.start for each in holders if each.shard == target.shard), default=0)
     target.has_raised = finding is not None and finding.kind in _RAISING_KINDS
-    target.seconds, target.first_seconds = _limits(operation, finding)
+    target.seconds, target.first_seconds = _limits(blamed, finding)
+    if blamed.kind.has_scattered_rows and finding and row is None:
+        _aim_at_scattered_rows(target, blamed, finding)
     return target
+
+
+def _first_pass(run: Run, operation: Operation) -> Operation:
+    """A loader can fetch any row from the start, so a replay need not train through the epochs before the fault."""
+    number = operation.started.loader
+    return next((each for each in _calls_beside(run, operation) if number and each.started.loader == number), operation)
+
+
+def _aim_at_scattered_rows(target: Target, operation: Operation, finding: Finding) -> None:
+    for task in operation.tasks:
+        if any(target.rows[0] in call.indices for call in task.call_rows.values()):
+            target.shard = task.started.shard
+    if isinstance(finding.rows, phrases.Candidates):
+        target.indices, target.rows, target.batch = list(enumerate(finding.rows)), [], (0, len(finding.rows))
+        # Where each sample is a call, a whole batch takes many ordinary calls.
+        calls_a_row = sum(task.progress.calls for task in operation.tasks) / max(1, operation.rows_done_by_tasks)
+        usual_batch = (timing.typical_call(operation) or 0.0) * calls_a_row * len(finding.rows)
+        target.seconds = max(target.seconds, _USUAL_BATCHES * usual_batch)
 
 
 def _name(operation: Operation) -> tuple[object, ...]:

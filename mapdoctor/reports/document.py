@@ -117,7 +117,7 @@ def _worker(operation: Operation, number: int, tasks: list[Task]) -> dict[str, A
     return {
         "worker": number,
         "pid": tasks[0].started.pid,
-        "ranges": [list(timing.span(operation, task)) for task in tasks],
+        "ranges": [] if operation.kind.has_scattered_rows else [list(timing.span(operation, task)) for task in tasks],
         "rows_done": sum(task.progress.done for task in tasks),
         "bytes_done": round(sum(each[0] for each in sizes if each)) if operation.sizes else None,
         "seconds": round(sum(task.seconds for task in tasks), 3),

@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mapdoctor.diagnoses.analysis import outside, stacks, timing, units
-from mapdoctor.record.run import Operation, Run
+from mapdoctor.diagnoses.analysis import outside, stacks, stalls, timing, units
+from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.wire.frames import Frame
 
 LONG_SECONDS = 10.0
@@ -35,6 +35,19 @@ def rows_text(operation: Operation) -> str:
     if total and not operation.succeeded:
         return f"{done:,} of {total:,} rows"
     return "" if is_cached(operation) and not total else units.count(total or done, "row")
+
+
+def is_idle(operation: Operation, task: Task) -> bool:
+    """A loader's or a pool's worker that waits to be given rows."""
+    return operation.kind.has_scattered_rows and stalls.is_idle(task)
+
+
+def loop_text(operation: Operation) -> str:
+    """Empty for anything but a loader."""
+    waited = timing.loop_wait(operation)
+    if waited is None or operation.seconds <= 0:
+        return ""
+    return f"the loop waits {units.share(waited, operation.seconds)} of the time"
 
 
 def title(operation: Operation) -> str:
@@ -77,10 +90,9 @@ def _time_profile(run: Run, operation: Operation) -> TimeProfile:
     elif done:
         pace += f": {units.count(done, 'row')}, {rate_text(done / seconds)}"
         pace += f" with {timing.width(operation)} workers" if timing.width(operation) > 1 else ""
-    parts = sorted(timing.breakdown(operation).items(), key=lambda part: -part[1])
-    named = [
-        f"{units.share(each, seconds)} {timing.PARTS[name]}" for name, each in parts if each >= _LEAST_SHARE * seconds
-    ]
+    pace += f"; {waits}" if (waits := loop_text(operation)) else ""
+    parts, words = sorted(timing.breakdown(operation).items(), key=lambda part: -part[1]), timing.meanings(operation)
+    named = [f"{units.share(each, seconds)} {words[name]}" for name, each in parts if each >= _LEAST_SHARE * seconds]
     lines = stacks.hot_lines(operation) + stacks.library_hot_lines(operation)
     return TimeProfile(operation, pace, ", ".join(named), _hot(run, sorted(lines, key=lambda line: -line[1])))
 

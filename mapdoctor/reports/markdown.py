@@ -123,7 +123,11 @@ def _operations(verdict: Verdict) -> Iterator[str]:
             counts = [f"{task.progress.done:,}", units.size(size[1]) if size else "", units.duration(task.seconds)]
             rows.append([task.worker, whole, *counts, units.duration(task.progress.cpu)])
         yield from [f"### Workers of {_text(operation.name)}", ""]
-        yield from _table(["worker", "rows", "done", "bytes", "time", "CPU"], rows)
+        if operation.kind.has_scattered_rows:
+            rows = [[worker, done, *times] for worker, _, done, _, *times in rows]
+            yield from _table(["worker", "rows done", "time", "CPU"], rows)
+        else:
+            yield from _table(["worker", "rows", "done", "bytes", "time", "CPU"], rows)
 
 
 def _row(operation: Operation) -> list[object]:
@@ -138,8 +142,9 @@ def _row(operation: Operation) -> list[object]:
         started.num_proc or "",
         units.duration(operation.seconds),
         ", ".join(
-            f"{timing.PARTS[part]} {units.share(seconds, operation.seconds)}"
+            f"{timing.meanings(operation)[part]} {units.share(seconds, operation.seconds)}"
             for part, seconds in parts
             if seconds and timed
-        ),
+        )
+        + (f"; {waits}" if (waits := figures.loop_text(operation)) else ""),
     ]

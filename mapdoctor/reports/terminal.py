@@ -146,6 +146,7 @@ def progress_lines(verdict: Verdict) -> list[Line]:
         left = timing.remaining(operation)
         stuck = any(stall.operation is operation and stall.kind for stall in verdict.stalls)
         text = f"{figures.title(operation)}: {figures.rows_text(operation)} in {units.duration(operation.seconds)}"
+        text += f"; {waits}" if (waits := figures.loop_text(operation)) else ""
         lines.append(
             [("  ", ""), (text + (f", about {units.duration(left)} left" if left and not stuck else ""), "bold")]
         )
@@ -156,6 +157,11 @@ def progress_lines(verdict: Verdict) -> list[Line]:
             line = None if verdict.positions else stacks.current_line(task)
             rows, batch = stalls.call_of(operation, task)
             doing = phrases.call(rows, batch) if rows or batch else f"{units.count(task.progress.done, 'row')} done"
+            if operation.is_counted and figures.is_idle(
+                operation, task
+            ):  # Its last call has ended, and its last line with it.
+                doing, line = f"{units.count(task.progress.done, 'row')} done", None
+                doing += f", {timing.meanings(operation)['idle']}" if operation.pooled else ""
             if operation.is_counted:
                 doing += f", {figures.rate_text(timing.rate(task))}"
             elif not rows:

@@ -134,6 +134,7 @@ class OperationStarted(Event):
     blocks: list[str] = field(default_factory=list)  # the watch() blocks around it
     input: str | None = None  # the fingerprint of its input
     sample: str | None = None  # a digest of a few rows of its input
+    loader: int = 0  # the same for all passes over one DataLoader in its process
     collate: str = ""  # the name of a loader's collate_fn
     shards: int | None = None  # of the stream that a loader reads
     barrier_timeout: float | None = None  # of torch's process group

@@ -23,7 +23,7 @@ class Target:
 
     rows: list[int] = field(default_factory=list)
     batch: tuple[int, int] | None = None
-    indices: list[tuple[int, int]] = field(default_factory=list)  # of a stream: a row's count, and its index
+    indices: list[tuple[int, int]] = field(default_factory=list)  # a row's place in `rows` or `batch`, and its index
     shard: int = 0  # that held the rows, for a function that takes its rank
     first_row: int | None = None  # of that shard, if the writer failed: its first write fixes the types
 
@@ -46,7 +46,10 @@ class Target:
         return f"{self.kind.label}({self.function})"
 
     def index_of(self, row: int) -> int:
-        """The number by which findings name the row. A stream's `rows` and `batch` count within its pass."""
+        """The number by which findings name the row.
+
+        A stream's `rows` and `batch` count within its pass, and a loader's `batch` counts among the candidates.
+        """
         return dict(self.indices).get(row, row)
 
 

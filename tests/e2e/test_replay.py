@@ -1,5 +1,6 @@
 """From a finding to the row, with real jobs that raise, hang and crash."""
 
+import importlib.util
 import os
 import select
 
@@ -101,3 +102,17 @@ def test_a_filter_is_replayed_on_another_row_and_in_the_debugger(jobs):
     job = replay(jobs, "--from", "out", "--row", 5, "job.py", "filter")
     assert job.status == 0 and "'text 5'" in job.stdout and "fork" in job.stdout
     assert "found 42" in in_debugger(jobs, "job.py", "filter", typed="print('found', length + 1)")
+
+
+def test_a_loaders_batch_is_narrowed_at_its_first_pass(jobs):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs torch")
+    jobs.script(scripts.program("replayed_loader"))
+    finding = jobs.run("job.py").wait().findings[0]
+    assert 37 in finding["rows"] and finding["fix"].endswith("mapdoctor replay job.py")
+
+    job = replay(jobs, "--save", "row", "job.py")
+    assert job.status == 1, job.stderr
+    assert "on row 37, the call raised ValueError" in job.stdout and "  text = 'n/a'" in job.stdout
+    assert job.stdout.count("an epoch has ended") == 1  # the other loader's, from the same line
+    assert datasets.load_from_disk(jobs.folder / "row")[:] == {"text": ["n/a"]}

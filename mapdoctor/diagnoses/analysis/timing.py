@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from mapdoctor.record.run import Operation, Task
-from mapdoctor.wire.enums import Action, StageName
+from mapdoctor.wire.enums import Action, OperationKind, StageName
 from mapdoctor.wire.events import Peak
 from mapdoctor.wire.shards import shard_start
 
@@ -20,6 +20,27 @@ PARTS = {
     "idle": "idle workers",
     "shutdown": "shutdown",
 }
+_OWN_WORDS = {
+    OperationKind.LOADER: {"function": "fetching", "writing": "collating", "idle": "waiting for the loop"},
+    OperationKind.POOL: {"idle": "between items"},
+}
+
+
+def meanings(operation: Operation) -> dict[str, str]:
+    """PARTS in the words that fit this operation."""
+    words = PARTS | _OWN_WORDS.get(operation.kind, {})
+    if operation.kind is OperationKind.LOADER and not operation.started.num_proc:
+        words["idle"] = "the loop's own work"
+    return words
+
+
+def loop_wait(operation: Operation) -> float | None:
+    """The seconds for which a loader's loop has waited for batches. Without workers, that is all the fetching."""
+    if operation.kind is not OperationKind.LOADER or operation.inferred:
+        return None
+    if operation.started.num_proc:
+        return min(operation.seconds, operation.loop.waited + operation.loop.waiting) if operation.loop else None
+    return min(operation.seconds, sum(task.progress.function + task.progress.write for task in operation.tasks))
 
 
 def union(spans: Iterable[tuple[Number, Number]]) -> list[tuple[Number, Number]]:

@@ -10,24 +10,26 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.replay import display, trials
-from mapdoctor.injob.replay.subjects import Subject, UnreadableStreamError
-from mapdoctor.injob.replay.trials import Ending, Fault
+from mapdoctor.injob.replay.trials import Ending, Fault, UnreadableStreamError
 from mapdoctor.wire import debug
 from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.replay import FAILED, INTERRUPTED, PASSED, Replayed, Target
+
+if TYPE_CHECKING:  # It imports datasets, which a DataLoader's job may not have.
+    from mapdoctor.injob.replay.subjects import Subject
 
 Attempt = Callable[[Sequence[range]], Fault | None]
 _CANNOT_REPLAY = 2
 _MOST_OTHER_FAULTS = 3
 
 
-def run(operation: Operation, make_subject: Callable[[Target], Subject]) -> NoReturn:
+def run(operation: Operation, make_subject: Callable[[Target], "Subject"]) -> NoReturn:
     """No exception may reach the script, which could catch it and go on."""
     replay, site = operation.replay, operation.site
     assert replay
@@ -62,7 +64,7 @@ def _show_unreadable(target: Target, unreadable: UnreadableStreamError) -> Repla
     return Replayed(FAILED)
 
 
-def _investigate(target: Target, subject: Subject) -> Replayed:
+def _investigate(target: Target, subject: "Subject") -> Replayed:
     isolated = trials.Isolated(subject.call, target.seconds, target.first_seconds)
     attempt = functools.partial(trials.in_process, subject.call) if target.has_raised else isolated.first_fault
     fault, remarks = narrowed(target, attempt)
@@ -81,7 +83,7 @@ def _investigate(target: Target, subject: Subject) -> Replayed:
         _save(target, subject, row, target.save)
     if fault and target.pdb:
         _debug(target, subject, fault)
-    return Replayed(FAILED if fault else PASSED, row if fault else None)
+    return Replayed(FAILED if fault else PASSED, target.index_of(row) if fault and row is not None else None)
 
 
 def narrowed(target: Target, attempt: Attempt) -> tuple[Fault | None, list[str]]:
@@ -107,6 +109,8 @@ def narrowed(target: Target, attempt: Attempt) -> tuple[Fault | None, list[str]]
 
 
 def _in_words(target: Target, rows: range) -> str:
+    if target.kind.has_scattered_rows and len(rows) > 1:
+        return f"the batch of rows {', '.join(str(target.index_of(row)) for row in rows)}"
     first, last = target.index_of(rows.start), target.index_of(rows.stop - 1)
     return f"row {first}" if len(rows) == 1 else f"rows {first} to {last}"
 
@@ -132,7 +136,7 @@ def _is_edited(since: float | None) -> bool | None:
     return any(os.path.isfile(file) and os.path.getmtime(file) > since for file in filter(is_user_file, files))
 
 
-def _save(target: Target, subject: Subject, row: int | None, folder: str) -> None:
+def _save(target: Target, subject: "Subject", row: int | None, folder: str) -> None:
     if row is None:
         print("nothing was saved, since no single row is at fault; name one with --row N", flush=True)
         return
@@ -147,7 +151,7 @@ class _Stopped(BaseException):
     pass
 
 
-def _debug(target: Target, subject: Subject, fault: Fault) -> None:
+def _debug(target: Target, subject: "Subject", fault: Fault) -> None:
     """The call is made again in this process, which has the terminal. Leaving the debugger ends it."""
 
     def stop(frame: FrameType | None) -> None:

@@ -16,6 +16,7 @@ from mapdoctor.injob.engine.worker.rows import RowRunner, run_rows
 from mapdoctor.injob.probe import measures
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.probe.patches import Patches
+from mapdoctor.injob.replay.trials import UnreadableStreamError
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.events import Origin
 from mapdoctor.wire.replay import Target
@@ -36,13 +37,6 @@ class Subject(Protocol):
 
 class _Reached(BaseException):
     """Stops `datasets` where it is about to do the work."""
-
-
-class UnreadableStreamError(Exception):
-    """The stream raised before it gave the function the wanted rows, as when an image cannot be decoded."""
-
-    def __init__(self, rows: int, error: Exception) -> None:
-        self.rows, self.error = rows, error
 
 
 class DatasetSubject:

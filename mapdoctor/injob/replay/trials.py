@@ -26,6 +26,13 @@ _POLL_SECONDS = 0.02
 _ANSWER_SECONDS = 1.0  # for a signal's handler; in native code it never runs
 
 
+class UnreadableStreamError(Exception):
+    """The stream raised before it gave the function the wanted rows, as when an image cannot be decoded."""
+
+    def __init__(self, rows: int, error: Exception) -> None:
+        self.rows, self.error = rows, error
+
+
 class Ending(enum.Enum):
     RAISED = enum.auto()
     HUNG = enum.auto()

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.record.run import Operation, Run
-from mapdoctor.reports.figures import is_cached
+from mapdoctor.reports.figures import is_cached, loop_text
 from mapdoctor.reports.live import cells
 from mapdoctor.reports.live.workers import WorkerView, prefixes
 from mapdoctor.reports.verdict import Verdict
@@ -60,7 +60,7 @@ def _outlook(operation: Operation, workers: Sequence[WorkerView], live: bool) ->
     if is_cached(operation):
         return Text("cached", "green")
     if operation.succeeded:
-        return Text(f"done in {took}", "green")
+        return Text("; ".join(filter(None, [f"done in {took}", loop_text(operation)])), "green")
     if "stuck" in states:
         return Text("stuck", "bold red")
     if operation.ended and operation.ended.failure:
@@ -74,7 +74,7 @@ def _outlook(operation: Operation, workers: Sequence[WorkerView], live: bool) ->
         return Text("finishing")
     left = None if states & {"quiet", "died", "failed"} else timing.remaining(operation)
     if left is None:
-        return Text("time left unknown")
+        return Text(loop_text(operation) or "time left unknown")
     return Text(f"about {units.duration(left)} left" if left >= 1 else "under a second left", "bold")
 
 

@@ -11,6 +11,7 @@ from rich.text import Text
 from mapdoctor.diagnoses.analysis import phrases, stacks, timing
 from mapdoctor.diagnoses.stall import Stall
 from mapdoctor.record.run import Operation, Run, Task
+from mapdoctor.reports.figures import is_idle
 from mapdoctor.reports.live import cells
 from mapdoctor.wire.enums import EntryPoint, Phase
 from mapdoctor.wire.frames import Frame
@@ -28,6 +29,7 @@ _STYLES = {
 }
 _LEFT_ALIGNED = ("range", "bar", "phase", "line")
 _DROPPED_FIRST = ("left", "range", "mem", "cpu", "bytes")  # on a screen of under 80 columns
+_PART_OF_PHASE = {Phase.FUNCTION: "function", Phase.WRITE: "writing", Phase.YIELDED: "idle"}
 _LEAST_LINE = 13
 _CPU_WINDOW = 2.0
 _LEAST_PATIENCE = 3.0
@@ -45,6 +47,8 @@ class WorkerView:
 
     @property
     def rows_share(self) -> float | None:
+        if self.operation.kind.has_scattered_rows:  # It has no part of its own to finish.
+            return None
         start, stop = timing.span(self.operation, self.task)
         if self.task.succeeded:
             return 1.0
@@ -142,7 +146,8 @@ def _rows(workers: Sequence[WorkerView], width: int) -> list[Text]:
             widths.pop(name, None)
     gap = 2 if _room(widths, width, 2) >= _LEAST_LINE + 16 else 1
     bar_width = min(20, max(_room(widths, width, gap) // 5, min(8, _room(widths, width, gap) - _LEAST_LINE - gap)))
-    if bar_width >= 5 and "rows" in widths:
+    has_shares = not all(worker.operation.kind.has_scattered_rows for worker in workers)
+    if bar_width >= 5 and "rows" in widths and has_shares:
         order = list(widths)
         order.insert(order.index("rows"), "bar")
         widths = {name: widths.get(name, bar_width) for name in order}
@@ -210,8 +215,14 @@ def _phase(worker: WorkerView) -> str:
     if worker.state == "working" or (
         beat and worker.state == "quiet" and beat.phase in (Phase.STOPPED, Phase.DEBUGGER)
     ):
-        return beat.phase if beat else "starting"
+        return _doing(worker.operation, beat.phase) if beat else "starting"
     return f"{worker.state} {cells.clock(beat.quiet)}" if beat and worker.state in ("quiet", "stuck") else worker.state
+
+
+def _doing(operation: Operation, phase: Phase) -> str:
+    if operation.kind.has_scattered_rows and phase in _PART_OF_PHASE:
+        return timing.meanings(operation)[_PART_OF_PHASE[phase]]
+    return phase
 
 
 def _cpu(task: Task) -> float | None:
@@ -230,7 +241,7 @@ def _line(worker: WorkerView, width: int) -> Text:
         return cells.plain(task.ended.failure.type)
     if worker.state == "died" and task.process.exited:
         return cells.plain(phrases.status(task.process.exited.status).removeprefix("was "))
-    frame = None if worker.state == "done" else stacks.current_line(task)
+    frame = None if worker.state == "done" or is_idle(worker.operation, task) else stacks.current_line(task)
     if frame is None:
         return Text()
     line = _place(worker.run, frame, width)

@@ -10,7 +10,7 @@ from mapdoctor.reports.page.markup import Html, section, tag
 _MOST_COLUMNS = 4
 
 
-def bar(parts: Mapping[str, float], length: float = 1.0) -> Html:
+def bar(parts: Mapping[str, float], meanings: Mapping[str, str], length: float = 1.0) -> Html:
     total = sum(parts.values())
     return tag(
         "span.bar",
@@ -18,7 +18,7 @@ def bar(parts: Mapping[str, float], length: float = 1.0) -> Html:
             tag(
                 f"i.{name}",
                 style=f"flex:{1000 * seconds / total:.0f}",
-                title=f"{timing.PARTS[name]}: {units.duration(seconds)}",
+                title=f"{meanings[name]}: {units.duration(seconds)}",
             )
             for name, seconds in parts.items()
             if seconds > total / 500
@@ -28,18 +28,20 @@ def bar(parts: Mapping[str, float], length: float = 1.0) -> Html:
 
 
 def breakdown(operation: Operation) -> Html | None:
-    parts = timing.breakdown(operation)
+    parts, meanings = timing.breakdown(operation), timing.meanings(operation)
     total = sum(parts.values())
     if total <= 0:
         return None
     entries = (
         tag("span", tag(f"i.{name}"), tag("b", units.share(seconds, total)), f" {meaning}, {units.duration(seconds)}")
-        for name, meaning in timing.PARTS.items()
+        for name, meaning in meanings.items()
         if (seconds := parts[name]) > total / 200
     )
     workers = timing.width(operation)
     note = f"the mean of {workers} workers" if workers > 1 else None
-    return section("Where the time went", bar(parts), tag("p.legend", entries), _columns(operation), note=note)
+    return section(
+        "Where the time went", bar(parts, meanings), tag("p.legend", entries), _columns(operation), note=note
+    )
 
 
 def _columns(operation: Operation) -> Html | None:

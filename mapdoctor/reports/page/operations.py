@@ -124,7 +124,10 @@ def _parts(members: list[tuple[Run, Operation]]) -> Counter[str]:
 def _key(rows: list[_Row]) -> Html | None:
     """The colours of the rows' bars, for a page on which no chart is open to explain them."""
     parts = sum((row.parts for row in rows), Counter[str]())
-    seen = [(name, meaning) for name, meaning in timing.PARTS.items() if parts[name] > sum(parts.values()) / 200]
+    seen = []
+    for name in (each for each in timing.PARTS if parts[each] > sum(parts.values()) / 200):
+        words = dict.fromkeys(timing.meanings(row.members[0][1])[name] for row in rows if row.parts[name] > 0)
+        seen.append((name, ", or ".join(words)))
     return legend(seen) if seen else None
 
 
@@ -142,12 +145,13 @@ def _cells(row: _Row, longest: float, several_nodes: bool) -> Html:
         figures.rows_text(first) if len(members) == 1 else "",
         figures.rate_text(timing.rows_done(first) / first.seconds) if figures.is_long(first) and first.tasks else "",
         units.count(timing.width(first), "worker") if first.pooled and first.tasks else "",
+        figures.loop_text(first) if len(members) == 1 else "",
     ]
     return join(
         tag("span", tag("b", shortened(first.name, 80)), " ", tag("small", " · ".join(filter(None, facts)))),
         _state(row),
         tag("span.time", units.duration(row.seconds)),
-        bar(row.parts, row.seconds / longest if longest else 0.0),
+        bar(row.parts, timing.meanings(first), row.seconds / longest if longest else 0.0),
     )
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mapdoctor.diagnoses.analysis import phrases, timing, units
+from mapdoctor.diagnoses.analysis import phrases, stalls, timing, units
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.reports.page import plot
 from mapdoctor.reports.page.markup import Html, legend, section, tag
@@ -45,7 +45,8 @@ def timeline(run: Run, operation: Operation, stuck: set[int]) -> Html | None:
     for index, (worker, tasks) in enumerate(itertools.islice(lanes.items(), _MOST_LANES)):
         drawing.add_lane(index, worker, tasks)
     note = f"the first {_MOST_LANES} of {len(lanes):,} workers" if len(lanes) > _MOST_LANES else None
-    key = legend((name, meaning) for name, meaning in _MEANINGS.items() if name in drawing.used)
+    meanings = _MEANINGS | (timing.meanings(operation) if operation.kind.has_scattered_rows else {})
+    key = legend((name, meaning) for name, meaning in meanings.items() if name in drawing.used)
     return section("Timeline", drawing.finish(), key, note=note)
 
 
@@ -112,7 +113,7 @@ class _Drawing:
                 self.used.add(name)
                 y += self.thickness * grade / _GRADES
         self._explain(task.started.t, task.until, top, self._described(task))
-        for stall in _stalls(task, self.least_stall, task.started.pid in self.stuck):
+        for stall in _stalls(self.operation, task, self.least_stall, task.started.pid in self.stuck):
             self._add_stall(stall, top)
         self._add_origin(task, top + self.thickness / 2)
         if ending := _bad_ending(self.operation, task):
@@ -198,24 +199,28 @@ class _Drawing:
         return f"{phrases.workers(self.operation, [task])} (pid {task.started.pid}){rows}{done}"
 
 
-def _stalls(task: Task, least: float, stuck: bool) -> list[Stall]:
+def _stalls(operation: Operation, task: Task, least: float, stuck: bool) -> list[Stall]:
     """Periods without progress. The record keeps only some beats, so slow calls supply the other periods."""
     found = [
-        Stall(call.t - call.seconds, call.t, _rows(call.row, call.rows))
+        Stall(call.t - call.seconds, call.t, _rows(operation, task, call.row, call.rows))
         for call in task.slow_calls
         if call.seconds >= least
     ]
     for beat in reversed(task.beats):
         final = stuck and beat is task.last and not task.succeeded
         if final or (beat.quiet >= least and beat.phase != Phase.YIELDED):
-            rows = _rows(beat.row, task.started.step) if task.started.rows else ""
+            has_rows = task.started.rows or operation.kind.has_scattered_rows
+            rows = _rows(operation, task, beat.row, task.started.step) if has_rows else ""
             if not any(known.start <= beat.t - beat.quiet / 2 <= known.stop for known in found):
                 found.append(Stall(max(task.started.t, beat.quiet_since), beat.t, rows, final))
     return found
 
 
-def _rows(first: int, number: int) -> str:
+def _rows(operation: Operation, task: Task, first: int, number: int) -> str:
     """The number is 0 where the size of a call is not known."""
+    if operation.kind.has_scattered_rows:  # `first` is only the task's own count
+        rows, _ = stalls.call_of(operation, task, first)
+        return f"on {phrases.call(rows, None)}" if rows else ""
     return f"on the batch at row {first}" if number > 1 else f"{'on' if number else 'at'} row {first}"
 
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import itertools
 import signal
 import sys
 import threading
@@ -21,6 +22,8 @@ from mapdoctor.wire.unmocked import os, time
 
 _MOST_OPEN = 64  # passes that are watched at once, since each heartbeat takes one of the job's descriptors
 _open: set["_Pass"] = set()  # they hold nothing of the job's
+_loader_numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_next_number = itertools.count(1)
 
 
 class _Here(threading.local):
@@ -59,8 +62,11 @@ class _Pass:
             batch_size=loader.batch_size if isinstance(loader.batch_size, int) else None,
             collate=captured.name_of(loader.collate_fn),
             shards=dataset.n_shards if is_datasets and is_stream else None,
+            **_identity(loader, is_datasets and not is_stream),
         )
         self.slots: Any = None
+        if operation.replay:
+            return
         if loader.num_workers:
             self.slots = Heartbeat(probe.mailbox.path("heartbeat", operation.id)).slots
             self.slots[ENTERED] = time.monotonic()
@@ -86,6 +92,20 @@ class _Pass:
         operation.end(error)
 
 
+def _identity(loader: Any, has_table: bool) -> dict[str, Any]:
+    """By this a replay finds the loader's first pass, and checks that its rows are the same."""
+    if type(loader).__hash__ is None:
+        return {}
+    if loader in _loader_numbers:
+        return {"loader": _loader_numbers[loader]}
+    identity: dict[str, Any] = {"loader": _loader_numbers.setdefault(loader, next(_next_number))}
+    if has_table and hasattr(loader.dataset, "_indices"):
+        from mapdoctor.injob.probe import measures
+
+        identity["sample"] = measures.sample_digest(loader.dataset)
+    return identity
+
+
 @functools.cache
 def _end_passes_at_exit() -> None:
     """It runs before multiprocessing's own handler, which ends the workers."""
@@ -105,6 +125,10 @@ def _new_pass(probe: state.Probe, original: Any) -> Any:
         with own_frames_hidden:
             if watched is None:
                 return original(loader)
+            if watched.operation.replay:
+                from mapdoctor.injob.replay import investigation, loaders
+
+                investigation.run(watched.operation, functools.partial(loaders.LoaderSubject, loader))
             outer, _here.fetches = _here.fetches, watched.fetches
             try:
                 with operations.starting(watched.operation):
