@@ -1,6 +1,7 @@
 """Which rank waits in which collective of `torch.distributed`, and which rank has finished."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -86,7 +87,7 @@ def collective_of(stack: Sequence[Frame], statement: str = "") -> str | None:
     innermost = stack[-1]
     if is_user_file(innermost.file):
         # The handle of an asynchronous collective is native, so it has no frame. Python's own waits all have one.
-        return "wait()" if ".wait()" in statement else None
+        return "wait()" if re.search(r"(?<!\bos)\.wait\(", statement) else None
     if "/torch/autograd/" in innermost.file:
         return "backward"
     if innermost.file.endswith("/torch/nn/parallel/distributed.py"):

@@ -23,6 +23,8 @@ LOST = events.Failure("RuntimeError", BACKWARD, mentions=["by peer"])
 def job(*happened, now=40, ranks=(0, 1), world_size=2, **options):
     """Rank n is process 10 + n."""
     run = Run(seen.RunStarted(seen.FORMAT, options=Options(**options), t=0))
+    for rank in ranks:
+        run.apply(events.CheckedIn(10 + rank, t=0))
     for event in [*(events.JoinedGroup(10 + rank, rank, world_size, t=0) for rank in ranks), *happened]:
         run.apply(event)
     run.now = max(run.now, now)
@@ -112,6 +114,7 @@ def test_a_rank_that_waits_for_a_stuck_loader_is_evidence_of_that_finding():
         ([*SAVING, Frame(C10D, 1, "all_gather_object"), Frame(C10D, 2, "all_gather")], "", "all_gather_object"),
         (SAVING, "handle.wait()", "wait()"),
         (SAVING, "time.sleep(60)", None),
+        (SAVING, "os.wait()", None),
         ([*BACKWARD, *SAVING], "time.sleep(60)", None),
         ([*SAVING, Frame("/lib/python3.12/threading.py", 1, "wait")], "waiter.acquire()", None),
     ],
