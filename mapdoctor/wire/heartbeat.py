@@ -6,7 +6,7 @@ A store costs tens of nanoseconds and needs no thread, lock or system call.
 import functools
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from mapdoctor.wire import debug
@@ -62,6 +62,10 @@ class Heartbeat:
             _batch_format(count).pack_into(self._memory, _BATCH_AT, count, *indices)
         except (TypeError, struct.error):
             _batch_format(0).pack_into(self._memory, _BATCH_AT, 0)
+
+    def batch_namer(self, count: int) -> Callable[..., None]:
+        """A quicker `name_batch` for this many indices, which it takes as arguments. It raises `struct.error`."""
+        return functools.partial(_batch_format(count).pack_into, self._memory, _BATCH_AT, count)
 
     def read(self) -> "HeartbeatReading":
         return _parsed(bytes(self._memory))
@@ -130,7 +134,7 @@ class HeartbeatReading(NamedTuple):
         return int(self.row) - 1 if self.row else self.rows_done(step, rows)
 
     def seconds_in_function(self, now: float) -> float:
-        running = now - self.entered if self.entered and self.aside != DECODING else 0.0
+        running = now - self.entered if self.entered and self.aside not in (DECODING, YIELDED) else 0.0
         return max(0.0, self.function_seconds + running - self.decode_seconds)
 
 

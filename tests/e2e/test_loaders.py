@@ -12,10 +12,11 @@ FAULTS = {
     "Raises": ("worker-raised", "# raises", "row 333"),
     "RaisesAlone": ("worker-raised", "# raises", "row 333"),
     "RaisesSpawned": ("worker-raised", "# raises", "row 333"),
+    "RaisesLate": ("worker-raised", "# raises", "row 333"),
     "Crashes": ("worker-died", "# crashes", "SIGSEGV on row 333"),
     "Uneven": ("worker-raised", "# loop", "while collating the batch of rows"),
     "Slow": ("slow-row", "# sleeps", "row 333"),
-    "Blocked": ("blocked-io", "# blocks", "row 333"),
+    "Blocked": ("blocked-io", "# blocks", "a long sleep to end, on row 333"),
     "Locked": ("fork-inherited-lock", "# waits", "multiprocessing_context"),
 }
 

@@ -32,6 +32,17 @@ class RaisesAlone(Raises):
     pass
 
 
+class RaisesLate(Raises):
+    """After so many quick samples, each one is no longer marked."""
+
+    def __len__(self):
+        return 60_000
+
+    def __getitem__(self, index):
+        self.calls = getattr(self, "calls", 0) + 1
+        return self.bad(index) if self.calls == 50_000 else index
+
+
 class RaisesSpawned(Raises):
     pass
 
@@ -65,7 +76,7 @@ class Locked(Samples):
 
 def read(dataset, **options):
     with contextlib.suppress(Exception):
-        for _ in DataLoader(dataset, batch_size=4, shuffle=True, **{"num_workers": 2} | options):  # loop
+        for _ in DataLoader(dataset, batch_size=4, **{"shuffle": True, "num_workers": 2} | options):  # loop
             pass
 
 
@@ -92,6 +103,7 @@ def main():
     assert run.report.findings == [], run.report
     cases = [(Raises, {}), (RaisesAlone, {"num_workers": 0}), (Crashes, {}), (Uneven, {}), (Slow, {}), (Blocked, {})]
     cases += [(RaisesSpawned, {"num_workers": 1, "multiprocessing_context": "spawn"}), (Locked, {})]
+    cases += [(RaisesLate, {"num_workers": 0, "sampler": [0] * 49_999 + [333, 1, 2], "shuffle": False})]
     taken, release = threading.Event(), threading.Event()
     for kind, options in cases:
         if kind is Locked:

@@ -10,6 +10,7 @@ from mapdoctor.record.observations import ProcessSnapshot, ThreadSnapshot
 from mapdoctor.record.roles import (
     own_frames,
     role_of,
+    task_frames,
     user_frame,
 )
 from mapdoctor.record.run import Run
@@ -80,7 +81,7 @@ def explain(run: Run, snapshot: ProcessSnapshot, thread: ThreadSnapshot, asynchr
             "a library's retries to succeed", evidence, "find what this call finds busy, and give it a timeout"
         )
     if call == "sleep" or (not wait and "sleep(" in statement):
-        lines = [run.source(frame) for frame in stack]
+        lines = [run.source(frame) for frame in task_frames(stack) or stack]  # the caller's loops are no retries
         loops = [head for line in lines if line for head in line.within if head.startswith(("while ", "for "))]
         if (
             loops

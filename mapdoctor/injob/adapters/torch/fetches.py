@@ -1,5 +1,9 @@
 """The heartbeat of whoever fetches a DataLoader's batches: a worker, or without workers the loop's own thread."""
 
+import dis
+import numbers
+import struct
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +28,8 @@ from mapdoctor.wire.unmocked import time
 _ALWAYS_MARKED = 20_000
 _QUICK_SAMPLE_SECONDS = 15e-6
 _REVIEW_SAMPLES = 5_000
+_QUICK_BATCH_SECONDS = 300e-6  # of such batches, only one in many is timed
+_UNTIMED_BATCHES = 50
 
 
 class Fetches:
@@ -35,14 +41,17 @@ class Fetches:
         self.is_indexed = self.is_by_sample = False
         self.marks_samples = self.is_open = True
         self.review_at, self._reviewed = float(_ALWAYS_MARKED), (0.0, 0.0)
+        self.untimed = 0  # batches that may still be fetched without a look at the clock
+        self.size = 0  # of those batches
+        self.name_quickly: Any = None
         self.on_error: Any = None
         self.slots[ENTERED] = time.monotonic()  # worker_init_fn and the dataset's `__iter__` may hang too
         self.task.start()
 
     def adopt(self, fetcher: Any) -> None:
         self.is_indexed = not hasattr(fetcher, "dataset_iter")
-        is_at_once = bool(getattr(type(fetcher.dataset), "__getitems__", None))
-        self.is_by_sample = bool(fetcher.auto_collation) and not (self.is_indexed and is_at_once)
+        is_at_once = self.is_indexed and bool(getattr(fetcher.dataset, "__getitems__", None))
+        self.is_by_sample = bool(fetcher.auto_collation) and not is_at_once
         self.slots[ENTERED], self.slots[ASIDE] = 0.0, YIELDED
         fetcher._mapdoctor = self
 
@@ -50,6 +59,12 @@ class Fetches:
         done, seconds = self.slots[DONE], self.slots[FUNCTION_SECONDS]
         self.marks_samples = seconds - self._reviewed[1] > _QUICK_SAMPLE_SECONDS * (done - self._reviewed[0])
         self.review_at, self._reviewed = done + _REVIEW_SAMPLES, (done, seconds)
+
+    def leave_untimed(self, size: int, seconds: float) -> None:
+        """This batch's time is counted for the next ones too."""
+        self.untimed, self.size = _UNTIMED_BATCHES, size
+        self.name_quickly = self.task.heartbeat.batch_namer(size)
+        self.slots[FUNCTION_SECONDS] += seconds * _UNTIMED_BATCHES
 
     def marked(self, indices: Any) -> Iterator[Any]:
         """torch fetches a sample between two steps of this, and collates after the last."""
@@ -68,7 +83,9 @@ class Fetches:
 
     def end(self, error: BaseException | None = None) -> None:
         if self.is_open:
-            self.is_open = False
+            self.is_open, self.untimed = False, 0
+            if self.slots[ASIDE] == YIELDED:
+                self.slots[ENTERED] = 0.0
             self.task.end(error)
             if error is not None and self.on_error:
                 self.on_error(error)
@@ -90,46 +107,79 @@ class _Marked:
 
 def _index_slot(index: Any) -> float:
     """NumPy's integers count too. A key of any other kind leaves the row unknown."""
-    return float(index) + 1 if type(index).__module__ == "numpy" and index.ndim == 0 and index >= 0 else 0.0
+    return float(index) + 1 if isinstance(index, numbers.Integral) and int(index) >= 0 else 0.0
+
+
+def _failed_index(error: BaseException) -> Any:
+    """The argument of the dataset's `__getitem__`, if that is what raised."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    frame = next((each for each in frames if not each.f_code.co_filename.endswith(("/fetch.py", __file__))), None)
+    if frame is None or frame.f_code.co_name != "__getitem__" or frame.f_code.co_argcount < 2:
+        return None
+    name = frame.f_code.co_varnames[1]
+    is_reassigned = any(
+        "STORE_" in each.opname and name in str(each.argval) for each in dis.get_instructions(frame.f_code)
+    )
+    return None if is_reassigned else frame.f_locals.get(name)
 
 
 def watched_fetch(original: Any) -> Any:
     clock = time.monotonic
 
     def fetch(self: Any, possibly_batched_index: Any) -> Any:
-        fetches = self.__dict__.get("_mapdoctor")
+        fetches, indices = getattr(self, "_mapdoctor", None), possibly_batched_index
         try:
-            if fetches is None or not fetches.is_open:
-                return original(self, possibly_batched_index)
-            slots, indices = fetches.slots, possibly_batched_index
-            is_list = self.auto_collation and type(indices) is list
-            if fetches.is_indexed:
-                fetches.name_batch(indices if is_list else (indices,))
-            is_marked = is_list and fetches.marks_samples and fetches.is_by_sample
-            # A dataset that only forwards its attributes may still take the whole list.
-            if is_marked and not (fetches.is_indexed and hasattr(self.dataset, "__getitems__")):
-                indices = _Marked(fetches, indices)
-            slots[ENTERED] = clock()
+            if fetches is None:
+                return original(self, indices)
+            if not fetches.untimed or len(indices) != fetches.size:
+                return timed(self, fetches, indices) if fetches.is_open else original(self, indices)
+            slots = fetches.slots
+            fetches.untimed -= 1
+            try:
+                fetches.name_quickly(*indices)
+            except struct.error:
+                fetches.name_batch(None)
             slots[ASIDE] = 0.0
             batch = original(self, indices)
-            if slots[ASIDE]:
-                slots[WRITE_SECONDS] += clock() - slots[ENTERED]
-            else:
-                slots[FUNCTION_SECONDS] += clock() - slots[ENTERED]
-                slots[CALLS] += 1.0
-                if indices is possibly_batched_index:
-                    slots[DONE] += len(indices) if is_list else 1
             slots[ASIDE] = YIELDED
-            slots[ENTERED] = 0.0
-            if slots[DONE] > fetches.review_at:
-                fetches.review()
+            slots[CALLS] += 1.0
+            slots[DONE] += fetches.size
             return batch
         except BaseException as error:
             hide_own_frames()
             if fetches and isinstance(error, StopIteration) and not fetches.is_indexed:
-                fetches.slots[ASIDE], fetches.slots[ENTERED] = YIELDED, 0.0
+                fetches.slots[ASIDE] = YIELDED
             elif fetches:
+                if fetches.is_indexed and fetches.is_by_sample and not fetches.marks_samples:
+                    fetches.slots[INDEX] = _index_slot(_failed_index(error))
                 fetches.end(error)
             raise
+
+    def timed(fetcher: Any, fetches: Fetches, given: Any) -> Any:
+        slots, indices = fetches.slots, given
+        is_list = fetcher.auto_collation and type(given) is list
+        if fetches.is_indexed:
+            fetches.name_batch(given if is_list else (given,))
+        if is_list and fetches.marks_samples and fetches.is_by_sample:
+            indices = _Marked(fetches, given)
+        slots[ENTERED] = clock()
+        slots[ASIDE] = 0.0
+        batch = original(fetcher, indices)
+        seconds = clock() - slots[ENTERED]
+        if slots[ASIDE]:
+            slots[WRITE_SECONDS] += seconds
+        else:
+            slots[FUNCTION_SECONDS] += seconds
+            slots[CALLS] += 1.0
+            if indices is given:
+                slots[DONE] += len(given) if is_list else 1
+        slots[ASIDE] = YIELDED
+        if slots[DONE] > fetches.review_at:
+            fetches.review()
+        if is_list and fetches.is_indexed and not fetches.marks_samples and seconds < _QUICK_BATCH_SECONDS:
+            fetches.leave_untimed(len(given), seconds)  # ENTERED stays, since only ASIDE is stored from now on
+        else:
+            slots[ENTERED] = 0.0
+        return batch
 
     return fetch
