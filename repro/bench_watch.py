@@ -59,6 +59,14 @@ for number in range({count}):
     while number % 200 == 0 and os.path.getsize(mailbox.path("events")) - os.path.getsize(record) > 500_000:
         time.sleep(0.02)
 """
+EPOCHS = """
+from torch.utils.data import DataLoader
+loader = DataLoader(range({batches}), batch_size=None, num_workers={workers})
+started = time.monotonic()
+for epoch in range({epochs}):
+    for batch in loader:
+        pass
+"""
 SMALL_MAPS = "for k in range({}): ds.map(lambda row: {{'m': k}}, keep_in_memory=True)"
 
 
@@ -68,10 +76,12 @@ class Cost:
     supervisor_share: float = 0.0  # of a core, with py-spy and the supervisor's own start and last report
     supervisor_memory: int = 0
     record: int = 0
+    report: int = 0
 
     def __str__(self):
         supervisor = f"supervisor {self.supervisor_share:5.1%} of a core and {self.supervisor_memory / 1e6:.0f} MB"
-        return f"{self.seconds:6.1f} s; {supervisor}; record {self.record / 1e3:,.0f} kB"
+        files = f"record {self.record / 1e3:,.0f} kB, report.json {self.report / 1e3:,.0f} kB"
+        return f"{self.seconds:6.1f} s; {supervisor}; {files}"
 
 
 def measure(folder, rows, work, watched):
@@ -92,8 +102,8 @@ def measure(folder, rows, work, watched):
         if job.returncode:
             log.seek(0)
             sys.exit(f"the job ended with status {job.returncode}:\n{log.read()}")
-    record = (out / "record.jsonl").stat().st_size if watched else 0
-    return Cost(float(job.communicate()[0]), used / (time.monotonic() - started), memory, record)
+    sizes = [(out / name).stat().st_size if watched else 0 for name in ("record.jsonl", "report.json")]
+    return Cost(float(job.communicate()[0]), used / (time.monotonic() - started), memory, *sizes)
 
 
 def job(folder, repeat):
@@ -177,6 +187,18 @@ def operations(folder, repeat):
     print("The supervisor, on the events of one small map sent again and again")
     for count in (50_000,):
         print(f"  {count:>10,}   {measure(folder, 1000, REPLAY.format(count=count), True)}")
+
+
+def batches(folder, repeat):
+    print("Batches in one pass over a DataLoader with no workers")
+    for count in (100_000, 1_000_000):
+        print(f"  {count:>10,}   {measure(folder, 1000, EPOCHS.format(batches=count, workers=0, epochs=1), True)}")
+
+
+def epochs(folder, repeat):
+    print("Passes of 8 batches over a DataLoader, each with 2 new workers")
+    for count in (100, 1000):
+        print(f"  {count:>10,}   {measure(folder, 1000, EPOCHS.format(batches=8, workers=2, epochs=count), True)}")
 
 
 def day(folder, repeat):

@@ -114,7 +114,7 @@ def _graded(run: Run, finding: Finding, uncaught: list[Uncaught], block: str | N
     if not is_final and run.now - raised_at < _UNWINDING_SECONDS:
         return replace(finding, is_early=True)
     failure = operation.ended.failure if operation.ended else None
-    is_last = operation.number == len(run.operations)
+    is_last = operation.started.t >= run.last_start
     is_kept_back = failure is None or failure.type in stalls.INTERRUPTIONS
     # A command-line framework catches the exception, prints it and exits.
     ended_job = _status(run) and is_last and not any(each.pid == operation.process.pid for each in uncaught)

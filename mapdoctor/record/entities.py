@@ -148,6 +148,7 @@ class Operation:
     idle_period: seen.IdlePeriod | None = None
     loop: events.LoopBeat | None = None
     submitted: dict[str, events.Submitted] = field(default_factory=dict)  # to a plain pool, by function
+    folded: seen.Passes | None = None
     tasks: list[Task] = field(default_factory=list)
     workers: list[Process] = field(default_factory=list)  # every pool worker, with or without a task
     snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)  # of the parent
@@ -217,7 +218,7 @@ class Operation:
         """It ended well, soon and in its own process, so nothing more will be heard of it."""
         if not self.succeeded or self.seconds >= BRIEF_SECONDS or self.pooled or self.inferred:
             return False
-        return not (self.snapshots or self.fingerprinted) and all(
+        return not (self.snapshots or self.fingerprinted or self.folded) and all(
             task.succeeded and not task.snapshots for task in self.tasks
         )
 
@@ -225,7 +226,7 @@ class Operation:
         return [each for each in self.rebalanced if each.action in names]
 
     def apply(self, event: events.Event) -> None:
-        if not self.ended and not isinstance(event, events.Origin):
+        if not self.ended and not isinstance(event, events.Origin | seen.Passes):
             self.until = max(self.until, event.t)
         match event:
             case events.Stage():
@@ -252,6 +253,8 @@ class Operation:
                 is_only = len(self.submitted) == 1
                 self.started.function = event.function if is_only else ""
                 self.started.definition = event.definition if is_only else None
+            case seen.Passes() if event.count > (self.folded.count if self.folded else 0):
+                self.folded = event
             case seen.Paused():
                 self.paused += event.seconds
             case events.Origin():

@@ -107,6 +107,25 @@ class Paused(Event):
 
 
 @dataclass(slots=True)
+class Passes(Event):
+    """The short, healthy passes that followed this one from the same line, and have no lines of their own.
+
+    These are totals, which replace the earlier ones.
+    """
+
+    op: str
+    count: int = 0
+    rows: int = 0
+    batches: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0  # by the loop, for its batches; with workers, for all but the first
+    first_waited: float = 0.0  # while the workers fetched the first batch
+    restarting: float = 0.0  # by the loop, for the workers to start and to end
+    alone: float = 0.0  # of `seconds`, those that no other operation accounts for
+    last_start: float = 0.0
+
+
+@dataclass(slots=True)
 class SlowCall(Event):
     task: str
     row: int

@@ -1,6 +1,7 @@
 """A record folded into the state of its job. Its size follows operations and workers, not time or rows."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mapdoctor.record import observations as seen
@@ -41,6 +42,8 @@ class Run:
     ended: events.JobEnded | None = None
     uncaught: list[events.Uncaught] = field(default_factory=list)  # the latest
     damaged_lines: int = 0
+    last_start: float = 0.0  # of any operation, even a folded one
+    _begun: int = 0
     file_owners: FileOwners = field(default_factory=FileOwners)
     _calls_by_site: Counter[Frame | None] = field(default_factory=Counter)
     _to_pack: list[Operation] = field(default_factory=list)
@@ -94,7 +97,8 @@ class Run:
         self.now = max(self.now, event.t)
         self.label(event)
         if isinstance(event, events.OperationStarted):
-            operation = Operation(event, self.process(event.pid), len(self.operations) + 1, until=event.t)
+            self._begun, self.last_start = self._begun + 1, max(self.last_start, event.t)
+            operation = Operation(event, self.process(event.pid), self._begun, until=event.t)
             self._calls_by_site[operation.site] += 1
             operation.repeat = self._calls_by_site[operation.site]
             operation.outer = self._outer_of(event)
@@ -110,6 +114,8 @@ class Run:
                 elif isinstance(event, events.OperationEnded):
                     self.open_operations.pop(event.op, None)
                     self._count_repeat(found)
+                elif isinstance(event, seen.Passes):
+                    self.last_start = max(self.last_start, event.last_start)
         elif hasattr(event, "task"):
             if task := self.tasks.get(event.task):
                 task.apply(event)
@@ -152,6 +158,17 @@ class Run:
                 if each.id not in self.notable_operations:  # A late event may have reopened it.
                     self.operations[each.id] = self._packer.pack(each)
             self._to_pack.clear()
+
+    def forget(self, operations: list[Operation], pids: Iterable[int]) -> None:
+        """For a pass that is folded, and its workers."""
+        for operation in operations:
+            for known in (self.operations, self.open_operations, self.notable_operations):
+                known.pop(operation.id, None)
+            for task in operation.tasks:
+                self.tasks.pop(task.started.task, None)
+        self._to_pack = [each for each in self._to_pack if each.id in self.operations]
+        for pid in pids:
+            self.processes.pop(pid, None)
 
     def _reopened(self, op: str) -> Operation | None:
         """The operation that an event is about. It is notable again if it had been put away."""

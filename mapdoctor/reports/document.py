@@ -6,6 +6,7 @@ from typing import Any
 
 from mapdoctor.diagnoses.analysis import stacks, timing
 from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.record.observations import Passes
 from mapdoctor.record.run import Operation, Run, Task
 from mapdoctor.reports.figures import status_of
 from mapdoctor.reports.positions import Position
@@ -109,6 +110,17 @@ def _operation(run: Run, operation: Operation) -> dict[str, Any]:
             {**frame._asdict(), "share": round(share, 3)} for frame, share in stacks.hot_lines(operation)[:5]
         ],
         "workers": [_worker(operation, number, tasks) for number, tasks in timing.lanes(operation).items()],
+        "later_passes": _passes(operation.folded) if operation.folded else None,
+    }
+
+
+def _passes(totals: Passes) -> dict[str, Any]:
+    return {
+        "passes": totals.count,
+        "rows_done": totals.rows,
+        "batches": totals.batches,
+        "seconds": round(totals.seconds, 3),
+        "seconds_waited": round(totals.waited + totals.first_waited + totals.restarting, 3),
     }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.diagnoses.finding import Finding
+from mapdoctor.record import passes
 from mapdoctor.record.run import Operation
 from mapdoctor.reports import figures
 from mapdoctor.reports.terminal import frame_text, printable
@@ -114,6 +115,10 @@ def _operations(verdict: Verdict) -> Iterator[str]:
     yield from _table(head, [_row(operation) for operation in operations if operation in longest])
     if len(operations) > len(longest):
         yield from [f"{units.count(len(operations) - len(longest), 'shorter one')} can be found in report.json.", ""]
+    for listed in verdict.loops[:_MOST_OPERATIONS]:
+        totals = passes.totals_of_all(listed)
+        made = f"{totals.count:,} passes over {units.count(totals.rows, 'row')} in {units.duration(totals.seconds)}"
+        yield from [f"{_text(figures.title(listed[0]))} made {made}. Only {len(listed):,} of them are listed.", ""]
     for operation in (each for each in named if each.pooled and each.tasks):
         tasks = sorted(operation.tasks, key=lambda task: (task.succeeded, -task.seconds))[:_MOST_WORKERS]
         rows: list[list[object]] = []

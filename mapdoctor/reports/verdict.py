@@ -8,6 +8,7 @@ from mapdoctor.diagnoses import Settled, diagnose
 from mapdoctor.diagnoses.analysis import outside, phrases, units
 from mapdoctor.diagnoses.finding import SEVERITIES, Finding
 from mapdoctor.diagnoses.stall import Stall
+from mapdoctor.record import passes
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.reports.figures import is_cached
 from mapdoctor.reports.positions import Position, positions
@@ -21,7 +22,11 @@ _MOST_INNER_REPEATS = 3
 
 def _is_minor(operation: Operation) -> bool:
     is_inner_repeat = operation.outer is not None and operation.repeat > _MOST_INNER_REPEATS and operation.succeeded
-    return is_inner_repeat or operation.started.is_background or operation.kind == OperationKind.OPEN
+    return (
+        (is_inner_repeat and not (operation.kind.is_lazy and operation.folded))
+        or operation.started.is_background
+        or operation.kind == OperationKind.OPEN
+    )
 
 
 @dataclass
@@ -140,8 +145,17 @@ class Verdict:
         if not self.block:
             seen += f", {units.share(self.seconds_in_operations, self.seconds)} of {job}{elsewhere}"
         cached = sum(is_cached(operation) for _, operation in self.operations)
-        operations = units.count(len(self.operations), "operation") + (f", {cached:,} cached" if cached else "")
-        return f"{found} in {operations} ({seen})"
+        counted = []
+        if others := len(self.operations) - sum(map(len, self.loops)):
+            counted.append(units.count(others, "operation") + (f", {cached:,} cached" if cached else ""))
+        if self.loops:
+            counted.append(units.count(sum(passes.totals_of_all(each).count for each in self.loops), "pass", "passes"))
+        return f"{found} in {' and '.join(counted)} ({seen})"
+
+    @functools.cached_property
+    def loops(self) -> list[list[Operation]]:
+        """For each line that made more passes than are listed, those that are."""
+        return passes.with_folded(operation for _, operation in self.operations)
 
     @property
     def seconds(self) -> float:
@@ -160,4 +174,8 @@ class Verdict:
         for run, operation in self.operations:
             start, stop = max(reached, run.clock(operation.started.t)), run.clock(operation.until)
             seconds, reached = seconds + max(0.0, stop - start), max(reached, stop)
-        return seconds
+        folded = dict.fromkeys(self.runs, 0.0)
+        for run, operation in self.operations:
+            if operation.kind.is_lazy and operation.folded:
+                folded[run] += operation.folded.alone
+        return seconds + max(folded.values())  # the nodes of a job make their passes at the same time

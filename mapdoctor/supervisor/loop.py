@@ -16,6 +16,7 @@ from typing import TextIO
 from mapdoctor import diagnoses
 from mapdoctor.diagnoses.analysis import stalls, worker_memory
 from mapdoctor.record import folder as run_folder
+from mapdoctor.record.run import Operation
 from mapdoctor.reports import files
 from mapdoctor.reports.announcer import Announcer
 from mapdoctor.reports.verdict import Verdict
@@ -85,6 +86,7 @@ class Supervisor:
         with self._guard():
             self._observer.observe()
             self._settle_ended()
+            self._fold_passes(self._has_settled_well)
         while self._observer.requests:
             self._answer(self._observer.requests.pop(0))
         if not root_was_alive and not self.run.ended:
@@ -145,7 +147,30 @@ class Supervisor:
             self._observer.locate(operation, row)
         if unlocated:
             verdict = Verdict.of([self.run], block, self._settled)
+        self._recorder.passes.release(each for finding in verdict.findings for each in finding.operations)
+        if verdict.stalls:
+            self._recorder.passes.release_all()
         return verdict
+
+    def _has_settled_well(self, operation: Operation) -> bool:
+        if operation.is_brief or not operation.ended:  # a stream that ended with its worker has no end of its own
+            return True
+        return self._settled.get(operation) == []
+
+    def _fold_passes(self, is_healthy: Callable[[Operation], bool]) -> None:
+        if forgotten := set(self._recorder.fold_passes(is_healthy)):
+            self._observer.ended = [each for each in self._observer.ended if each not in forgotten]
+            for operation in forgotten:
+                self._settled.pop(operation, None)
+                self._observer.release(operation)
+
+    def _last_verdict(self, block: str | None = None) -> Verdict:
+        """Nothing is held back after it, so that the record gives the same."""
+        if self._recorder.passes.is_holding:
+            self._verdict()  # It writes the passes that have a finding.
+            self._fold_passes(lambda operation: True)
+        self._recorder.passes.release_all()
+        return self._verdict(block)
 
     def _settle_ended(self) -> None:
         """Each finished operation is diagnosed once, so that a tick's work does not grow with their number."""
@@ -205,9 +230,9 @@ class Supervisor:
     def _report_block(self, request: events.BlockEnded) -> None:
         """The block's process reads its report from a copy of the record, or from the record itself."""
         self._speak()
+        verdict = self._last_verdict(request.block)
         self._recorder.settle()
         self._recorder.flush()
-        verdict = self._verdict(request.block)
         verdict.block_failed = request.failed
         files.write(verdict, Path(self._mailbox.path("report", request.block)), request.page)
         if request.out:
@@ -229,7 +254,7 @@ class Supervisor:
             self._observer.finish()
             if not self.run.ended:
                 self._recorder.keep(events.JobEnded())
-            verdict = self._verdict()
+            verdict = self._last_verdict()
             self._recorder.close()
             with self._guard():
                 has_page = bool(verdict.operations or verdict.loud) or not self._settings.is_cell

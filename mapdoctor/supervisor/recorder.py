@@ -5,7 +5,7 @@ import os
 import platform
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mapdoctor import __version__
@@ -13,8 +13,9 @@ from mapdoctor.diagnoses.analysis import stacks
 from mapdoctor.record import folder as run_folder
 from mapdoctor.record import observations as seen
 from mapdoctor.record.roles import FrameRole, has_role, inherited_depth, role_of, user_frames
-from mapdoctor.record.run import Run
+from mapdoctor.record.run import Operation, Run
 from mapdoctor.supervisor.collect.sources import Sources
+from mapdoctor.supervisor.pass_filter import PassFilter
 from mapdoctor.supervisor.process import say
 from mapdoctor.wire import codec, debug, events, limits
 from mapdoctor.wire.frames import Frame
@@ -47,6 +48,7 @@ class Recorder:
         self.sources = Sources()
         self.writable = True
         self._writer = run_folder.RecordWriter(self.folder)
+        self.passes = PassFilter(self.run, self._writer.add)
         self._unrecorded: dict[str, events.Event] = {}
         self._history = run_folder.cache_home() / "previous" / settings.identity if settings.identity else None
         self._fingerprints: list[events.Fingerprinted] = []
@@ -69,7 +71,7 @@ class Recorder:
         elif isinstance(event, events.Fingerprinted):
             self._remember(event)
         self.run.apply(event)
-        self._writer.add(event, line)
+        self.passes.add(event, line)
 
     def describe(self, event: events.Event) -> None:
         """Record the source text that the event points at."""
@@ -84,16 +86,27 @@ class Recorder:
 
     def settle(self) -> None:
         for event in self._unrecorded.values():
-            self._writer.add(event)
+            self.passes.add(event)
         self._unrecorded.clear()
+        self.passes.write_totals()
+
+    def fold_passes(self, is_healthy: Callable[[Operation], bool]) -> list[Operation]:
+        """Returns the operations that the run has forgotten."""
+        forgotten = self.passes.fold(is_healthy)
+        for operation in forgotten:
+            subjects = [f"{kind.__name__} {operation.id}" for kind in (seen.IdlePeriod, events.LoopBeat)]
+            for subject in [*subjects, *(task.started.task for task in operation.tasks)]:
+                self._unrecorded.pop(subject, None)
+        return forgotten
 
     def flush(self, latest: bool = False) -> None:
         with self.writing():
             self._writer.flush()
             if latest:
-                self._writer.set_latest(self._unrecorded.values())
+                self._writer.set_latest([*self._unrecorded.values(), *self.passes.unwritten_totals])
 
     def close(self) -> None:
+        self.passes.release_all()
         self.settle()
         self.flush()
         with contextlib.suppress(OSError):

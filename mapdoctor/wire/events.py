@@ -284,6 +284,7 @@ class LoopBeat(Event):
     batches: int
     waited: float  # seconds in all, for its batches
     waiting: float = 0.0  # seconds for the present one
+    first_waited: float = 0.0  # seconds for the first, which `waited` leaves out. Only the last beat has it
 
 
 @dataclass(slots=True)

@@ -3,9 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from mapdoctor.diagnoses.analysis import outliers, phrases, stacks, stalls, thresholds, timing, units
 from mapdoctor.diagnoses.finding import TOO_SLOW, Confidence, Explanation, Finding, Severity
+from mapdoctor.record import passes
+from mapdoctor.record.observations import Passes
 from mapdoctor.record.run import Operation, Run, Samples, Task
 from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.frames import Frame
@@ -13,6 +16,8 @@ from mapdoctor.wire.frames import Frame
 _LEAST_SHARE = 0.3
 _LEAST_SECONDS = 4.0
 _MOST_PASSES = 5  # a wait that each pass pays again counts for up to this many
+_LEAST_PASSES = 3  # for their waits to be added up
+_LEAST_JOB_SHARE = 0.1  # for such a sum; a short evaluation may wait a lot and still cost the job nothing
 _LEAST_WAIT = 0.002  # seconds for a batch; below it, the cost is the DataLoader's own
 _BUSY_SHARE = 0.5  # of a worker's time in fetching
 _COMPUTING_SHARE = 0.5  # of that time on a core, or waiting for one
@@ -26,33 +31,90 @@ EXPLANATIONS = {
         "Batches come more slowly than the loop uses them. The workers may be too few, their samples slow, or idle "
         "because a stream has fewer shards than there are workers.",
         f"The loop spends over {_LEAST_SHARE:.0%} of a pass, and some seconds, waiting for a batch; its first batch "
-        "does not count. Stack samples divide the workers' time into `__getitem__`, decoding, a transform and "
+        "does not count. Short passes from one line are added up, and then the first batch and the start and end of "
+        "the workers count too. Stack samples divide the workers' time into `__getitem__`, decoding, a transform and "
         "collating. Their CPU time against the cores shows whether more workers would help.",
         "Raise `num_workers` where cores are free or the samples wait, give a stream more shards, or do the hot line's "
-        "work once with `map`.",
+        "work once with `map`. Pass `persistent_workers=True` where starting the workers takes the time.",
     ),
 }
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
-    if operation.kind is not OperationKind.LOADER or not operation.tasks:
+    if operation.kind is OperationKind.LOADER and _is_starved(operation):
+        totals = passes.totals_of(operation)
+        yield _slow_batches(run, [operation], totals.waited, totals)
+
+
+def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
+    """Passes that are too short for a finding of their own."""
+    for run in runs:
+        lines: dict[object, list[Operation]] = defaultdict(list)
+        for each in run.notable_operations.values():
+            if each.kind is OperationKind.LOADER and each.succeeded and each.tasks and not each.is_brief:
+                lines[passes.line_of(each)].append(each)
+        for listed in lines.values():
+            yield from _of_passes(run, listed)
+
+
+def _of_passes(run: Run, listed: list[Operation]) -> Iterator[Finding]:
+    short = [each for each in listed if thresholds.is_timed(each) and not _is_starved(each)]
+    folded = [each.folded for each in listed if each.folded]
+    totals = passes.added(Passes(listed[0].id), [*map(passes.totals_of, short), *folded])
+    if totals.count < _LEAST_PASSES:
         return
-    if any(stalls.has_failed(task) or stalls.quiet_of(task) > _LEAST_SECONDS for task in operation.tasks):
+    fetching = totals.waited + totals.first_waited - sum(map(_in_few_calls, short))
+    if fetching < _LEAST_WAIT * totals.batches:
+        fetching = 0.0
+    restarting = totals.restarting * (totals.count - 1) / totals.count  # persistent workers start once too
+    lost = fetching + restarting
+    if lost < max(_LEAST_SECONDS, _LEAST_SHARE * totals.seconds, _LEAST_JOB_SHARE * run.seconds):
         return
-    waited, batches = _wait_of_loop(operation)
+    # The first pass also pays for what is loaded once, so a later one shows better what is usual.
+    listed = sorted(listed, key=lambda each: not each.folded)
+    if restarting <= fetching:
+        finding = _slow_batches(run, listed, fetching, totals)
+    else:
+        share, each_pass = units.share(lost, totals.seconds), units.duration(totals.restarting / totals.count)
+        finding = Finding(
+            "loader-starved",
+            Severity.WARNING,
+            Confidence.PROVED,
+            f"the loop waits for {listed[0].name} for {share} of its time, mostly for new workers",
+            listed[0].site,
+            [f"each pass starts its workers anew and ends them, which takes {each_pass}"],
+            "pass persistent_workers=True; the workers then keep their copy of the dataset from one epoch to the next",
+        )
+    total = f"in {totals.count:,} short passes it waited {units.duration(lost)} of {units.duration(totals.seconds)}"
+    yield replace(finding, evidence=[total, *finding.evidence], seconds_lost=lost, operations=listed[:1])
+
+
+def _in_few_calls(operation: Operation) -> float:
+    return sum(each.seconds for each in outliers.find(operation))
+
+
+def _is_starved(operation: Operation) -> bool:
+    tasks, totals = operation.tasks, passes.totals_of(operation)
+    if not tasks or any(stalls.has_failed(task) or stalls.quiet_of(task) > _LEAST_SECONDS for task in tasks):
+        return False
     needed = _LEAST_SECONDS / min(operation.repeat, _MOST_PASSES)
-    in_few_calls = sum(each.seconds for each in outliers.find(operation))
-    if waited < _LEAST_WAIT * batches or not thresholds.matters(operation, waited - in_few_calls, _LEAST_SHARE, needed):
-        return
-    share = units.share(waited, operation.seconds)
-    headline = f"the loop waits for {operation.name} for {share} of its time"
+    if totals.waited < max(needed, _LEAST_WAIT * totals.batches):
+        return False
+    return thresholds.matters(operation, totals.waited - _in_few_calls(operation), _LEAST_SHARE, needed)
+
+
+def _slow_batches(run: Run, listed: list[Operation], waited: float, totals: Passes) -> Finding:
+    """The first of the listed passes stands for all."""
+    operation, batches = listed[0], totals.batches
+    headline = f"the loop waits for {operation.name} for {units.share(waited, totals.seconds)} of its time"
     evidence = [f"that is {units.duration(waited)}, or {units.duration(waited / max(1, batches))} for each batch"]
-    samples = stacks.pooled_samples(task.samples for task in _with_inner_tasks(run, operation))
+    sampled = (task for each in listed[:_MOST_PASSES] for task in _with_inner_tasks(run, each))
+    samples = stacks.pooled_samples(task.samples for task in sampled)
     if parts := _parts(operation, samples):
         evidence.append(f"fetching goes to {parts}")
-    why, fix = _remedy(run, operation, waited)
+    why, fix = _remedy(run, operation, operation.seconds * waited / totals.seconds)
     where = next((line for line, _ in stacks.hot_lines(operation, samples)), operation.site)
-    yield Finding(
+    return Finding(
         "loader-starved",
         Severity.WARNING,
         Confidence.PROVED,
@@ -62,16 +124,6 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         fix,
         seconds_lost=waited,
     )
-
-
-def _wait_of_loop(operation: Operation) -> tuple[float, float]:
-    """Its seconds, and the batches that it got. Without workers, the loop waits whenever a batch is being fetched."""
-    if operation.loop:
-        return operation.loop.waited, operation.loop.batches
-    if operation.pooled:
-        return 0.0, 0
-    progress = operation.tasks[0].progress
-    return progress.function + progress.write, progress.done / (operation.started.batch_size or 1)
 
 
 def _with_inner_tasks(run: Run, operation: Operation) -> list[Task]:

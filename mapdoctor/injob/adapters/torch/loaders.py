@@ -51,6 +51,7 @@ class _Pass:
         self.fetches: Fetches | None = None
         self.workers: list[weakref.ref[Any]] = []
         self.is_persistent = bool(loader.persistent_workers)
+        self.first_waited = 0.0
         self._pid = os.getpid()
         dataset = loader.dataset
         is_datasets = type(dataset).__module__.startswith("datasets.")
@@ -84,7 +85,8 @@ class _Pass:
         if self.fetches:
             self.fetches.end(error)
         else:
-            operation.mailbox.emit(events.LoopBeat(operation.id, int(self.slots[CALLS]), self.slots[FUNCTION_SECONDS]))
+            batches, waited = int(self.slots[CALLS]), self.slots[FUNCTION_SECONDS]
+            operation.mailbox.emit(events.LoopBeat(operation.id, batches, waited, first_waited=self.first_waited))
         # torch raises for a dead worker from a signal handler, wherever the loop is at that moment.
         statuses = [worker.exitcode for each in self.workers if (worker := each()) and not worker._closed]
         if error is None and set(statuses) - {None, 0, -signal.SIGTERM}:
@@ -163,6 +165,8 @@ def _timed_wait(original: Any) -> Any:
             slots[ENTERED] = 0.0
             if slots[CALLS]:  # the first batch also waits for the workers to start
                 slots[FUNCTION_SECONDS] += clock() - entered
+            else:
+                watched.first_waited = clock() - entered
             slots[CALLS] += 1.0
             return batch
         except BaseException as error:
