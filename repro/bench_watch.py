@@ -222,6 +222,8 @@ def day(folder, repeat):
 if __name__ == "__main__":
     main(
         __doc__,
-        by_name(job, loaders, small, supervisor, blocks, rows, workers, maps, selected, operations, day),
+        by_name(
+            job, loaders, small, supervisor, blocks, rows, workers, maps, selected, operations, batches, epochs, day
+        ),
         repeat=5,
     )

@@ -49,7 +49,7 @@ def target_of(run: Run, operation: Operation, finding: Finding | None, row: int 
     blamed, operation = operation, _first_pass(run, operation)
     started = operation.started
     namesakes = [each for each in _calls_beside(run, operation) if _name(each) == _name(operation)]
-    earlier = [each for each in namesakes if each.number < operation.number]
+    earlier = [each for each in namesakes if (each.started.t, each.number) < (started.t, operation.number)]
     line = _line(run, operation)
     target = Target(
         operation.kind,
@@ -58,8 +58,8 @@ def target_of(run: Run, operation: Operation, finding: Finding | None, row: int 
         operation.process.rank if stalls.is_rank(run, operation.process) else None,
         started.loader_worker,
         line,
-        len(earlier),
-        sum(_line(run, each) == line for each in earlier),  # by text, as the job will count them
+        sum(each.passes for each in earlier),
+        sum(each.passes for each in earlier if _line(run, each) == line),  # by text, as the job will count them
         was_pooled=operation.pooled,
         ran_at=run.header.clock if run.header.command or run.header.entry_point == EntryPoint.RUN else None,
     )

@@ -188,6 +188,11 @@ class Operation:
         return max(0.0, self.until - self.started.t)
 
     @property
+    def passes(self) -> int:
+        """How many it stands for: itself, and those that were folded into it."""
+        return 1 + (self.folded.count if self.kind.is_lazy and self.folded else 0)
+
+    @property
     def rows_done_by_tasks(self) -> int:
         return sum(task.progress.done for task in self.tasks)
 

@@ -28,11 +28,11 @@ class Step:
 
     @property
     def seconds(self) -> float:
-        return sum(each.seconds for each in self.operations)
+        return sum(each.seconds + (each.folded.seconds if each.folded else 0.0) for each in self.operations)
 
     @property
     def rows(self) -> int:
-        return sum(map(timing.rows_done, self.operations))
+        return sum(timing.rows_done(each) + (each.folded.rows if each.folded else 0) for each in self.operations)
 
     @property
     def status(self) -> str:

@@ -22,11 +22,7 @@ _MOST_INNER_REPEATS = 3
 
 def _is_minor(operation: Operation) -> bool:
     is_inner_repeat = operation.outer is not None and operation.repeat > _MOST_INNER_REPEATS and operation.succeeded
-    return (
-        (is_inner_repeat and not (operation.kind.is_lazy and operation.folded))
-        or operation.started.is_background
-        or operation.kind == OperationKind.OPEN
-    )
+    return is_inner_repeat or operation.started.is_background or operation.kind == OperationKind.OPEN
 
 
 @dataclass
@@ -174,8 +170,11 @@ class Verdict:
         for run, operation in self.operations:
             start, stop = max(reached, run.clock(operation.started.t)), run.clock(operation.until)
             seconds, reached = seconds + max(0.0, stop - start), max(reached, stop)
-        folded = dict.fromkeys(self.runs, 0.0)
-        for run, operation in self.operations:
-            if operation.kind.is_lazy and operation.folded:
-                folded[run] += operation.folded.alone
-        return seconds + max(folded.values())  # the nodes of a job make their passes at the same time
+        return seconds + max(map(self._seconds_folded, self.runs))  # nodes make their passes at the same time
+
+    def _seconds_folded(self, run: Run) -> float:
+        return sum(
+            each.folded.alone
+            for each in run.notable_operations.values()
+            if each.folded and (self.block is None or self.block in each.started.blocks)
+        )

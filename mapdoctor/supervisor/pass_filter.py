@@ -119,7 +119,11 @@ class PassFilter:
                 if first is None:
                     loop.written = loop.queue.popleft()
                 elif self._is_over(first) and all(is_healthy(run.operations[op]) for op in first.ops):
-                    forgotten += self._fold(first, run.operations[loop.written])
+                    written = run.operations[loop.written]
+                    if written.name != run.operations[first.ops[0]].name:  # a pool names its function only later
+                        self._release(first)
+                        continue
+                    forgotten += self._fold(first, written)
                     loop.queue.popleft()
                 elif run.now - run.operations[first.ops[0]].until > _LINGER_SECONDS:
                     self._release(first)
@@ -138,7 +142,8 @@ class PassFilter:
 
     def _pass_of(self, event: events.Event, pid: int) -> _Pass | None:
         if isinstance(event, events.OperationStarted):
-            return self._hold(self._run.operations[event.op]) if event.kind.is_lazy else None
+            operation = self._run.operations[event.op]
+            return self._hold(operation) if operation.kind.is_lazy else None
         if op := getattr(event, "op", None):
             return self._by_op.get(op)
         if task := self._run.tasks.get(getattr(event, "task", "")):
@@ -220,6 +225,9 @@ def _is_routine(event: events.Event) -> bool:
 
 def _seconds_alone(operation: Operation, others: Iterable[Operation]) -> float:
     """Time that two passes share is counted for the one that is folded last, so it is counted once."""
+    if operation.started.is_background:  # reports leave it out
+        return 0.0
+    others = (each for each in others if not each.started.is_background)
     seconds, reached, end = 0.0, operation.started.t, operation.until
     spans = ((each.started.t, math.inf if each.running else each.until) for each in others)
     for start, stop in sorted(span for span in spans if span[0] < end and span[1] > operation.started.t):
