@@ -77,7 +77,7 @@ class TimeProfile:
 
 def time_profiles(operations: Iterable[tuple[Run, Operation]], most: int) -> tuple[list[TimeProfile], int]:
     """Of the longest of the long operations, and how many long ones are left out."""
-    long = [pair for pair in operations if is_long(pair[1])]
+    long = [pair for pair in operations if is_long(pair[1]) and not pair[1].started.is_whole_stream]
     longest = heapq.nlargest(most, long, key=lambda pair: pair[1].seconds)
     return [_time_profile(*pair) for pair in longest], len(long) - len(longest)
 

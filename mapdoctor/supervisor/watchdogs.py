@@ -165,7 +165,6 @@ class TaskWatchdog(Watchdog):
             or seconds < SLOW_CALL_SECONDS
             or self.held
             or self.operation.started.is_async
-            or self.operation.started.is_whole_stream
         ):
             return
         if len(known) < MOST_SLOW_CALLS or seconds > _SLOWER_RATIO * known[-1].seconds:

@@ -30,6 +30,7 @@ _SLOTS = struct.Struct("11d")
 UNDER_WAY = 0.5
 DECODING, WRITING, YIELDED = 1.0, 2.0, 3.0
 YIELDED_BETWEEN_CALLS = 4.0  # stored once, for a task that waits for its consumer unless a call is under way
+_UNTIMED = (DECODING, YIELDED, YIELDED_BETWEEN_CALLS)
 _PHASES = {DECODING: Phase.DECODE, WRITING: Phase.WRITE, YIELDED: Phase.YIELDED}
 PREVIEW_BYTES = 448
 _SIZE = _SLOTS.size + PREVIEW_BYTES
@@ -134,7 +135,7 @@ class HeartbeatReading(NamedTuple):
         return int(self.row) - 1 if self.row else self.rows_done(step, rows)
 
     def seconds_in_function(self, now: float) -> float:
-        running = now - self.entered if self.entered and self.aside not in (DECODING, YIELDED) else 0.0
+        running = now - self.entered if self.entered and self.aside not in _UNTIMED else 0.0
         return max(0.0, self.function_seconds + running - self.decode_seconds)
 
 

@@ -36,11 +36,12 @@ def examine(run: Run, operation: Operation, task: Task) -> StuckTask | None:
     if snapshot and thread and locks.is_deadlocked(snapshot):
         proved_cause = locks.explain(run, task.process, snapshot, thread)
         return StuckTask(task, proved_cause, where, stalls.Grade(Severity.ERROR), proved=True)
-    warming_up = not any(each.progress.calls for each in operation.tasks)
+    dropping = spinning.dropping_step(run, operation, task)
+    warming_up = not dropping and not any(each.progress.calls for each in operation.tasks)
     grade = stalls.grade(run, operation, quiet, warming_up)
     if grade is None or (task.last and stalls.is_lone_call(operation, task, task.last.row)):
         return None
-    if dropping := spinning.dropping_step(run, operation, task):
+    if dropping:
         return StuckTask(task, *dropping, grade)
     cause, line = _likely_cause(run, operation, task, snapshots) if thread else (None, None)
     if cause and cause.fork_fault and cause.certain:

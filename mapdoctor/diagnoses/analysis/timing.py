@@ -214,7 +214,7 @@ def rows_done(operation: Operation) -> int:
 def typical_call(operation: Operation) -> float | None:
     """The mean seconds of a call, each worker's slowest calls aside where there are enough others."""
     calls = sum(task.progress.calls for task in operation.tasks)
-    if not calls or not operation.is_counted:
+    if not calls or not operation.is_counted or operation.started.is_whole_stream:  # whose rows are not timed
         return None
     running = sum(task.last.quiet for task in operation.tasks if not task.succeeded and task.last)
     seconds = sum(task.progress.function + task.progress.decode for task in operation.tasks) - running
