@@ -14,7 +14,7 @@ from mapdoctor.injob.replay.matching import Replay, ReplayEnded
 from mapdoctor.record import folder as run_folder
 from mapdoctor.record.run import Run
 from mapdoctor.supervisor import process
-from mapdoctor.wire.enums import EntryPoint
+from mapdoctor.wire.enums import EntryPoint, OperationKind
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Settings
 from mapdoctor.wire.options import resolve
@@ -37,7 +37,7 @@ def choose(
     if runs[0].header.entry_point == EntryPoint.WATCH and not runs[0].header.command:  # the latest cell first
         blaming.sort(key=lambda each: (each.headline != headline, -each.operations[0].number))
     calls = [each for run in runs for each in run.operations.values() if replayable.has_function(each)]
-    calls.sort(key=lambda each: not each.kind.has_scattered_rows)  # With no finding, a row is the last map's.
+    calls.sort(key=lambda each: each.kind is not OperationKind.LOADER)  # With no finding, a row is the last map's.
     suspects = [each.operations[0] for each in findings if replayable.has_function(each.operations[0])]
     if not blaming and (row is None or not calls):
         found = f"; it found {findings[0].kind}, which is no row's fault" if findings else ""

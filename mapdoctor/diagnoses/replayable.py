@@ -19,9 +19,11 @@ _RAISING_KINDS = ("worker-raised", "write-failed")
 
 def has_function(operation: Operation) -> bool:
     """One that a replay can call. A loader cannot fetch a stream's rows by their index."""
+    if operation.kind is OperationKind.STREAM:
+        return not operation.started.is_whole_stream
     if operation.kind.has_scattered_rows:
         return operation.kind is OperationKind.LOADER and operation.started.shards is None
-    return operation.kind.calls_function and not operation.started.is_whole_stream
+    return operation.kind.calls_function
 
 
 def can_be_replayed(finding: Finding) -> bool:
@@ -83,7 +85,7 @@ def target_of(run: Run, operation: Operation, finding: Finding | None, row: int 
         target.first_row = min((each.start for each in holders if each.shard == target.shard), default=0)
     target.has_raised = finding is not None and finding.kind in _RAISING_KINDS
     target.seconds, target.first_seconds = _limits(blamed, finding)
-    if blamed.kind.has_scattered_rows and finding and row is None:
+    if blamed.kind is OperationKind.LOADER and finding and row is None:
         _aim_at_scattered_rows(target, blamed, finding)
     return target
 

@@ -109,7 +109,7 @@ def narrowed(target: Target, attempt: Attempt) -> tuple[Fault | None, list[str]]
 
 
 def _in_words(target: Target, rows: range) -> str:
-    if target.kind.has_scattered_rows and len(rows) > 1:
+    if target.kind == OperationKind.LOADER and len(rows) > 1:
         return f"the batch of rows {', '.join(str(target.index_of(row)) for row in rows)}"
     first, last = target.index_of(rows.start), target.index_of(rows.stop - 1)
     return f"row {first}" if len(rows) == 1 else f"rows {first} to {last}"
