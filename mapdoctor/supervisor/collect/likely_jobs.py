@@ -52,13 +52,14 @@ def _is_tracker(words: list[str]) -> bool:
 
 
 def _arrow_users() -> dict[int, _Python]:
-    """Importing `datasets` loads Arrow. Without /proc that cannot be seen, so every Python process counts."""
+    """Those that have loaded Arrow or torch. Without /proc that cannot be seen, so every Python process counts."""
     has_maps = os.path.exists("/proc/self/maps")
     found = {}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.pid == os.getpid() or process.uids().real != os.getuid() or not tree.is_python(process):
                 continue
-            if (words := process.cmdline()) and (not has_maps or procfs.has_mapped(process.pid, "libarrow")):
+            is_likely = not has_maps or any(procfs.has_mapped(process.pid, name) for name in ("libarrow", "libtorch"))
+            if (words := process.cmdline()) and is_likely:
                 found[process.pid] = _Python(process.ppid(), process.create_time(), words)
     return found
