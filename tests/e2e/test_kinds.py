@@ -36,7 +36,7 @@ CASES = {
     "ranks-out-of-step": Expected(HUNG, ".backward()", mentions="rank 1: 15 batches read; in barrier"),
     "worker-died": Expected(1, "libc.strlen(", 421, "SIGSEGV"),
     "worker-raised": Expected(1, "float(row", 3, "ValueError"),
-    "write-failed": Expected(1, "ds.map(find_entities", 1240, "features=Features("),
+    "write-failed": Expected(1, ".map(find_entities", 1240, "features=Features("),
     "cannot-pickle": Expected(1, "docs.map(", mentions="self.judge.tls"),
     "disk-full": Expected(1, "ds.map(add_tokens", mentions="TMPDIR"),
     "job-failed": Expected(-11, "ctypes.string_at(0)", mentions="SIGSEGV"),

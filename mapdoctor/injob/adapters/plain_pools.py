@@ -106,7 +106,9 @@ def _workers_can_import_us(probe: Probe, context: Any) -> bool:
 
 
 def _begin(probe: Probe, package: str, context: Any, queue: Any, workers: int) -> None:
-    is_of_datasets = operations.current() is not None
+    # Where `datasets` could not be hooked, its pools' items are whole shards, and the supervisor reads rows from stacks.
+    lacks_hooks = "datasets.arrow_dataset" in sys.modules and not probe.hooked
+    is_of_datasets = operations.current() is not None or lacks_hooks
     has_processes = hasattr(queue, "_reader")  # a ThreadPool is a Pool too
     if has_processes and not is_of_datasets and probe.replay is None and _workers_can_import_us(probe, context):
         _by_queue[queue] = _WatchedPool(probe, package, queue, workers)
