@@ -15,7 +15,7 @@ from mapdoctor.wire.frames import Frame
 
 _LEAST_SHARE = 0.3
 _LEAST_SECONDS = 4.0
-_MOST_PASSES = 5  # a wait that each pass pays again counts for up to this many
+_MOST_PASSES = 5  # whose samples are read
 _LEAST_PASSES = 3  # for their waits to be added up
 _LEAST_JOB_SHARE = 0.1  # for such a sum; a short evaluation may wait a lot and still cost the job nothing
 _LEAST_WAIT = 0.002  # seconds for a batch; below it, the cost is the DataLoader's own
@@ -97,10 +97,9 @@ def _is_starved(operation: Operation) -> bool:
     tasks, totals = operation.tasks, passes.totals_of(operation)
     if not tasks or any(stalls.has_failed(task) or stalls.quiet_of(task) > _LEAST_SECONDS for task in tasks):
         return False
-    needed = _LEAST_SECONDS / min(operation.repeat, _MOST_PASSES)
-    if totals.waited < max(needed, _LEAST_WAIT * totals.batches):
+    if totals.waited < max(_LEAST_SECONDS, _LEAST_WAIT * totals.batches):
         return False
-    return thresholds.matters(operation, totals.waited - _in_few_calls(operation), _LEAST_SHARE, needed)
+    return thresholds.matters(operation, totals.waited - _in_few_calls(operation), _LEAST_SHARE, _LEAST_SECONDS)
 
 
 def _slow_batches(run: Run, listed: list[Operation], waited: float, totals: Passes) -> Finding:
@@ -135,6 +134,8 @@ def _with_inner_tasks(run: Run, operation: Operation) -> list[Task]:
 
 
 def part_of(stack: Sequence[Frame], collate: str) -> str:
+    if len(stack) < 2:  # native code, or a stack that moved while it was read
+        return "other work"
     if stacks.has_frame(stack, "/_utils/collate.py") or any(
         frame.function in (collate, "torch_call") for frame in stack[:3]
     ):

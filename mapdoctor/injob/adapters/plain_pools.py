@@ -106,7 +106,7 @@ def _workers_can_import_us(probe: Probe, context: Any) -> bool:
 
 
 def _begin(probe: Probe, package: str, context: Any, queue: Any, workers: int) -> None:
-    # Where `datasets` could not be hooked, its pools' items are whole shards, and the supervisor reads rows from stacks.
+    # Without hooks in `datasets`, its pools' items are whole shards, and the supervisor reads rows from stacks.
     lacks_hooks = "datasets.arrow_dataset" in sys.modules and not probe.hooked
     is_of_datasets = operations.current() is not None or lacks_hooks
     has_processes = hasattr(queue, "_reader")  # a ThreadPool is a Pool too
