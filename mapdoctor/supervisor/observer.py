@@ -29,6 +29,7 @@ _CALM_CALL_SECONDS = 0.3
 _CALM_BRIEF_OPERATIONS = 20  # in a row
 _PREVIEW_AFTER_SECONDS = 1.0  # in one call
 _MOST_PREVIEWS = 10_000
+_YOUNG_PASS_SECONDS = 1.0
 _SCAN_SECONDS = 1.0
 _SCAN_PAUSE_RATIO = 300  # to the CPU time of the last scan
 _MEMORY_SECONDS = (2.0, 60.0)  # the least and the most between two readings
@@ -269,6 +270,8 @@ class Observer:
         for inner in self._run.open_operations.values():
             if outer.started.is_whole_stream and inner.kind == outer.kind:
                 continue  # Its own steps are busy also while it spins.
+            if outer.kind is OperationKind.LOADER and self._run.now - inner.started.t < _YOUNG_PASS_SECONDS:
+                continue  # A dataset may begin one empty pass after another, without end.
             is_awaited = inner.kind is not OperationKind.POOL  # A pool stays open while its parent does other things.
             if is_awaited and inner.process is process and inner.number > outer.number:
                 same_thread = process is not outer.process or inner.started.thread == outer.started.thread

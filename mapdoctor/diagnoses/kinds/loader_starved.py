@@ -43,7 +43,7 @@ EXPLANATIONS = {
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     if operation.kind is OperationKind.LOADER and _is_starved(operation):
         totals = passes.totals_of(operation)
-        yield _slow_batches(run, [operation], totals.waited, totals)
+        yield _for_its_reader(operation, _slow_batches(run, [operation], totals.waited, totals))
 
 
 def of_job(runs: Sequence[Run]) -> Iterator[Finding]:
@@ -86,7 +86,16 @@ def _of_passes(run: Run, listed: list[Operation]) -> Iterator[Finding]:
             "pass persistent_workers=True; the workers then keep their copy of the dataset from one epoch to the next",
         )
     total = f"in {totals.count:,} short passes it waited {units.duration(lost)} of {units.duration(totals.seconds)}"
+    finding = _for_its_reader(listed[0], finding)
     yield replace(finding, evidence=[total, *finding.evidence], seconds_lost=lost, operations=listed[:1])
+
+
+def _for_its_reader(operation: Operation, finding: Finding) -> Finding:
+    """A thread that reads ahead of the loop is meant to wait, so its waiting shows nothing about the loop."""
+    if operation.started.thread in (None, operation.started.pid):
+        return finding
+    caveat = "it is read by a thread other than the main one, which may only be reading ahead of the loop"
+    return replace(finding, severity=Severity.NOTE, evidence=[*finding.evidence, caveat])
 
 
 def _in_few_calls(operation: Operation) -> float:
