@@ -285,6 +285,7 @@ class LoopBeat(Event):
     waited: float  # seconds in all, for its batches
     waiting: float = 0.0  # seconds for the present one
     first_waited: float = 0.0  # seconds for the first, which `waited` leaves out. Only the last beat has it
+    thread: int = 0  # the native id of the thread that took the first batch
 
 
 @dataclass(slots=True)

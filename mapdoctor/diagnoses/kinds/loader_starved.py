@@ -92,7 +92,8 @@ def _of_passes(run: Run, listed: list[Operation]) -> Iterator[Finding]:
 
 def _for_its_reader(operation: Operation, finding: Finding) -> Finding:
     """A thread that reads ahead of the loop is meant to wait, so its waiting shows nothing about the loop."""
-    if operation.started.thread in (None, operation.started.pid):
+    reader = (operation.loop.thread if operation.loop else None) or operation.started.thread
+    if reader in (None, operation.started.pid):
         return finding
     caveat = "it is read by a thread other than the main one, which may only be reading ahead of the loop"
     return replace(finding, severity=Severity.NOTE, evidence=[*finding.evidence, caveat])

@@ -43,7 +43,7 @@ class Training:
         )
         return t, op, pid, f"task{t}"
 
-    def epochs(self, count, waited=0.0, first_waited=0.0, status=0):
+    def epochs(self, count, waited=0.0, first_waited=0.0, status=0, reader=PARENT):
         for _ in range(count):
             t, op, pid, task = self.begin()
             self.add(
@@ -52,7 +52,7 @@ class Training:
                 events.TaskEnded(task, events.Progress(40, 40, function=waited, cpu=waited), t=t + 0.5),
                 events.Exited(pid, status, t=t + 0.5),
                 seen.ProcessGone(pid, t=t + 0.5),
-                events.LoopBeat(op, 10, waited, first_waited=first_waited, t=t + 0.5),
+                events.LoopBeat(op, 10, waited, first_waited=first_waited, thread=reader, t=t + 0.5),
                 events.OperationEnded(op, t=t + 0.5),
             )
         return self
@@ -134,6 +134,11 @@ def test_short_waits_add_up_to_a_starved_loop():
     assert (finding.kind, finding.seconds_lost) == ("loader-starved", pytest.approx(30))
     assert "60% of its time" in finding.headline
     assert "num_workers=" in finding.fix
+
+
+def test_a_thread_that_reads_ahead_is_no_starved_loop():
+    [finding] = Training().epochs(100, waited=0.3, reader=PARENT + 7).verdict().findings
+    assert (finding.kind, finding.severity) == ("loader-starved", "note")
 
 
 def test_starting_workers_in_each_pass_asks_for_persistent_ones():

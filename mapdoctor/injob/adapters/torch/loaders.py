@@ -17,7 +17,7 @@ from mapdoctor.injob.probe.operations import Operation, OperationRef
 from mapdoctor.injob.probe.tracebacks import hide_own_frames, own_frames_hidden
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import OperationKind
-from mapdoctor.wire.heartbeat import CALLS, ENTERED, FUNCTION_SECONDS, Heartbeat
+from mapdoctor.wire.heartbeat import CALLS, ENTERED, FUNCTION_SECONDS, READER, Heartbeat
 from mapdoctor.wire.unmocked import os, time
 
 _MOST_OPEN = 64  # passes that are watched at once, since each heartbeat takes one of the job's descriptors
@@ -86,7 +86,8 @@ class _Pass:
             self.fetches.end(error)
         else:
             batches, waited = int(self.slots[CALLS]), self.slots[FUNCTION_SECONDS]
-            operation.mailbox.emit(events.LoopBeat(operation.id, batches, waited, first_waited=self.first_waited))
+            reader = int(self.slots[READER])
+            operation.mailbox.emit(events.LoopBeat(operation.id, batches, waited, 0.0, self.first_waited, reader))
         # torch raises for a dead worker from a signal handler, wherever the loop is at that moment.
         statuses = [worker.exitcode for each in self.workers if (worker := each()) and not worker._closed]
         if error is None and set(statuses) - {None, 0, -signal.SIGTERM}:
@@ -166,7 +167,7 @@ def _timed_wait(original: Any) -> Any:
             if slots[CALLS]:  # the first batch also waits for the workers to start
                 slots[FUNCTION_SECONDS] += clock() - entered
             else:
-                watched.first_waited = clock() - entered
+                watched.first_waited, slots[READER] = clock() - entered, threading.get_native_id()
             slots[CALLS] += 1.0
             return batch
         except BaseException as error:
