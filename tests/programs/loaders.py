@@ -1,5 +1,6 @@
 """DataLoaders that fail, one after another. Sample 333 is the bad one, and every error is caught."""
 
+import collections
 import contextlib
 import ctypes
 import gc
@@ -93,6 +94,21 @@ def order(**options):
     return [batch.tolist() for _ in range(2) for batch in loader], torch.rand(1).item()
 
 
+class Anything(Dataset):
+    def __getitem__(self, key):
+        return 0
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+def odd_keys():
+    """Quick batches go untimed after a while, whatever their keys are."""
+    batches = [[torch.tensor([1, 2])] * 50] * 500 + [iter([1, 2])]
+    counted = sum(map(len, DataLoader(collections.defaultdict(int), batch_sampler=batches, collate_fn=list)))
+    return counted, list(DataLoader(Anything(), batch_size=None, sampler=[1]))
+
+
 def main():
     plain = [order(), order(num_workers=2, persistent_workers=True)]
     with mapdoctor.watch(out="healthy", stall_after=1, on_hang="abort") as run:
@@ -100,6 +116,7 @@ def main():
         for _ in DataLoader(Samples(), num_workers=2, sampler=range(300)):
             time.sleep(2.5)  # a long step, with workers that are ahead of it
             break
+        assert odd_keys() == (25_002, [0])
     assert run.report.findings == [], run.report
     cases = [(Raises, {}), (RaisesAlone, {"num_workers": 0}), (Crashes, {}), (Uneven, {}), (Slow, {}), (Blocked, {})]
     cases += [(RaisesSpawned, {"num_workers": 1, "multiprocessing_context": "spawn"}), (Locked, {})]

@@ -9,19 +9,17 @@ import itertools
 import sys
 import weakref
 from collections.abc import Iterator
-from importlib.machinery import PathFinder
 from typing import Any
 
-from mapdoctor.injob import boot
 from mapdoctor.injob.adapters.pool_items import Numbered, Shape
+from mapdoctor.injob.adapters.pools import workers_can_import_us
 from mapdoctor.injob.probe import captured, operations
 from mapdoctor.injob.probe.state import Probe
 from mapdoctor.injob.probe.tracebacks import hide_own_frames, own_frames_hidden
 from mapdoctor.wire import events
-from mapdoctor.wire.enums import EntryPoint, OperationKind
+from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.errors import HangError
 from mapdoctor.wire.frames import stack_of_traceback
-from mapdoctor.wire.unmocked import os
 
 _EXECUTORS = "concurrent.futures.process"
 _POOL_FILES = ("/multiprocessing/pool.py", "/multiprocess/pool.py", "/concurrent/futures/_base.py")
@@ -98,19 +96,13 @@ def install(probe: Probe) -> None:
     probe.closers.append(_by_queue.clear)
 
 
-def _workers_can_import_us(probe: Probe, context: Any) -> bool:
-    """mapdoctor may be installed in another environment, to which only a variable leads that the job can change."""
-    if probe.settings.entry_point == EntryPoint.WATCH or boot.SITE_FOLDER in os.environ.get("PYTHONPATH", ""):
-        return True
-    return context.get_start_method() == "fork" or PathFinder.find_spec("mapdoctor") is not None
-
-
 def _begin(probe: Probe, package: str, context: Any, queue: Any, workers: int) -> None:
     # Without hooks in `datasets`, its pools' items are whole shards, and the supervisor reads rows from stacks.
     lacks_hooks = "datasets.arrow_dataset" in sys.modules and not probe.hooked
     is_of_datasets = operations.current() is not None or lacks_hooks
     has_processes = hasattr(queue, "_reader")  # a ThreadPool is a Pool too
-    if has_processes and not is_of_datasets and probe.replay is None and _workers_can_import_us(probe, context):
+    is_wanted = has_processes and not is_of_datasets and probe.replay is None
+    if is_wanted and workers_can_import_us(probe, context.get_start_method()):
         _by_queue[queue] = _WatchedPool(probe, package, queue, workers)
 
 

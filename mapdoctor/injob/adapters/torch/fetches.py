@@ -50,7 +50,7 @@ class Fetches:
 
     def adopt(self, fetcher: Any) -> None:
         self.is_indexed = not hasattr(fetcher, "dataset_iter")
-        is_at_once = self.is_indexed and bool(getattr(fetcher.dataset, "__getitems__", None))
+        is_at_once = self.is_indexed and fetcher.auto_collation and bool(getattr(fetcher.dataset, "__getitems__", None))
         self.is_by_sample = bool(fetcher.auto_collation) and not is_at_once
         self.slots[ENTERED], self.slots[ASIDE] = 0.0, YIELDED
         fetcher._mapdoctor = self
@@ -131,13 +131,13 @@ def watched_fetch(original: Any) -> Any:
         try:
             if fetches is None:
                 return original(self, indices)
-            if not fetches.untimed or len(indices) != fetches.size:
+            if not fetches.untimed or type(indices) is not list or len(indices) != fetches.size:
                 return timed(self, fetches, indices) if fetches.is_open else original(self, indices)
             slots = fetches.slots
             fetches.untimed -= 1
             try:
                 fetches.name_quickly(*indices)
-            except struct.error:
+            except (TypeError, struct.error):
                 fetches.name_batch(None)
             slots[ASIDE] = 0.0
             batch = original(self, indices)
