@@ -6,6 +6,7 @@ import signal
 import time
 import traceback
 
+import datasets
 import pytest
 from datasets import Dataset
 from rebalance_kit import assert_equals_stock, on_disk, outcome, rebalanced, script, summary
@@ -88,6 +89,8 @@ def test_calls_variables_and_tracebacks_are_stocks(numbers):
 @pytest.mark.core
 @pytest.mark.parametrize("name", ["plain", "keep", "batch", "waits", "loads", "counts"])
 def test_a_failed_map_goes_on_unless_it_has_state(name, numbers, load, tmp_path):
+    if name == "waits" and not hasattr(datasets.config, "MAX_NUM_RUNNING_ASYNC_MAP_FUNCTIONS_IN_PARALLEL"):
+        pytest.skip("this version of datasets takes no async function")
     module = load(SOURCE.format(log=str(tmp_path / "calls")))
     options = {"batched": name == "batch", "batch_size": 10, "writer_batch_size": 10}
 
