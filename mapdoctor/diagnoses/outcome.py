@@ -29,6 +29,10 @@ def _status(run: Run) -> int:
     return (run.ended.status or 0) if run.ended and not run.signalled else 0
 
 
+def _is_final(run: Run, block: str | None) -> bool:
+    return bool(run.ended or run.signalled or block)
+
+
 def _fatal_exceptions(run: Run, block: str | None) -> list[Uncaught]:
     if block:
         return [each for each in run.uncaught if each.block == block]
@@ -108,10 +112,9 @@ def _graded(run: Run, finding: Finding, uncaught: list[Uncaught], block: str | N
     if not operation or any(_ended(operation, each) for each in uncaught):
         return finding
     failed = [task.until for task in operation.tasks if stalls.has_failed(task)]
-    is_final = bool(run.ended or run.signalled or block)
     # Only a pool keeps an exception back. Without one it is on its way out, however slow the machine is.
     raised_at = min(failed, default=operation.until) if operation.pooled and operation.running else operation.until
-    if not is_final and run.now - raised_at < _UNWINDING_SECONDS:
+    if not _is_final(run, block) and run.now - raised_at < _UNWINDING_SECONDS:
         return replace(finding, is_early=True)
     failure = operation.ended.failure if operation.ended else None
     is_last = operation.started.t >= run.last_start
@@ -134,8 +137,7 @@ def _graded_in_pool(run: Run, finding: Finding, uncaught: list[Uncaught], block:
     if any(exceptions.is_relayed(failure, each) for failure in failures for each in own):
         return replace(finding, severity=Severity.ERROR)
     evidence = [*finding.evidence, "the job caught this exception, or left it in a result that it did not read"]
-    is_final = bool(run.ended or run.signalled or block)
-    return replace(finding, severity=Severity.NOTE, evidence=evidence, is_early=not is_final)
+    return replace(finding, severity=Severity.NOTE, evidence=evidence, is_early=not _is_final(run, block))
 
 
 def _unexplained(run: Run, errors: list[Finding], uncaught: list[Uncaught], block: str | None) -> list[Finding]:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mapdoctor.diagnoses.analysis import units
+from mapdoctor.wire.escaping import printable
 
 if TYPE_CHECKING:
     from mapdoctor.scanning.result import Scan
@@ -18,11 +19,6 @@ _OVERSIZED_RATIO = 100
 class Line(NamedTuple):
     text: str
     style: str = ""
-
-
-def printable(text: str) -> str:
-    """Names and rows are the user's data: their control characters must not reach a terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def lines(scan: "Scan", split: str = "") -> list[Line]:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from mapdoctor.injob.probe.libraries import is_user_file
+from mapdoctor.wire.escaping import printable
 from mapdoctor.wire.events import Origin
 
 _LONGEST_VALUE = 200
@@ -44,10 +45,6 @@ class _Short(reprlib.Repr):
 def short(value: Any) -> str:
     text = printable(_Short().repr(value))
     return text if len(text) <= _LONGEST_LINE else text[:_LONGEST_LINE] + "..."
-
-
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def error_text(error: BaseException) -> str:
