@@ -9,7 +9,8 @@ from mapdoctor.injob.engine import stock
 from mapdoctor.injob.engine.execute.executor import Executor
 from mapdoctor.injob.engine.execute.ladder import Ladder, Sampler
 from mapdoctor.injob.engine.plan import failures
-from mapdoctor.injob.engine.plan.messages import Build, Done, Ended, Lost, Progress, Raised
+from mapdoctor.injob.engine.plan.builds import Build, Progress
+from mapdoctor.injob.engine.plan.messages import Done, Ended, Lost, Raised
 from mapdoctor.injob.engine.worker.raised import rebuilt
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.probe.operations import Operation

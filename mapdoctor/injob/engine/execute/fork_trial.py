@@ -4,7 +4,8 @@ import os
 from collections import Counter
 from typing import NamedTuple
 
-from mapdoctor.injob.engine.plan.messages import Activity, Build, Call, Lost, Piece, Raised, Sample, Task
+from mapdoctor.injob.engine.plan.builds import Build
+from mapdoctor.injob.engine.plan.messages import Activity, Call, Lost, Piece, Raised, Sample, Task
 from mapdoctor.injob.engine.worker.raised import rebuilt
 from mapdoctor.injob.probe import in_use
 from mapdoctor.injob.probe.operations import failure_of

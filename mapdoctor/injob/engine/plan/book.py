@@ -36,6 +36,7 @@ class Rules:
     name: str = "a"  # makes the names of pieces differ from those of earlier runs
     skip_errors: int = 0  # how many rows that raise may be dropped
     in_process: bool = False  # every worker is the job's own process, so a lost state cannot be had again
+    remote: bool = False  # workers are on a cluster, whose size changes, and from which news comes late
 
 
 @dataclass(eq=False)
@@ -54,7 +55,7 @@ class Book:
         self.shards = [Shard(shape) for shape in shapes]
         self.workers: dict[int, Worker] = {}
         self.commands: list[Command] = []
-        self.splits = rules.splits and rules.workers > 1
+        self.splits = rules.splits and (rules.workers > 1 or rules.remote)
         self.starts = 0  # tasks handed out so far
         self._numbers, self._names = itertools.count(), itertools.count()
         self._said: set[str] = set()

@@ -6,6 +6,7 @@ went wrong in it.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -71,6 +72,10 @@ class Coordinator:
         running = (each for each in self.book.busy if each.claim and not each.is_discarded)
         finished = sum(claim.stop - claim.start for claim in claims if claim.saved)
         return finished + sum(max(0, each.position.oldest - each.claim.start) for each in running if each.claim)
+
+    def resize(self, workers: int) -> None:
+        """From now on this many tasks can run at once."""
+        self.book.rules = replace(self.book.rules, workers=workers)
 
     def step(self, now: float, positions: Mapping[int, Position], free_memory: int) -> list[Command]:
         """What to do next, after the replies that were received."""

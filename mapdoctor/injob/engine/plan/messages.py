@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from mapdoctor.injob.engine.plan.builds import Build, Progress
 from mapdoctor.injob.engine.plan.ledger import Saved, Shape
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.mailbox import Replace
@@ -89,14 +90,6 @@ class Describe:
     """Return the digest of each variable that the function reaches."""
 
 
-@dataclass(frozen=True)
-class Build:
-    """Run one of a builder's jobs, or only return digests of its first examples."""
-
-    index: int
-    sample: bool = False
-
-
 Task = Piece | RowByRowRetry | Join | Sample | Describe | Build
 
 
@@ -145,6 +138,7 @@ class Lost:
     out_of_memory: bool = False
     order: Replace | None = None  # if the supervisor had it ended
     status: int | None = None  # if it died by itself; negative for a signal
+    with_node: bool = False  # its whole node has left the cluster, and may go on writing for a while
 
 
 Outcome = Done | Raised | Unsplittable | WarmUpFailed | Lost
@@ -164,13 +158,6 @@ class StateSeen:
     """Between two calls of a running piece."""
 
     state: State
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Of a builder's job."""
-
-    rows: int
 
 
 Reply = Ended | StateSeen | Progress

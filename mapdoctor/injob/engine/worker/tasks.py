@@ -1,6 +1,7 @@
 """Does one task after another, in a worker or in the main process."""
 
 import contextlib
+import functools
 import os
 import resource
 import sys
@@ -9,17 +10,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mapdoctor.injob.engine import stock
+from mapdoctor.injob.engine.plan.builds import Build
 from mapdoctor.injob.engine.plan.ledger import Shape
 from mapdoctor.injob.engine.plan.messages import (
     Activity,
-    Build,
     Describe,
     Done,
     Ended,
     Join,
     Outcome,
     Piece,
-    Progress,
     Raised,
     Reply,
     RowByRowRetry,
@@ -33,6 +33,7 @@ from mapdoctor.injob.engine.plan.messages import (
 from mapdoctor.injob.engine.store import journal, results
 from mapdoctor.injob.engine.store.join import join
 from mapdoctor.injob.engine.store.journal import UnsplittableError
+from mapdoctor.injob.engine.worker import builds
 from mapdoctor.injob.engine.worker.channel import ACTIVITY, Slots
 from mapdoctor.injob.engine.worker.piece import PieceRun
 from mapdoctor.injob.engine.worker.raised import SentError
@@ -46,8 +47,6 @@ from mapdoctor.injob.usercode import identity, tripwires
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.state import INITIAL
-
-_SAMPLED_EXAMPLES = 3
 
 
 @dataclass
@@ -113,7 +112,8 @@ class TaskRunner:
             self._slots[ACTIVITY] = Activity.JOINING
             join(self._config.folder, task)
         elif isinstance(task, Build):
-            return Done((yield from self._build(task, workload)))
+            track = functools.partial(self._track, workload)
+            return Done((yield from builds.perform(task, workload.code, self._config, self._slots, self._send, track)))
         elif isinstance(task, Sample):
             return Done(self._sample(task, workload))
         elif isinstance(task, RowByRowRetry):
@@ -182,24 +182,6 @@ class TaskRunner:
             self._slots[ACTIVITY] = Activity.WRITING
             tracker.look()
         return found
-
-    def _build(self, task: Build, workload: Workload) -> Generator[None, None, Any]:
-        generate, job = workload.code["generate"], workload.code["jobs"][task.index]
-        if task.sample:
-            tracker = self._track(workload)
-            self._slots[ACTIVITY] = Activity.CALLING
-            examples = stock.first_examples(generate, job, _SAMPLED_EXAMPLES)
-            tracker.look()
-            return [identity.of_fields(example) for example in examples]
-        self._slots[ACTIVITY] = Activity.CALLING
-        result = None
-        for item in Assigned(self._config.operation, generate)(**job):
-            if item[1]:
-                result = item
-            else:
-                self._send(Progress(item[2]))
-                yield
-        return result
 
     def _failure(self, error: BaseException) -> Outcome:
         if name := tripwires.behind(error):
