@@ -3,9 +3,11 @@
 `simulate(job)` runs one map. It raises AssertionError for a command that a real executor or store could not follow.
 """
 
+import contextlib
 import heapq
 import itertools
 import random
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -24,7 +26,20 @@ _MAX_STEPS = 20_000
 
 
 class Fault(Exception):
-    """What a model function raises. Its argument is raise, die, timeout, memory, spin or unsplittable."""
+    """What a model function raises. Its argument is raise, die, timeout, memory, spin, node or unsplittable."""
+
+
+@dataclass
+class Cluster:
+    """Nodes of equal size. `changes` has the times at which one comes (1) or a random one is lost (-1)."""
+
+    nodes: int
+    slots: int  # of each
+    changes: tuple = ()
+    position_lag: tuple = (0.1, 0.5)
+    message_seconds: float = 0.03
+    load_seconds: float = 0.1
+    zombie_seconds: float = 0.0  # a lost node's workers go on writing for up to this long
 
 
 @dataclass
@@ -41,6 +56,7 @@ class Job:
     commits: float = 1.0  # the share of write groups after which a piece commits
     free_memory: int = 1 << 40
     in_process: bool = False
+    cluster: Cluster | None = None
 
 
 class Span(NamedTuple):
@@ -69,6 +85,7 @@ class Result:
 @dataclass
 class _Worker:
     variables: dict
+    node: int = 0
     state: State = INITIAL
     task: object = None
     steps: object = None
@@ -78,6 +95,10 @@ class _Worker:
     is_stuck: bool = False
     state_wanted: bool = False
     raised: object = None  # what the worker tells of the exception that ends its task
+    is_loaded: bool = False
+    silent_at: float | None = None  # set when its node is lost
+    sent: deque = field(default_factory=deque)  # its positions, each with the time at which it arrives
+    lag: float = 0.0
 
 
 class ModelExecutor:
@@ -89,19 +110,63 @@ class ModelExecutor:
         self._job, self._rng, self._deaths = job, rng, 0 if job.in_process else job.deaths
         self._events, self._order, self._replies = [], itertools.count(), []
         self._gone, self._schemas, self._shared = set(), set(), {}
+        self._cluster, self._zombies = job.cluster or Cluster(1, job.rules.workers, (), (0, 0), 0, 0), []
+        self._nodes, self._node_numbers = list(range(self._cluster.nodes)), itertools.count(self._cluster.nodes)
+        for seconds, change in self._cluster.changes:
+            self._after(seconds, self._add_node if change > 0 else self._lose_node)
+
+    @property
+    def slots(self):
+        return len(self._nodes) * self._cluster.slots
+
+    def _add_node(self):
+        self._nodes.append(next(self._node_numbers))
+
+    def _lose_node(self, node=None):
+        if node is None and self._nodes:
+            node = self._rng.choice(self._nodes)
+        self._nodes = [each for each in self._nodes if each != node]
+        for number, worker in [each for each in self.workers.items() if each[1].node == node]:
+            self._abandon(number)
+            lost = m.Lost("left with its node", self._seen(worker), with_node=True)
+            self._replies.append((number, m.Ended(lost, INITIAL, self._saved(worker.task, INITIAL))))
+
+    def _abandon(self, number):
+        worker = self.workers.pop(number)
+        worker.silent_at = self.now + self._rng.random() * self._cluster.zombie_seconds
+        self._zombies.append(worker)
+        self._gone.add(number)
+
+    def _seen(self, worker):
+        while len(worker.sent) > 1 and worker.sent[1][0] <= self.now:
+            worker.sent.popleft()
+        return worker.sent[0][1]
+
+    def _saved(self, task, state):
+        if isinstance(task, m.Piece):
+            return _summary(_read(self.store, task.name), state, task.start == 0, task.shape)
+        return None
 
     def run(self, number, task):
         assert number not in self._gone, "a task for a worker that is gone"
-        worker = self.workers.setdefault(number, _Worker(self._shared if self.in_process else {}))
+        assert self.slots, "a task while there is no slot"
+        if number not in self.workers:
+            node = min(self._nodes, key=[each.node for each in self.workers.values()].count)
+            self.workers[number] = _Worker(self._shared if self.in_process else {}, node)
+        worker = self.workers[number]
         assert worker.task is None, "a task for a busy worker"
         assert getattr(task, "name", None) not in self.store, "a journal's name is used twice"
         row = getattr(task, "start", 0)
         worker.task, worker.steps, worker.position = task, self._perform(number, worker), Position(row=row, oldest=row)
         worker.stop, worker.is_thrown_away = getattr(task, "stop", 0), False
         worker.state_wanted = getattr(task, "reports_state", False)
+        worker.sent = deque([(self.now, worker.position)])
+        worker.lag = self._rng.uniform(*self._cluster.position_lag) if self._job.cluster else 0
         stuck = sum(each.is_stuck for each in self.workers.values())
         extra = 0 if self.in_process else 1  # for rows that are in turn, when all workers have other work
-        assert len(self.workers) - stuck <= self._job.rules.workers + extra, "too many workers"
+        if self._job.cluster:
+            assert len(self.workers) <= self.slots, "more workers than slots"
+        assert len(self.workers) - stuck <= self.slots + extra, "too many workers"
         self._after(0, lambda: self._advance(number, worker))
 
     def cut(self, number, stop):
@@ -116,14 +181,14 @@ class ModelExecutor:
             if worker.task is task:
                 worker.stop = min(worker.stop, stop)
 
-        self._after(self._rng.random() * self._job.lag, arrive)
+        self._after(self._cluster.message_seconds + self._rng.random() * self._job.lag, arrive)
 
     def ask_state(self, number):
         self.workers[number].state_wanted = True
 
     def retire(self, number):
-        assert self.workers.pop(number).task is None, "a running task was killed"
-        self._gone.add(number)
+        assert self._job.cluster or self.workers[number].task is None, "a running task was killed"
+        self._abandon(number)
 
     def forget(self, name, spans):
         assert all(getattr(each.task, "name", None) != name for each in self.workers.values()), "it is being written"
@@ -133,7 +198,7 @@ class ModelExecutor:
             self.store.pop(name, None)
 
     def positions(self):
-        return {number: each.position for number, each in self.workers.items() if each.task}
+        return {number: self._seen(each) for number, each in self.workers.items() if each.task}
 
     def poll(self, seconds):
         deadline = self.now + seconds
@@ -150,6 +215,11 @@ class ModelExecutor:
         heapq.heappush(self._events, (self.now + seconds, next(self._order), happen))
 
     def _advance(self, number, worker):
+        if worker.silent_at is not None:
+            with contextlib.suppress(StopIteration, Fault):
+                if self.now < worker.silent_at:
+                    self._after(next(worker.steps), lambda: self._advance(number, worker))
+            return
         try:
             seconds = next(worker.steps)
         except StopIteration as end:
@@ -157,6 +227,7 @@ class ModelExecutor:
         except Fault as fault:
             self._on_fault(number, worker, fault)
         else:
+            worker.sent.append((self.now + worker.lag, worker.position))
             is_retried_row = isinstance(worker.task, m.RowByRowRetry)  # one death there is taken as proof
             if self._deaths and not is_retried_row and self._rng.random() < 0.03:
                 self._deaths -= 1
@@ -168,6 +239,9 @@ class ModelExecutor:
         [kind] = fault.args
         if kind == "spin":
             worker.is_stuck = True
+        elif kind == "node":
+            self._lose_node(worker.node)
+            self._after(1.0, self._add_node)
         elif kind == "raise":
             self._end(number, worker, m.Raised(fault, *worker.raised))
         elif kind == "unsplittable":
@@ -176,14 +250,14 @@ class ModelExecutor:
             self._end(number, worker, m.Lost(kind, worker.position, kind == "timeout", kind == "memory"))
 
     def _end(self, number, worker, outcome):
-        task, worker.task, saved = worker.task, None, None
+        if worker.silent_at is not None:
+            return
+        task, worker.task = worker.task, None
         if isinstance(outcome, m.Lost):
             del self.workers[number]
             self._gone.add(number)
             worker.state = INITIAL
-        if isinstance(task, m.Piece):
-            saved = _summary(self.store.get(task.name, []), worker.state, task.start == 0, task.shape)
-        self._replies.append((number, m.Ended(outcome, worker.state, saved)))
+        self._replies.append((number, m.Ended(outcome, worker.state, self._saved(task, worker.state))))
 
     def _look(self, worker):
         if self.in_process:
@@ -195,8 +269,14 @@ class ModelExecutor:
         return worker.state
 
     def _perform(self, number, worker):
-        task = worker.task
-        yield _OVERHEAD_SECONDS
+        yield _OVERHEAD_SECONDS + self._cluster.message_seconds + self._cluster.load_seconds * (not worker.is_loaded)
+        worker.is_loaded = True
+        outcome = yield from self._work(number, worker, worker.task)
+        if self._job.cluster:
+            yield self._cluster.message_seconds
+        return outcome
+
+    def _work(self, number, worker, task):
         if isinstance(task, m.Join):
             return (yield from self._join(worker, task))
         if task.warm_up_to:
@@ -306,7 +386,7 @@ class ModelExecutor:
         task = worker.task
 
         def arrive():
-            if worker.task is task:
+            if worker.task is task and worker.silent_at is None:
                 self._replies.append((number, m.StateSeen(state)))
 
         self._after(self._rng.random() * self._job.lag, arrive)
@@ -314,11 +394,13 @@ class ModelExecutor:
     def _join(self, worker, join):
         worker.position = Position(Activity.JOINING)
         yield _OVERHEAD_SECONDS
-        if any(name not in self.store for name in join.pieces):
+        if any(name not in self.store for name, _ in join.pieces):
             return m.Raised(FileNotFoundError("a piece of the join is gone"))
         self._schemas.add(join.shape.index)
         if not join.schema_only:
-            spans = [span for name in join.pieces for span in self.store[name]]
+            written = [getattr(each.task, "name", None) for each in self._zombies]
+            assert not (join.in_place and join.pieces[0][0] in written), "a file with two writers"
+            spans = [span for name, stop in join.pieces for span in _read(self.store, name) if span.stop <= stop]
             for before, after in itertools.pairwise(spans):
                 assert (before.stop, before.ended) == (after.start, after.began), "joined pieces do not follow on"
             results = [each for span in spans for each in span.results]
@@ -326,6 +408,13 @@ class ModelExecutor:
             errors = tuple(each for span in spans for each in span.errors)
             self.store[join.name] = [Span(0, spans[-1].stop, "", spans[-1].ended, results, dropped, True, errors)]
         return m.Done()
+
+
+def _read(store, name):
+    """As far as the spans follow on. A lost worker may add to a journal that was shortened."""
+    spans = store.get(name, [])
+    gaps = (n for n in range(1, len(spans)) if spans[n].start != spans[n - 1].stop)
+    return spans[: next(gaps, len(spans))]
 
 
 def _summary(spans, last=INITIAL, is_first=False, shape=None):
@@ -338,7 +427,7 @@ def _summary(spans, last=INITIAL, is_first=False, shape=None):
 
 
 def _recover(shape, store):
-    own = [(name, spans) for name, spans in store.items() if name.startswith(f"{shape.rank}-")]
+    own = [(name, _read(store, name)) for name in store if name.startswith(f"{shape.rank}-")]
     claims, position = [], 0
     for name, spans in sorted(own, key=lambda each: (each[1][0].start, -each[1][-1].stop)):
         if spans[0].start >= position:
@@ -354,6 +443,8 @@ def simulate(job, seed=0, store=None, crash_at=float("inf")):
     rules = replace(job.rules, name="b" if store else "a")
     if job.in_process:
         rules = replace(rules, workers=1, splits=False, warms_up=False, in_process=True)
+    if job.cluster:
+        rules = replace(rules, workers=job.cluster.nodes * job.cluster.slots, remote=True)
     result = Result(store or {})
     executor = ModelExecutor(replace(job, rules=rules), result.store, random.Random(seed))
     saved = {shape.index: _recover(shape, result.store) for shape in job.shapes}
@@ -362,6 +453,7 @@ def simulate(job, seed=0, store=None, crash_at=float("inf")):
     actions |= {m.Retire: executor.retire, m.Forget: executor.forget}
     for _ in range(_MAX_STEPS):
         result.seconds = executor.now
+        coordinator.resize(executor.slots)
         for command in coordinator.step(executor.now, executor.positions(), job.free_memory):
             result.commands.append(command)
             if isinstance(command, m.Fail):

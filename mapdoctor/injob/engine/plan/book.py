@@ -23,6 +23,7 @@ from mapdoctor.wire.state import INITIAL, Answer, State
 
 ShardTask = Piece | RowByRowRetry | Join
 _NAMES_IN_A_NOTE = 3
+REMOTE = "r"  # ends the name of a piece whose worker may outlive its loss, and even its run
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,12 @@ class Book:
         return [each for each in self.busy if each.task and each.task.shape is shard.shape and not each.is_discarded]
 
     def new_name(self, shard: Shard) -> str:
-        return f"{shard.shape.rank}-{self.rules.name}{next(self._names)}"
+        return f"{shard.shape.rank}-{self.rules.name}{next(self._names)}{REMOTE if self.rules.remote else ''}"
 
     def start(self, task: ShardTask, worker: Worker | None, claim: Claim | None = None) -> Worker:
         """Without a worker, a new one takes the place of an idle one."""
         if worker is None:
-            if len(self.workers) >= self.rules.workers and (spare := self.spare()):
-                self.retire(spare[0])
+            self._make_room()
             worker = Worker(next(self._numbers))
             self.workers[worker.number] = worker
         row = 0 if isinstance(task, Join) else task.start
@@ -92,6 +92,17 @@ class Book:
         self.starts += 1
         self.commands.append(Run(worker.number, task))
         return worker
+
+    def _make_room(self) -> None:
+        """One machine can run a worker more than its limit. A cluster has no slot for one, so another has to go."""
+        excess = len(self.workers) + 1 - self.rules.workers
+        for worker in self.spare()[:excess] if excess > 0 else ():
+            self.retire(worker)
+        while self.rules.remote and len(self.workers) >= self.rules.workers:
+            worker = max(self.workers.values(), key=lambda each: (not each.task, each.is_discarded, each.number))
+            if worker.task and worker.claim and not worker.is_discarded:
+                self.discard(self.shards[worker.task.shape.index], [worker.claim])
+            self.retire(worker)
 
     def start_rows(self, shard: Shard, rows: range, state: State) -> Worker:
         """Start a piece in this state, or the row by row retry if the rows begin with a failed batch."""
@@ -106,7 +117,7 @@ class Book:
         claim = Claim(self.new_name(shard), rows.start, rows.stop, state)
         shard.ledger.add(claim)
         piece = Piece(claim.name, shard.shape, rows.start, rows.stop, dropped, shard.plain, warm_up_to, self.splits)
-        piece = replace(piece, errors=tuple(sorted(shard.errors.items())))
+        piece = replace(piece, errors=tuple(sorted(shard.errors.items())), syncs=self.rules.remote)
         return self.start(piece, worker, claim)
 
     def spare(self) -> list[Worker]:
@@ -135,7 +146,8 @@ class Book:
             else:
                 self.commands.append(Forget(claim.name))
         for worker in self.working_on(shard):
-            if isinstance(worker.task, Join) and {*worker.task.pieces} - {each.name for each in shard.ledger.claims}:
+            kept = {each.name for each in shard.ledger.claims}
+            if isinstance(worker.task, Join) and any(name not in kept for name, _ in worker.task.pieces):
                 worker.is_discarded = True
 
     def roll_back(self, shard: Shard, to: Mark) -> None:

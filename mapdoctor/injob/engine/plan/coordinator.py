@@ -40,6 +40,7 @@ from mapdoctor.wire.state import INITIAL, Answer, State
 
 _MAX_WRONG_GUESSES = 3  # apart from those that only missed a first-use load
 _MAX_BAD_FIRST_ROWS = 8
+_MAX_NODE_LOSSES = 4  # during one call, which may be what uses up the node's memory
 
 
 class Coordinator:
@@ -74,7 +75,7 @@ class Coordinator:
         return finished + sum(max(0, each.position.oldest - each.claim.start) for each in running if each.claim)
 
     def resize(self, workers: int) -> None:
-        """From now on this many tasks can run at once."""
+        """From now on this many tasks can run at once. Those that run already are left to finish."""
         self.book.rules = replace(self.book.rules, workers=workers)
 
     def step(self, now: float, positions: Mapping[int, Position], free_memory: int) -> list[Command]:
@@ -93,8 +94,9 @@ class Coordinator:
     def receive(self, number: int, reply: Reply) -> None:
         book = self.book
         worker = book.workers.get(number)
-        if worker is None or worker.task is None:  # it died while it was idle
-            book.workers.pop(number, None)
+        if worker is None or worker.task is None:
+            if isinstance(reply, Ended):  # it was lost while it was idle
+                book.workers.pop(number, None)
         elif isinstance(reply, StateSeen):
             shard = book.shards[worker.task.shape.index]
             if worker.claim and not worker.is_discarded and shard.ledger.is_in_turn(worker.claim):
@@ -158,7 +160,10 @@ class Coordinator:
         else:
             shard.ledger.claims.remove(claim)
             book.commands.append(Forget(claim.name))
-        if isinstance(outcome, Raised | Lost) and not was_in_turn and not _failed_to_start(outcome):
+        if isinstance(outcome, Lost) and outcome.with_node:
+            if claim.stop < piece.stop or not saved.marks:
+                self._on_node_lost(shard, piece, outcome, was_in_turn)
+        elif isinstance(outcome, Raised | Lost) and not was_in_turn and not _failed_to_start(outcome):
             self._retry_in_turn(worker, shard, piece, outcome)
         elif not isinstance(outcome, Done):
             self._on_trouble(worker, shard, piece, outcome)
@@ -203,12 +208,29 @@ class Coordinator:
         elif isinstance(outcome, WarmUpFailed):
             shard.can_warm_up = False
             book.note(Action.DISCARDED, shard, range(0), worker)
+        elif isinstance(outcome, Lost) and outcome.with_node:
+            self._on_node_lost(shard, task, outcome, in_turn=True)
         elif isinstance(outcome, Lost) and outcome.position.activity is Activity.WARMING_UP:
             if outcome.timed_out or shard.failures.add(Activity.WARMING_UP) > book.rules.retries:
                 shard.can_warm_up = False
             book.note(Action.DISCARDED, shard, range(0), worker)
         elif isinstance(outcome, Lost):
             self._on_lost(worker, shard, task, outcome)
+
+    def _on_node_lost(self, shard: Shard, task: Piece | RowByRowRetry | Join, lost: Lost, in_turn: bool) -> None:
+        """No row is to blame, so the task just runs again, unless that seems to cost one node after another."""
+        shape, call = shard.shape, range(0)
+        if isinstance(task, Join):
+            shard.has_schema &= not task.schema_only
+        else:
+            call = shape.call_at(min(max(lost.position.oldest, task.start), task.stop - 1))
+            # Positions come late. Each try starts where the last was seen, so that they close in on a fatal call.
+            shard.ledger.fences.add(call.start)
+        shard.node_losses[call] += 1
+        if (count := shard.node_losses[call]) >= _MAX_NODE_LOSSES and in_turn:
+            self._fail(failures.nodes_keep_leaving(shape.in_dataset(call or range(shape.rows)), not call, count))
+        elif count >= _MAX_NODE_LOSSES - 1 and not in_turn:  # it may have lacked state that earlier rows set up
+            shard.only_in_turn.add(call.start)
 
     def _on_lost(self, worker: Worker, shard: Shard, task: Piece | RowByRowRetry | Join, lost: Lost) -> None:
         book, shape, activity = self.book, shard.shape, lost.position.activity

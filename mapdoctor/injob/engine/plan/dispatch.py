@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mapdoctor.injob.engine.plan import schedule
-from mapdoctor.injob.engine.plan.book import Book, ShardTask, Worker
+from mapdoctor.injob.engine.plan.book import REMOTE, Book, ShardTask, Worker
 from mapdoctor.injob.engine.plan.messages import Activity, AskState, Cut, Join, Piece
 from mapdoctor.injob.engine.plan.schedule import Giant, Running, Weights
 from mapdoctor.injob.engine.plan.shard import Shard, ShardState
@@ -41,7 +41,8 @@ class Dispatcher:
         self._probed: list[Shard] = []  # whose first call runs before their giants
         if book.splits and sizes is not None and book.rules.look_seconds < _MAX_LOOK_SECONDS_FOR_GIANTS:
             shapes = [shard.shape for shard in book.shards]
-            self._giants = [each for each in schedule.giants(shapes, sizes, book.rules.workers) if self._cut_out(each)]
+            giants = schedule.giants(shapes, sizes, max(1, book.rules.workers))
+            self._giants = [each for each in giants if self._cut_out(each)]
         for shard in book.shards:
             starts = [giant.rows.start for giant in self._giants if giant.shard == shard.shape.index]
             if starts and 0 not in starts:
@@ -70,9 +71,12 @@ class Dispatcher:
         book = self._book
         self._started = now if self._started is None else self._started
         self._measure_paces(now)
-        if not self._alone and not self._run_alone(now):
+        if book.rules.workers and not self._alone and not self._run_alone(now):
             self._fill_workers(now, free_memory)
             self._check_doubtful_guesses()
+        if (excess := len(book.workers) - book.rules.workers) > 0:
+            for worker in book.spare()[:excess]:
+                book.retire(worker)
         if book.starts != self._last_start[0]:
             self._last_start = (book.starts, now)
 
@@ -87,9 +91,22 @@ class Dispatcher:
         while self._has_room():
             if not (self._start_chore() or self._start_unclaimed(free_memory) or self._steal(now)):
                 break
-        # One worker more than the limit, since those that are busy may wait for ever for state that they lack.
-        if self._is_held_up(now) and not self._start_chore():
-            for shard, rows in self._in_turn()[:1]:
+        if self._is_held_up(now):
+            self._force_a_start(now)
+
+    def _force_a_start(self, now: float) -> None:
+        """Start what is sure to count without a free slot, since the others may wait for ever for state that they lack.
+
+        On a cluster that kills a worker, so guesses are first asked to stop, which saves their rows.
+        """
+        book, in_turn = self._book, self._in_turn()
+        is_patient = book.rules.remote and now - self._last_start[1] < 2 * _PATIENCE_SECONDS
+        if is_patient and not any(each.is_discarded for each in book.busy):
+            for worker in self._cuttable()[book.rules.workers - 1 :] if in_turn else ():
+                assert worker.task
+                self._cut(worker, self._row_of(worker) + worker.task.shape.step)
+        elif not self._start_chore():
+            for shard, rows in in_turn[:1]:
                 book.start_rows(shard, rows, shard.ledger.front.state)
 
     def _has_room(self) -> bool:
@@ -152,8 +169,9 @@ class Dispatcher:
             is_whole = shard.state is ShardState.JOINING
             if is_whole or (not shard.has_schema and shard.ledger.front.row >= shard.shape.group):
                 shard.has_schema = True
-                pieces = tuple(claim.name for claim in shard.ledger.accepted())
-                join = Join(book.new_name(shard), shard.shape, pieces, schema_only=not is_whole)
+                pieces = tuple((claim.name, claim.stop) for claim in shard.ledger.accepted())
+                in_place = not (book.rules.remote or pieces[0][0].endswith(REMOTE))
+                join = Join(book.new_name(shard), shard.shape, pieces, not is_whole, in_place)
                 book.start(join, next(iter(book.spare()), None))
                 return True
         return False

@@ -58,6 +58,15 @@ def all_rows_bad(lost: Lost, count: int) -> MapdoctorError:
     )
 
 
+def nodes_keep_leaving(rows: range, in_join: bool, count: int) -> MapdoctorError:
+    # The last position that a lost node has sent may be out of date.
+    where = f"joining {describe(rows)}" if in_join else f"on {describe(rows)}, or a call soon after"
+    return MapdoctorError(
+        f"a node left the cluster {count} times while one of its workers was {where}",
+        "see whether these rows use up a node's memory; if the nodes left for another reason, run again to resume",
+    )
+
+
 def out_of_retries(lost: Lost, what: str, tries: int) -> MapdoctorError:
     remedy = "run it once without num_proc to see the fault in the main process"
     if lost.out_of_memory:

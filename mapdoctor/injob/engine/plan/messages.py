@@ -40,6 +40,7 @@ class Piece:
     warm_up_to: State | None = None  # first repeat the shard's first call, which should lead to this state
     reports_state: bool = False  # after its first call
     errors: tuple[tuple[int, str], ...] = ()  # the dropped rows that raised, each with the type of its exception
+    syncs: bool = False  # its node may be lost, so its data must reach the file system before its journal does
 
 
 class Search(enum.Enum):
@@ -68,8 +69,9 @@ class Join:
 
     name: str
     shape: Shape
-    pieces: tuple[str, ...]
+    pieces: tuple[tuple[str, int], ...]  # each with the row at which it ends; a lost worker may have added more since
     schema_only: bool = False
+    in_place: bool = True  # the stream may grow in the first piece's file, because nobody else can be writing there
 
 
 class Call(NamedTuple):
@@ -182,7 +184,7 @@ class AskState(NamedTuple):
 
 
 class Retire(NamedTuple):
-    """Let an idle worker exit."""
+    """Let an idle worker exit. On a cluster it may also be a busy one, which is killed to free its slot."""
 
     worker: int
 

@@ -1,6 +1,7 @@
 """One shard as the coordinator sees it."""
 
 import enum
+from collections import Counter
 from dataclasses import dataclass
 
 from mapdoctor.injob.engine.plan.failures import FailureCounts
@@ -36,6 +37,7 @@ class Shard:
         self.plain = False  # its results cannot be put together from pieces
         self.has_schema = False
         self.failures = FailureCounts()
+        self.node_losses: Counter[range] = Counter()  # by the call that was under way; the empty range is the join
         self.dropped: list[int] = []
         self.errors: dict[int, str] = {}  # the dropped rows that raised, each with the type of its exception
         self.unexplained: set[int] = set()  # first rows of batches that raised, although none of their rows does

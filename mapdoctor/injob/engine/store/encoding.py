@@ -38,7 +38,7 @@ class Header:
     def announce(self, folder: str, rank: int) -> None:
         """Let the other pieces of the shard encode their own groups from now on."""
         path = announcement(folder, rank)
-        with open(f"{path}.{os.getpid()}", "wb") as file:
+        with open(f"{path}.{os.urandom(6).hex()}", "wb") as file:
             file.write(self.dumps())
         os.replace(file.name, path)
 

@@ -1,6 +1,6 @@
 """Makes one Arrow stream of a shard's pieces. Encoded groups are copied, and the rest is replayed in order.
 
-The stream grows at the end of the first piece's file, so a shard that was never split is not copied at all.
+Where it may, the stream grows at the end of the first piece's file, so that this piece is not copied at all.
 """
 
 import contextlib
@@ -61,7 +61,7 @@ class _Stream:
 
 
 def join(folder: str, task: Join) -> None:
-    pieces = [journal.read(folder, name) for name in task.pieces]
+    pieces = [journal.read_to(folder, name, stop) for name, stop in task.pieces]
     spans = [span for piece in pieces for span in piece]
     method = functools.reduce(agreed_method, (span.method for span in spans), "")
     parts = journal.parts_of(spans)
@@ -69,8 +69,9 @@ def join(folder: str, task: Join) -> None:
     head = journal.parts_of(pieces[0])
     first = next((n for n, part in enumerate(head) if part.kind is PartKind.HEADER), None)
     kept = [] if first is None else list(takewhile(lambda part: part.kind is not PartKind.CALLS, head[first:]))
-    rest = parts[(first or 0) + len(kept) :]
     header = Header.loads(journal.content(folder, kept[0].extent)) if kept else None
+    kept = kept if task.in_place else []
+    rest = parts[(first or 0) + len(kept) :]
     if task.schema_only:
         _announce_schema(folder, task, _Stream(folder, task, None, header), rest)
         return
@@ -91,6 +92,9 @@ def join(folder: str, task: Join) -> None:
         for extent in (span.inputs for span in spans if span.inputs):
             pickles.write(journal.content(folder, extent))
         inputs = pickles.take() if any(span.inputs for span in spans) else None
+        if not task.in_place:
+            output.sync()
+            pickles.sync()
     dropped = [row for span in spans for row in span.dropped]
     errors = [error for span in spans for error in span.errors]
     whole = Span(0, task.shape.rows, kept, method, dropped, ended=spans[-1].ended, inputs=inputs, errors=errors)

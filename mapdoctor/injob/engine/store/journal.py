@@ -93,7 +93,7 @@ class Output:
     def __init__(self, folder: str, file: str, length: int = 0) -> None:
         self._folder, self.file = folder, file
         self._stream: Any = None
-        self._start = self.length = length
+        self._synced = self._start = self.length = length
         self._hash = xxhash.xxh3_64()
 
     def write(self, data: Any) -> None:
@@ -112,6 +112,12 @@ class Output:
         self._start = self.length
         self._hash.reset()
         return extent
+
+    def sync(self) -> None:
+        """Make what was taken outlast this node."""
+        if self._stream is not None and self._synced < self._start:
+            os.fsync(self._stream.fileno())
+            self._synced = self._start
 
     def close(self) -> None:
         if self._stream is not None:
@@ -140,6 +146,21 @@ def read(folder: str, name: str, verify: bool = False) -> list[Span]:
                 break
             spans.append(span)
     return spans
+
+
+def read_to(folder: str, name: str, stop: int) -> list[Span]:
+    """The spans of a piece that was accepted up to this row."""
+    spans = [span for span in read(folder, name) if span.stop <= stop]
+    if not spans or spans[-1].stop != stop:
+        raise damaged(folder, name + JOURNAL)
+    return spans
+
+
+def damaged(folder: str, file: str) -> MapdoctorError:
+    return MapdoctorError(
+        f"{os.path.join(folder, file)} lacks results that were written to it",
+        "check that all workers see the same file system, and run again",
+    )
 
 
 def shorten(folder: str, name: str, spans: int) -> None:

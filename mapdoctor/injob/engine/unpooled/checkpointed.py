@@ -15,6 +15,7 @@ from typing import Any
 
 from mapdoctor.injob.engine import resume, stock
 from mapdoctor.injob.engine.mapping import why_not_unchanged
+from mapdoctor.injob.engine.plan.book import REMOTE
 from mapdoctor.injob.engine.plan.ledger import Shape
 from mapdoctor.injob.engine.plan.messages import Done, Ended, Raised, Sample, Task
 from mapdoctor.injob.engine.store import journal, results
@@ -239,6 +240,8 @@ class CheckpointedMap:
 def _usable(saved: resume.Pieces) -> resume.Pieces:
     """The first rows, as far as they lie encoded in one file and left the function in one state."""
     for name, spans in saved.items():
+        if name.endswith(REMOTE):  # its worker may still write to that file
+            continue
 
         def fits(span: Span, file: str = name + journal.ARROWS, state: str = spans[0].ended) -> bool:
             data = [part for part in span.parts if part.kind is not PartKind.HEADER]

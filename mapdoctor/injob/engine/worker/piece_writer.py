@@ -110,6 +110,9 @@ class PieceWriter:
         span.method, span.ended = self._method, state.token
         span.dropped = [row for row in self._piece.dropped if span.start <= row < span.stop]
         span.errors = [error for error in self._piece.errors if span.start <= error[0] < span.stop]
+        if self._piece.syncs:
+            self._arrows.sync()
+            self._pickles.sync()
         journal.append(self._folder, self._piece.name, span)
         self._span = Span(span.stop, span.stop, began=state.token)
 
