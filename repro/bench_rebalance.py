@@ -1,11 +1,14 @@
 """Time `--rebalance` beside stock `datasets`, in one run.
 
-    python repro/bench_rebalance.py [skew] [tokenizer] [overhead] [memory] [table]
+    python repro/bench_rebalance.py [skew] [tokenizer] [overhead] [memory] [table] [builder] [formats]
 
 Each time is a ratio to a stock run on the same machine, and the best of `--repeat` runs. Run it on an idle machine.
 """
 
 import contextlib
+import functools
+import random
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -24,19 +27,20 @@ import mapdoctor
 WORKERS, ROWS, IDEAL_SECONDS = 16, 6400, 6.0
 
 
-def measure(transform, rebalance):
+def measure(transform, rebalance, **options):
     """Seconds of the map alone, without the start of the supervisor."""
     with contextlib.ExitStack() as stack:
         if rebalance:
-            stack.enter_context(mapdoctor.watch(rebalance=True, out=stack.enter_context(tempfile.TemporaryDirectory())))
+            out = stack.enter_context(tempfile.TemporaryDirectory())
+            stack.enter_context(mapdoctor.watch(rebalance=True, out=out, **options))
         started = time.monotonic()
         transform()
         return time.monotonic() - started
 
 
-def best(runs, repeat):
+def best(runs, repeat, **options):
     """The least time of each (transform, rebalance), taken in turns so that all meet the same load."""
-    rounds = [[measure(*run) for run in runs] for _ in range(repeat)]
+    rounds = [[measure(*run, **options) for run in runs] for _ in range(repeat)]
     return [min(times) for times in zip(*rounds)]
 
 
@@ -183,5 +187,87 @@ def seconds_and_memory(folder, rebalance):
     return float(job.stdout.read()), peak
 
 
+PARTS, BUILDER_WORKERS = 64, 8
+# One of stock's eight jobs holds 69% of the work, so it takes 5.5 times an even share.
+LARGE_TOGETHER = [1] * 40 + [15.4] * 8 + [1] * 16
+
+
+def in_new_cache(folder, build):
+    def transform():
+        build(cache_dir=f"{folder}/cache")
+        shutil.rmtree(f"{folder}/cache")
+
+    return transform
+
+
+def read_slowly(parts):
+    """A part is a file or a number of lines. Each line takes 10 ms."""
+    for part in parts:
+        lines = Path(part).read_text().splitlines() if isinstance(part, str) else ["x" * 999] * part
+        for line in lines:
+            time.sleep(0.01)
+            yield {"text": line}
+
+
+def builder(folder, repeat):
+    """A sleeping generator stands in for 8 cores. Every shape has the same total work."""
+
+    def shaped(costs, as_files):
+        parts = [round(cost * IDEAL_SECONDS * BUILDER_WORKERS * 100 / sum(costs)) for cost in costs]
+        if as_files:
+            home = Path(tempfile.mkdtemp(dir=folder))
+            for number, lines in enumerate(parts):
+                (home / str(number)).write_text(("x" * 999 + "\n") * lines)
+            parts = [str(home / str(number)) for number in range(PARTS)]
+        options = {"gen_kwargs": {"parts": parts}, "num_proc": BUILDER_WORKERS}
+        return in_new_cache(folder, functools.partial(Dataset.from_generator, read_slowly, **options))
+
+    growing = [1.12**number for number in range(PARTS)]
+    shapes = {
+        "eight large files together": (LARGE_TOGETHER, True),
+        "the same, with no size to see": (LARGE_TOGETHER, False),
+        "files that grow": (growing, True),
+        "the same, with no size to see ": (growing, False),
+        "even files": ([1] * PARTS, True),
+    }
+    [even] = best([(shaped([1] * PARTS, True), False)], repeat)
+    print(f"{BUILDER_WORKERS} workers on {PARTS} parts of a sleeping generator; stock takes {even:.2f} s on even parts")
+    for name, shape in shapes.items():
+        transform = shaped(*shape)
+        [stock], [ours] = best([(transform, False)], 1), best([(transform, True)], repeat, assume_stateless=True)
+        print(f"  {name:32} stock {stock / even:5.2f}x   rebalance {ours / even:5.2f}x")
+
+
+def formats(folder, repeat):
+    """Real reading, so there are only as many workers as a small machine has cores."""
+    draw = random.Random(0)
+    words = [f"{draw.getrandbits(24):x}" for _ in range(5000)]
+    texts = [" ".join(draw.choices(words, k=30)) for _ in range(10_000)]
+    rows = Dataset.from_dict({"id": range(len(texts)), "text": texts}).to_pandas()
+    rows = rows.sample(2_000_000, replace=True, random_state=0, ignore_index=True)
+    writers = {
+        "json": lambda part, path: part.to_json(path, orient="records", lines=True),
+        "csv": lambda part, path: part.to_csv(path, index=False),
+        "parquet": lambda part, path: part.to_parquet(path, index=False, use_dictionary=False, row_group_size=10_000),
+    }
+
+    def shaped(kind, costs):
+        home, start, files = Path(tempfile.mkdtemp(dir=folder)), 0, []
+        for number, cost in enumerate(costs):
+            stop = start + int(len(rows) * cost / sum(costs))
+            files.append(str(home / f"{number}.{kind}"))
+            writers[kind](rows[start:stop], files[-1])
+            start = stop
+        return in_new_cache(folder, functools.partial(datasets.load_dataset, kind, data_files=files, num_proc=2))
+
+    print(f"load_dataset on {PARTS} files with 2M rows of text, 2 workers: time over stock's on even files")
+    for kind in writers:
+        spread, skewed = shaped(kind, [1] * PARTS), shaped(kind, [1] * 56 + [100] * 8)
+        even, *others = best([(spread, False), (spread, True), (skewed, False), (skewed, True)], repeat)
+        even_ours, stock, ours = (each / even for each in others)
+        print(f"  {kind:8} even: stock {even:.2f} s, rebalance {even_ours:.2f}x", end="; ")
+        print(f"skewed: stock {stock:.2f}x, rebalance {ours:.2f}x")
+
+
 if __name__ == "__main__":
-    main(__doc__, by_name(skew, tokenizer, overhead, memory, table), repeat=3)
+    main(__doc__, by_name(skew, tokenizer, overhead, memory, table, builder, formats), repeat=3)

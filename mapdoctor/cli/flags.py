@@ -17,7 +17,7 @@ _FLAGS = {
     "retries": ("N", "tries after the first, for a row whose worker died (default: 2)"),
     "row_timeout": ("SECONDS", "a call that takes longer makes its row a bad row"),
     "on_bad_row": ("raise|skip", "for a row that times out or keeps killing its worker (default: raise)"),
-    "assume_stateless": (None, "split shards even where the function keeps state, such as a memo"),
+    "assume_stateless": (None, "split shards even where the function keeps state, and hand out a generator's files"),
     "ignore_state": ("NAMES", "split although these variables change, separated by commas; all others still count"),
     "resume": (
         "auto|edited|off",

@@ -195,6 +195,8 @@ def remaining(operation: Operation) -> float | None:
     known = [seconds for seconds in each if seconds is not None]
     if not known or len(known) < len(each):
         return None
+    if operation.kind.makes_rows:  # Nothing is known of the files that still wait to be handed out.
+        return None if operation.actions(Action.HANDED_OUT) else max(known)
     if operation.started.options.rebalance and not operation.actions(Action.UNSPLIT, Action.STOCK):
         return sum(known) / width(operation)
     return max(known)

@@ -21,8 +21,9 @@ EXPLANATIONS = {
     "rebalanced": Explanation(
         NOTES,
         "work was moved, resumed or started in another way",
-        "Under `--rebalance`, idle workers took rows from busy ones, giant rows ran first, rows came from a "
-        "checkpoint, or a fault of fork was cured. If a checkpoint was not used, the note says what had changed.",
+        "Under `--rebalance`, idle workers took rows from busy ones, giant rows ran first, a builder's files were "
+        "handed out, rows came from a checkpoint, or a fault of fork was cured. If a checkpoint was not used, the note "
+        "says what had changed.",
         "The saving is an estimate: the time of the work that each of stock's shards held, against the time taken.",
         "None is needed. The result equals stock's, unless the note says that it has a fingerprint of its own.",
     ),
@@ -30,9 +31,11 @@ EXPLANATIONS = {
         NOTES,
         "splitting could have changed the result",
         "The function keeps state, reaches something whose state cannot be read, draws seeded random numbers or uses "
-        "its rank, or each shard is a single batch. Rows stayed in order, so that the result equals stock's.",
+        "its rank, or each shard is a single batch. For a builder, a file may depend on the files before it. Rows "
+        "stayed in order, so that the result equals stock's.",
         "All that the function can reach is compared between pieces of work. The note names what differed.",
-        "If no result depends on that variable, as with a memo or statistics, pass `--ignore-state NAME`.",
+        "If no result depends on that variable, as with a memo or statistics, pass `--ignore-state NAME`. For a "
+        "generator that keeps nothing from file to file, pass `--assume-stateless`.",
     ),
     "rows-dropped": Explanation(
         NOTES,
@@ -62,6 +65,8 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         yield _overdue(operation, overdue)
     if declined := operation.actions(Action.UNSPLIT, Action.STOCK):
         how = "could move only some of its rows" if _kept(operation, Action.MOVED) else "kept its shards whole"
+        if operation.kind.makes_rows:
+            how = "was only partly rebalanced" if operation.actions(Action.HANDED_OUT) else "kept its jobs whole"
         how = "ran as stock datasets runs it" if declined[0].action is Action.STOCK else how
         evidence = list(dict.fromkeys(each.detail for each in declined))
         fix = declined[0].remedy
@@ -105,12 +110,15 @@ def _done(operation: Operation) -> Iterator[Finding]:
             deeds += [text.format(units.count(rows, "row"))] if rows else []
         spans = [f"{each[0]} to {each[-1]}" if len(each) > 1 else str(each[0]) for each in _merged(moves)]
         evidence.append(f"those are rows {phrases.listed(spans, 6)}")
-        if operation.succeeded and (saved := _saved(operation)) > _LEAST_SAVING * operation.seconds:
-            took, stock = units.duration(operation.seconds), units.duration(operation.seconds + saved)
-            evidence.append(f"it took {took}; with stock's shards it would take about {stock}")
-            deeds.append(f"saved about {units.duration(saved)}")
+    files = sum(each.stop for each in operation.actions(Action.HANDED_OUT))
+    if (moves or files) and operation.succeeded and (saved := _saved(operation)) > _LEAST_SAVING * operation.seconds:
+        deeds += [f"handed out {units.count(files, 'file')} by size and pace"] if files else []
+        took, stock = units.duration(operation.seconds), units.duration(operation.seconds + saved)
+        evidence.append(f"it took {took}; with stock's shards it would take about {stock}")
+        deeds.append(f"saved about {units.duration(saved)}")
     if resumed := sum(each.stop - each.start for each in _kept(operation, Action.RESUMED)):
         deeds.append(f"took {units.count(resumed, 'row')} from a checkpoint")
+        evidence += [each.detail for each in operation.actions(Action.RESUMED) if each.detail]
     if refused := operation.actions(Action.NOT_RESUMED):
         deeds.append(f"did not use the checkpoint, because {refused[-1].detail}")
     if replaced := operation.actions(Action.REPLACED):
@@ -144,7 +152,10 @@ def _saved(operation: Operation) -> float:
     by_shard: dict[int, float] = {}
     for task in operation.tasks:
         if task.succeeded and not task.discarded:
-            by_shard[task.started.shard] = by_shard.get(task.started.shard, 0.0) + timing.work(task)
+            work = timing.work(task)
+            if operation.kind.makes_rows and task.seconds:  # stock does not save a file's rows and read them back
+                work *= min(1.0, (task.progress.function + task.progress.write) / task.seconds)
+            by_shard[task.started.shard] = by_shard.get(task.started.shard, 0.0) + work
     if not by_shard:
         return 0.0
     took = max(task.until for task in operation.tasks) - min(task.started.t for task in operation.tasks)

@@ -16,6 +16,8 @@ _FEW_CALLS, _SHARE_IN_FEW_CALLS = 20, 0.6  # If so few calls make so much of the
 _MISLEADING_BAR_SHARE = 0.3  # how far the progress bar's estimate must be off to be worth a mention
 _LARGER_SHARD_RATIO = 1.5
 _SHOWN_SHARDS = 5
+_SHARE_IN_ONE_FILE = 0.7  # of a worker's bytes. Handing out its other files would save little.
+_HANDED_OUT_UNASKED = ("arrow", "csv", "json", "parquet", "text")  # how the names of these builders begin
 
 EXPLANATIONS = {
     "straggler": Explanation(
@@ -26,8 +28,9 @@ EXPLANATIONS = {
         f"Even shards would have saved at least {_LEAST_SHARE_SAVED:.0%} of the time. Time spent waiting for a core is "
         "left out, and so is what the cores could not have done sooner. While the map runs, time remaining goes by "
         "bytes, not rows.",
-        "Rerun with `--rebalance`, or shuffle before the map if order does not matter. For a builder, split the "
-        "large files.",
+        "Rerun with `--rebalance`, or shuffle before the map if order does not matter. A builder's files are handed "
+        "out by `--rebalance` too, those of your own generator only with `--assume-stateless`. One file is never "
+        "split, so cut a very large one yourself.",
     ),
 }
 
@@ -41,6 +44,8 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     if not operation.kind.has_even_work or len(lanes) + idle < 2 or failed or suspended or rearranged:
         return
     cut_short = not operation.succeeded
+    if cut_short and operation.actions(Action.HANDED_OUT) and all(tasks[-1].running for tasks in lanes.values()):
+        return  # The others may still have files to take.
     if cut_short and not (
         idle or any(task.succeeded for task in operation.tasks) or operation.seconds > _JUDGED_AFTER_SECONDS
     ):
@@ -112,12 +117,13 @@ def _finding(
     ]
     fix = "shuffle the dataset before the map, if its order does not matter"
     if operation.kind.makes_rows:
-        fix = "split the large files, or order the list so that each worker's run of files has about the same size"
+        fix = _fix_for_builder(operation, lanes[task.worker])
     elif operation.kind.copies_rows:
         fix = "pass a num_shards well above num_proc, so that idle workers take the next shard"
     elif phrases.can_rebalance(operation):
         fix = f"rerun with {phrases.rebalance_flag(operation)}, or {fix}"
-    where = stacks.hottest_line(operation, task.samples or None)
+    longest = max(lanes[task.worker], key=timing.work) if operation.kind.makes_rows else task
+    where = stacks.hottest_line(operation, longest.samples or None)
     return Finding(
         "straggler",
         Severity.WARNING,
@@ -131,6 +137,29 @@ def _finding(
     )
 
 
+def _files_of(tasks: list[Task]) -> list[tuple[str, int]]:
+    """Names and sizes, the largest first."""
+    files = {file: size for task in tasks for file, size in task.started.inputs}
+    return [(os.path.basename(file), size) for file, size in sorted(files.items(), key=lambda each: -each[1])]
+
+
+def _fix_for_builder(operation: Operation, tasks: list[Task]) -> str:
+    started, files = operation.started, _files_of(tasks)
+    if files and files[0][1] > _SHARE_IN_ONE_FILE * sum(size for _, size in files):
+        return f"split {files[0][0]} into smaller files, since only one worker can read a file"
+    if operation.actions(Action.HANDED_OUT) and not operation.actions(Action.UNSPLIT):
+        if sum(task.progress.write for task in tasks) > sum(task.progress.function for task in tasks):
+            return "mix large and small files in the list, since one worker writes each run of files"
+        return "split the slowest files, since only one worker can read a file"
+    by_hand = "split the large files, or order the list so that each worker's run of files has about the same size"
+    if started.definition and not (started.options.rebalance and started.options.assume_stateless):
+        flags = "watch(rebalance=True, assume_stateless=True)" if started.blocks else "--rebalance --assume-stateless"
+        return f"if the generator keeps nothing from one file to the next, rerun with {flags}; or {by_hand}"
+    if not (started.definition or started.options.rebalance) and started.function.startswith(_HANDED_OUT_UNASKED):
+        return f"rerun with {phrases.rebalance_flag(operation)}, or {by_hand}"
+    return by_hand
+
+
 def _shard(operation: Operation, tasks: list[Task]) -> str:
     task = tasks[-1]
     start, stop = timing.span(operation, task)
@@ -140,9 +169,9 @@ def _shard(operation: Operation, tasks: list[Task]) -> str:
         parts = [f"rows {start} to {stop - 1}" + (f" ({task.progress.done:,} done)" if not task.succeeded else "")]
     if operation.sizes:
         parts.append(units.size(sum(size[1] for each in tasks if (size := timing.task_bytes(operation, each)))))
-    elif task.started.inputs:
-        names = [os.path.basename(file) for file, _ in sorted(task.started.inputs, key=lambda each: -each[1])]
-        parts.append(f"{units.size(timing.input_bytes(task))} in {phrases.listed(names, 3)}")
+    elif files := _files_of(tasks):
+        names, sizes = zip(*files)
+        parts.append(f"{units.size(sum(sizes))} in {phrases.listed(names, 3)}")
     seconds = units.duration(sum(each.seconds for each in tasks))
     return f"worker {task.worker}: {', '.join(parts)}, {seconds}" + " so far" * task.running
 

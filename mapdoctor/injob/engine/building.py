@@ -1,66 +1,262 @@
-"""Drives a builder's jobs. They are never split, since a generator cannot start in the middle: a retry starts again."""
+"""Drives one split of a builder.
+
+Any worker may read any file, and saves what the generator yields. Once all files of one of stock's jobs are read, a
+worker runs stock's own loop over them, so types, shards and counts come out as in stock. If anything raises on the
+way, or cannot be saved exactly, the job runs whole as in stock, and its result or its exception is the one that counts.
+"""
 
 import itertools
+import time
 from collections import Counter
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any
 
-from mapdoctor.injob.engine import stock
+from mapdoctor.injob.engine import build_survey, stock, stock_builders
 from mapdoctor.injob.engine.execute.executor import Executor
 from mapdoctor.injob.engine.execute.ladder import Ladder, Sampler
 from mapdoctor.injob.engine.plan import failures
-from mapdoctor.injob.engine.plan.builds import Build, Progress
-from mapdoctor.injob.engine.plan.messages import Done, Ended, Lost, Raised
+from mapdoctor.injob.engine.plan.build_schedule import BuildSchedule, weights_of
+from mapdoctor.injob.engine.plan.builds import Build, Progress, ReadFiles, SavedFile, WriteJob
+from mapdoctor.injob.engine.plan.messages import Done, Ended, Lost, Outcome, Raised, Unsplittable
+from mapdoctor.injob.engine.store import builds, pieces
+from mapdoctor.injob.engine.store.checkpoint import Checkpoint
+from mapdoctor.injob.engine.worker.builds import DISK_FULL
 from mapdoctor.injob.engine.worker.raised import rebuilt
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.usercode import inputs
 from mapdoctor.wire.enums import Action
 
-_POLL_SECONDS = 0.1
+_BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.02  # between looks at the workers
+_LIFE_SIGN_SECONDS = 1.0
+_MOST_SIZES = 1000  # that a task reports
 
 
 def run(operation: Operation, workers: int, generate: Any, jobs: list[stock.Job]) -> Generator[Any, None, None]:
     """Yields what stock's pool would."""
-    config = WorkerConfig(operation.operation_ref, "")
-    sampler = Sampler(Build(0, sample=True), lambda examples: examples)
-    ladder = Ladder(operation, Workload({"generate": generate, "jobs": jobs}, []), config, sampler)
-    unfinished = set(range(len(jobs)))
-    losses, shown = Counter[int](), Counter[int]()
-
-    def drive(executor: Executor) -> Generator[Any, None, None]:
-        running: dict[int, int] = {}  # jobs by worker
-        written, numbers = Counter[int](), itertools.count()
-        while unfinished:
-            free = (1 if executor.in_process else workers) - len(running)
-            for index in sorted(unfinished - {*running.values()})[:free]:
-                running[worker := next(numbers)], written[index] = index, 0
-                executor.run(worker, Build(index))
-            if operation.shards is None:
-                operation.dispatched(len(jobs))
-            for worker, reply in executor.poll(_POLL_SECONDS):
-                ladder.screen(executor, worker, reply, Build(running[worker]) if worker in running else None)
-                if (index := running.get(worker, -1)) < 0:
-                    continue
-                if isinstance(reply, Progress):
-                    written[index] += reply.rows
-                    yield index, False, max(0, written[index] - shown[index])
-                    shown[index] = max(shown[index], written[index])
-                elif isinstance(reply, Ended):
-                    del running[worker]
-                    executor.retire(worker)  # the next job must not see what this one changed
-                    yield from finish(index, reply, executor.pid_of(worker))
-
-    def finish(index: int, ended: Ended, pid: int | None) -> Generator[Any, None, None]:
-        if isinstance(outcome := ended.outcome, Raised):
-            raise rebuilt(outcome.error)
-        if isinstance(outcome, Lost):
-            losses[index] += 1
-            if losses[index] > operation.options.retries:
-                raise failures.out_of_retries(outcome, f"job {index}", losses[index])
-            operation.note(Action.REPLACED, pid=pid, detail=failures.replacement(outcome, None))
-        elif isinstance(outcome, Done):
-            unfinished.remove(index)
-            yield outcome.result
-
-    yield from ladder.run(drive)
+    yield from _Split(operation, workers, generate, jobs).work()
     operation.collected()
+
+
+class _Split:
+    def __init__(self, operation: Operation, workers: int, generate: Any, jobs: list[stock.Job]) -> None:
+        self._operation, self._workers, self._jobs = operation, workers, jobs
+        self._survey = build_survey.survey(operation, generate, jobs)
+        self._files = self._survey.files or [[] for _ in jobs]
+        sampler = Sampler(Build(0, sample=True), lambda examples: examples)
+        workload = Workload({"generate": generate, "jobs": jobs}, [])
+        self._ladder = Ladder(operation, workload, WorkerConfig(operation.operation_ref, ""), sampler)
+        self._checkpoint: Checkpoint | None = None
+        self._store: pieces.PieceStore | None = None
+        self._saved: list[dict[int, SavedFile]] = [{} for _ in jobs]
+        self._whole: dict[int, str] = {}  # jobs, each with what to say about it if it succeeds
+        self._finished: set[int] = set()
+        self._losses = Counter[tuple[int, int | None]]()  # by job and file
+        self._rows = [Counter[int | None]() for _ in jobs]  # by file; None is for a whole job
+        self._made, self._shown = Counter[int](), Counter[int]()  # rows by job
+
+    def work(self) -> Generator[Any, None, None]:
+        operation, survey = self._operation, self._survey
+        may_resume = operation.may_resume and operation.options.resume != "off"
+        can_move = any(len(stock_builders.entries_of(job)) > 1 for job in self._jobs)
+        if survey.obstacle or not (can_move or (survey.key and may_resume)):
+            self._whole = dict.fromkeys(range(len(self._jobs)), "")
+            if survey.obstacle and can_move:
+                operation.note(Action.UNSPLIT, detail=survey.obstacle[0], remedy=survey.obstacle[1])
+        else:
+            self._open_store(may_resume)
+            stock_builders.remove_shards(self._jobs[0], of_every_job=True)
+            operation.note(Action.HANDED_OUT, range(sum(map(len, self._files))))
+        for job, saved in enumerate(self._saved):
+            for file, each in saved.items():
+                self._check_carried(job, file, each)
+                yield from self._count(job, file, each.rows)
+        yield from self._ladder.run(self._drive)
+
+    def _open_store(self, may_resume: bool) -> None:
+        """It stays until the builder's last split is done, since stock keeps no split of a builder that did not end."""
+        operation, survey = self._operation, self._survey
+        if survey.key:
+            self._checkpoint = Checkpoint(survey.parent, survey.key, "auto" if may_resume else "off")
+            self._store = self._checkpoint.store
+            operation.closers.append(self._checkpoint.close)
+            self._resume(self._checkpoint)
+        else:
+            self._store = pieces.scratch(survey.parent)
+            operation.closers.append(self._store.close)
+        if survey.no_checkpoint:
+            operation.note(Action.UNSPLIT, detail=survey.no_checkpoint[0], remedy=survey.no_checkpoint[1])
+
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        earlier, lines = builds.read_journals(checkpoint.store.folder)
+        changed = inputs.first_change(lines)
+        if why := checkpoint.refusal or (changed and f"{changed} changed"):
+            checkpoint.give_back()
+            self._operation.note(Action.NOT_RESUMED, detail=why)
+            return
+        checkpoint.accept()
+        reader = builds.SpoolReader(checkpoint.store.folder)
+        wanted = {file.signature for files in self._files for file in files if file.signature}
+        good = {each.signature: each for each in earlier if each.signature in wanted and reader.is_intact(each)}
+        for saved, files in zip(self._saved, self._files):
+            saved.update((index, good[file.signature]) for index, file in enumerate(files) if file.signature in good)
+        if kept := [each for saved in self._saved for each in saved.values()]:
+            detail = f"{len(kept):,} of {sum(map(len, self._files)):,} files were not read again"
+            self._operation.note(Action.RESUMED, range(sum(each.rows for each in kept)), detail=detail)
+        elif earlier:
+            self._operation.note(Action.NOT_RESUMED, detail="its files have changed, or its rows are damaged")
+
+    def _drive(self, executor: Executor) -> Generator[Any, None, None]:
+        if self._ladder.deviation and self._checkpoint:
+            self._checkpoint.withdraw()
+        if self._ladder.distrusts_saved_rows and self._store:
+            self._ladder.distrusts_saved_rows = False
+            builds.clear(self._store.folder)
+            self._saved = [{} for _ in self._jobs]
+        workers = 1 if executor.in_process else self._workers
+        weights = weights_of([[file.size for file in files] for files in self._files])
+        crew = _Crew(executor, BuildSchedule(weights, workers, self._saved, self._whole, self._finished))
+        shown_life = time.monotonic()
+        while not crew.schedule.is_done:
+            self._start_tasks(crew)
+            if self._operation.shards is None:
+                self._operation.dispatched(len(self._jobs))
+            if self._store and time.monotonic() - shown_life > _LIFE_SIGN_SECONDS:
+                self._store.show_life()
+                shown_life = time.monotonic()
+            could_steal = self._store and len(crew.tasks) < workers
+            for worker, reply in executor.poll(_IDLE_SECONDS if could_steal else _BUSY_SECONDS):
+                task = crew.tasks.get(worker)
+                self._ladder.screen(executor, worker, reply, task)
+                if task and isinstance(reply, Progress):
+                    yield from self._progress(crew, worker, task.index, reply)
+                elif task and isinstance(reply, Ended):
+                    yield from self._ended(crew, worker, task, reply.outcome)
+                elif isinstance(reply, Ended):  # an idle worker has died
+                    crew.dismiss(worker)
+
+    def _start_tasks(self, crew: "_Crew") -> None:
+        while assignment := crew.schedule.assign(worker := crew.free_worker(), time.monotonic()):
+            task, folder = assignment.task, self._store.folder if self._store else ""
+            if isinstance(task, ReadFiles):
+                files = self._files[task.index][task.files.start : task.files.stop]
+                sizes = tuple((each.path, each.size) for file in files for each in file.sources)
+                signatures = tuple(file.signature for file in files)
+                task = replace(task, folder=folder, signatures=signatures, sizes=sizes * (len(sizes) <= _MOST_SIZES))
+                if assignment.victim is not None:
+                    crew.executor.cut(assignment.victim, task.files.start)
+            elif isinstance(task, WriteJob):
+                saved = self._saved[task.index]
+                task = replace(task, folder=folder, saved=tuple(saved[file] for file in sorted(saved)))
+            elif self._survey.parent:
+                stock_builders.remove_shards(self._jobs[task.index])
+            crew.start(worker, task)
+
+    def _progress(self, crew: "_Crew", worker: int, job: int, progress: Progress) -> Generator[Any, None, None]:
+        yield from self._count(job, progress.file, progress.rows)
+        if progress.saved and progress.file is not None:
+            self._saved[job][progress.file] = progress.saved
+            crew.schedule.file_read(worker, progress.file, time.monotonic())
+            if self._check_carried(job, progress.file, progress.saved):
+                self._stop_reading(crew, job)
+
+    def _count(self, job: int, file: int | None, rows: int) -> Generator[Any, None, None]:
+        """Rows that are made a second time do not move the progress bar."""
+        counted = self._rows[job]
+        if file is not None:
+            self._made[job] += max(0, rows - counted[file])
+        counted[file] = max(counted[file], rows)
+        if (new := max(self._made[job], counted[None]) - self._shown[job]) > 0:
+            self._shown[job] += new
+            yield job, False, new
+
+    def _check_carried(self, job: int, file: int, saved: SavedFile) -> bool:
+        matters = bool(saved.carried) and file < len(self._files[job]) - 1
+        if matters:
+            name = self._files[job][file].name
+            self._whole.setdefault(job, f"{name} changes {saved.carried} in the builder for the files after it")
+        return matters
+
+    def _ended(self, crew: "_Crew", worker: int, task: Build, outcome: Outcome) -> Generator[Any, None, None]:
+        job, file, pid = task.index, crew.schedule.present_file(worker), crew.executor.pid_of(worker)
+        what = f"job {job}" if file is None else self._files[job][file].name
+        crew.end(worker, isinstance(outcome, Done))
+        if isinstance(outcome, Lost):
+            self._losses[job, file] += 1
+            if self._losses[job, file] > self._operation.options.retries:
+                raise failures.out_of_retries(outcome, what, self._losses[job, file])
+            if outcome.out_of_memory:
+                crew.schedule.ran_out_of_memory()
+            detail = f"a worker {outcome.how} on {what}, and was replaced"
+            self._operation.note(Action.REPLACED, pid=pid, detail=detail)
+        elif isinstance(outcome, Done):
+            if not isinstance(task, ReadFiles):
+                self._finished.add(job)
+                if why := self._whole.get(job):
+                    self._operation.note(Action.UNSPLIT, detail=f"job {job} ran whole, because {why}")
+                yield from self._count(job, None, stock_builders.rows_in(outcome.result))
+                yield outcome.result
+        elif type(task) is Build and isinstance(outcome, Raised):
+            raise rebuilt(outcome.error)
+        else:
+            self._operation.note(Action.DISCARDED, pid=pid)
+            self._give_up(crew, job, "writing its saved files" if file is None else f"reading {what} alone", outcome)
+
+    def _give_up(self, crew: "_Crew", job: int, what: str, outcome: Outcome) -> None:
+        if isinstance(outcome, Unsplittable) and outcome.reason == DISK_FULL:
+            self._operation.note(Action.UNSPLIT, detail=build_survey.NO_ROOM, remedy=build_survey.NO_ROOM_REMEDY)
+            for each in set(range(len(self._jobs))) - self._finished:
+                self._whole.setdefault(each, "")
+                self._stop_reading(crew, each)
+            for worker in [worker for worker, task in crew.tasks.items() if isinstance(task, WriteJob)]:
+                self._discard(crew, worker)
+            self._operation.close_all(finished=True)  # the earlier splits' too
+            self._store = self._checkpoint = None
+            return
+        if isinstance(outcome, Raised):
+            why = f"{what} raised {type(rebuilt(outcome.error)).__name__}"
+        else:
+            why = getattr(outcome, "reason", "")
+        self._whole.setdefault(job, why)
+        self._stop_reading(crew, job)
+
+    def _stop_reading(self, crew: "_Crew", job: int) -> None:
+        for worker in crew.schedule.keep_whole(job):
+            self._discard(crew, worker)
+
+    def _discard(self, crew: "_Crew", worker: int) -> None:
+        self._operation.note(Action.DISCARDED, pid=crew.executor.pid_of(worker))
+        crew.end(worker, succeeded=False)
+
+
+class _Crew:
+    """The workers of one executor."""
+
+    def __init__(self, executor: Executor, schedule: BuildSchedule) -> None:
+        self.executor, self.schedule = executor, schedule
+        self.tasks: dict[int, Build] = {}  # by worker
+        self._idle: list[int] = []
+        self._numbers = itertools.count()
+
+    def free_worker(self) -> int:
+        if not self._idle:
+            self._idle.append(next(self._numbers))  # it starts with its first task
+        return self._idle[-1]
+
+    def start(self, worker: int, task: Build) -> None:
+        if type(task) is Build:  # as in stock, it must not see what another job has changed
+            self.executor.retire(worker)
+        self._idle.remove(worker)
+        self.tasks[worker] = task
+        self.executor.run(worker, task)
+
+    def end(self, worker: int, succeeded: bool) -> None:
+        self.schedule.ended(worker, succeeded)
+        if type(self.tasks.pop(worker)) is not Build and succeeded:
+            self._idle.append(worker)
+        else:
+            self.executor.retire(worker)
+
+    def dismiss(self, worker: int) -> None:
+        self._idle = [each for each in self._idle if each != worker]

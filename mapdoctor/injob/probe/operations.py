@@ -68,6 +68,7 @@ class Operation:
         self.worker_numbers = itertools.count()
         self.replay: Replay | None = None  # if this is the call that it waits for
         self.deviations: list[int | str] = []  # from stock's result: dropped rows, and digests of rows that may differ
+        self.closers: list[Callable[[bool], None]] = []  # each is told at the end whether the operation finished
         self._pid = os.getpid()
         self._outer: Operation | None = None
 
@@ -133,9 +134,14 @@ class Operation:
         """Let go of all that is the job's, so that it is freed when it would be without the probe."""
         self.dataset, self.measure, self.weigh = None, do_nothing, do_nothing
 
+    def close_all(self, finished: bool) -> None:
+        while self.closers:
+            self.closers.pop()(finished)
+
     def end(self, error: BaseException | None) -> None:
         self.release()
         if os.getpid() == self._pid:
+            self.close_all(finished=error is None)
             self.mailbox.emit(events.OperationEnded(self.id, failure_of(error, self.options.show_data)))
 
     def __enter__(self) -> None:

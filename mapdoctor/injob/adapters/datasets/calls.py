@@ -163,6 +163,8 @@ def _whole(value: Any) -> int:
 def _announce_builder(operation: Operation, arguments: dict[str, Any]) -> None:
     builder = arguments["self"]
     generator = getattr(getattr(builder, "config", None), "generator", None)
+    mode = arguments.get("download_mode")
+    operation.may_resume = getattr(mode, "value", mode) in (None, "reuse_dataset_if_exists")
     operation.announce(
         function=captured.name_of(generator) or type(builder).__name__.lower(),
         definition=captured.definition_of(generator),

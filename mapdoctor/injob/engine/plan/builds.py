@@ -1,18 +1,55 @@
-"""The tasks of a builder's workers, and what they say while they work."""
+"""The tasks of a builder's workers, and what they say while they work.
+
+A *job* is the share of one of stock's workers. A *file* is one entry of the lists in its `gen_kwargs`, whatever that
+entry is. Files count from the start of their job.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class SavedFile:
+    """Where the tables or examples of one file lie, as the generator gave them."""
+
+    signature: str  # of the file as it was before it was read; empty if a change cannot be seen
+    spool: str
+    offset: int
+    length: int
+    digest: str
+    rows: int
+    carried: str = ""  # a variable of the generator that this file changed, and that the next file would meet
+
+
+@dataclass(frozen=True)
 class Build:
-    """Run one of a builder's jobs, or only return digests of its first examples."""
+    """Run job `index` whole, as stock does, or only return digests of its first examples."""
 
     index: int
     sample: bool = False
 
 
 @dataclass(frozen=True)
+class ReadFiles(Build):
+    """Run the generator on each of these files alone, and save what it yields in `folder`."""
+
+    files: range = range(0)
+    folder: str = ""
+    signatures: tuple[str, ...] = ()
+    sizes: tuple[tuple[str, int], ...] = ()  # of the local files among them, for reports
+
+
+@dataclass(frozen=True)
+class WriteJob(Build):
+    """Run stock's loop over the saved files of a job, which makes the job's shards."""
+
+    folder: str = ""
+    saved: tuple[SavedFile, ...] = ()
+
+
+@dataclass(frozen=True)
 class Progress:
-    """Of a builder's job."""
+    """The rows that a whole job or a file has made so far."""
 
     rows: int
+    file: int | None = None
+    saved: SavedFile | None = None  # once the file is finished

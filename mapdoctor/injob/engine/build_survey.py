@@ -1,0 +1,122 @@
+"""What the parent finds out about a builder and its files before the first worker starts."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from mapdoctor.injob.engine import stock, stock_builders
+from mapdoctor.injob.engine.stock_builders import Origin
+from mapdoctor.injob.engine.store import builds
+from mapdoctor.injob.engine.store.build_sources import Source, SourceFinder, paths_in
+from mapdoctor.injob.engine.store.checkpoint import Key
+from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.usercode import identity
+from mapdoctor.injob.usercode.walk import FUNCTION, Walk
+from mapdoctor.wire import debug
+
+NO_ROOM = "the disk has no room to keep each file's rows until its job is written"
+NO_ROOM_REMEDY = "free twice the dataset's size, or move HF_DATASETS_CACHE to a larger disk"
+
+
+@dataclass
+class File:
+    name: str  # for a sentence; never the user's data
+    sources: list[Source]
+    signature: str  # saved rows are this file's if they have the same; empty if none can be trusted
+
+    @property
+    def size(self) -> int | None:
+        return sum(each.size for each in self.sources) if self.sources else None
+
+
+@dataclass
+class BuildSurvey:
+    obstacle: tuple[str, str] | None = None  # why jobs must stay whole, and what to do about it
+    files: list[list[File]] = field(default_factory=list)  # of each job
+    parent: str = ""  # of the checkpoint
+    key: Key | None = None
+    no_checkpoint: tuple[str, str] | None = None  # why there is no key, and what to do about it
+
+
+def survey(operation: Operation, generate: Any, jobs: list[stock.Job]) -> BuildSurvey:
+    builder = generate.__self__
+    origin, parent = stock_builders.origin_of(builder), stock_builders.folder_for_checkpoints(builder)
+    if origin is Origin.UNKNOWN:
+        return BuildSurvey((f"mapdoctor cannot tell what the {builder.name} builder keeps from file to file", ""))
+    if origin is Origin.USER and not operation.options.assume_stateless:
+        option = "assume_stateless=True" if operation.probe.blocks else "--assume-stateless"
+        why = "your code may keep state from one file to the next, which mapdoctor cannot see"
+        return BuildSurvey((why, f"pass {option} if each file gives the same rows whichever files came before it"))
+    if parent is None:
+        return BuildSurvey(("its output folder is not on this machine", ""))
+    if not stock_builders.can_number_original_shards(builder, jobs):
+        why = "mapdoctor cannot tell how this builder numbers its original shards"
+        return BuildSurvey((why, "turn SAVE_ORIGINAL_SHARD_LENGTHS off"))
+    found = BuildSurvey(None, _files(jobs, origin), parent)
+    if shutil.disk_usage(parent).free < 2 * sum(file.size or 0 for job in found.files for file in job):
+        return BuildSurvey((NO_ROOM, NO_ROOM_REMEDY))
+    _add_key(found, operation, generate, jobs, origin)
+    return found
+
+
+def _files(jobs: list[stock.Job], origin: Origin) -> list[list[File]]:
+    roots = [path for path in paths_in(stock_builders.shared_arguments(jobs[0])) if os.path.isdir(path)]
+    finder, number = SourceFinder(roots), 0
+    files: list[list[File]] = []
+    for job in jobs:
+        files.append([])
+        for index, entries in enumerate(stock_builders.entries_of(job)):
+            if origin is Origin.PACKAGED:
+                # By name and not by number, so that a bad file can be left out of the next run.
+                sources = finder.of(stock_builders.path_read_by_packaged(entries)) or None
+                place: object = (index == 0, [str(stock_builders.unwrapped(each)) for each in entries.values()])
+            else:
+                sources, place = finder.of(entries), number  # the key covers the entries
+            is_one_file = sources and len(sources) == 1
+            name = os.path.basename(sources[0].path) if sources and is_one_file else f"entry {number} of the list"
+            files[-1].append(File(name, sources or [], "" if sources is None else identity.digest((place, sources))))
+            number += 1
+    return files
+
+
+def _add_key(found: BuildSurvey, operation: Operation, generate: Any, jobs: list[stock.Job], origin: Origin) -> None:
+    """The key leaves out `num_proc` and the files' times, so that a rerun may change either."""
+    builder = generate.__self__
+    parts = {"the format of the checkpoint": str(builds.FORMAT)}
+    parts["the features"] = identity.digest(builder.info.features)
+    if origin is Origin.PACKAGED:
+        try:
+            parts["an option of the builder"] = stock_builders.digest_of_options(builder)
+        except Exception as error:
+            debug.log_error("hashing a builder's options", error)
+            found.no_checkpoint = ("an option of the builder cannot be hashed, so no checkpoint is kept", "")
+            return
+        parts |= identity.of_walk(Walk({}, portable=True))
+        parts["the version of pandas"] = identity.digest(sys.modules["pandas"].__version__)
+        subject: object = [os.path.dirname(each.path) for each in found.files[0][0].sources[:1]]
+    else:
+        ignore = tuple(filter(None, operation.options.ignore_state.split(",")))
+        walk = Walk(_users_objects(generate, jobs), portable=True, ignore=ignore)
+        if problem := walk.problem:
+            why = f"`{problem.name}` {problem.problem}, so no checkpoint is kept"
+            found.no_checkpoint = (why, "name it in --ignore-state if it is the same in every run")
+            return
+        command = [] if operation.probe.settings.notebook else [*map(os.path.basename, sys.argv[:1]), *sys.argv[1:]]
+        parts |= {"the command line": identity.digest(command)} | identity.of_walk(walk) | identity.of_sources()
+        subject = walk.variables["gen_kwargs"].digest
+    site = operation.site and os.path.basename(operation.site.file)
+    name = ascii(("build", operation.function, stock_builders.split_of(jobs[0]), site, subject))
+    found.key = Key(name, name, parts, 0.0)
+
+
+def _users_objects(generate: Any, jobs: list[stock.Job]) -> dict[str, Any]:
+    builder = generate.__self__
+    entries = [each for job in jobs for each in stock_builders.entries_of(job)]
+    return {
+        FUNCTION: stock.builders_objects(generate, jobs)[FUNCTION],
+        "gen_kwargs": (stock_builders.shared_arguments(jobs[0]), entries),
+        "an option of the builder": stock_builders.options_of(builder),
+        "the builder": stock_builders.lasting_attributes(builder),
+    }

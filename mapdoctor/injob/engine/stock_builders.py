@@ -1,0 +1,225 @@
+"""What the engine knows of the private names of `datasets`' builders. They are found by feature, not by version.
+
+A *job* is the keywords of one call of `_prepare_split_single`, and a *file* is one entry of its `gen_kwargs`' lists.
+"""
+
+import contextlib
+import enum
+import glob
+import inspect
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import datasets
+
+from mapdoctor.injob.engine.stock import Job
+
+# Each file gives the same tables whichever files came before it, or else `FileReader.carried` says so.
+_PACKAGED = {f"datasets.packaged_modules.{name}.{name}" for name in ("arrow", "csv", "json", "parquet", "text")}
+_GENERATOR = "datasets.packaged_modules.generator.generator"
+_NUMBERED_LIST = "files_iterables"  # JSON treats the first entry of this list differently from the others
+_OF_THIS_RUN = ("config", "config_kwargs", "dl_manager", "info", "_fs")  # attributes of a builder
+_Key = getattr(datasets.builder, "Key", ())
+
+Item = tuple[int | None, Any, Any]  # which of the file's own shards if the key tells, the key, and a table or example
+
+
+class Origin(enum.Enum):
+    """Whose code makes the rows."""
+
+    PACKAGED = enum.auto()  # one of the five builders above, with no function of the user's among its options
+    USER = enum.auto()
+    UNKNOWN = enum.auto()  # another builder of `datasets`, or one with a loop of its own
+
+
+def makes_tables(builder: Any) -> bool:
+    return isinstance(builder, datasets.ArrowBasedBuilder)
+
+
+def _method_name(builder: Any) -> str:
+    return "_generate_tables" if makes_tables(builder) else "_generate_examples"
+
+
+def _module_of_generator(builder: Any) -> str:
+    return str(getattr(getattr(builder, _method_name(builder), None), "__module__", ""))
+
+
+def origin_of(builder: Any) -> Origin:
+    module = _module_of_generator(builder)
+    if builder._prepare_split_single.__module__ != "datasets.builder":
+        return Origin.UNKNOWN
+    if module == _GENERATOR or not module.startswith("datasets."):
+        return Origin.USER
+    if module not in _PACKAGED:
+        return Origin.UNKNOWN
+    is_subclass = not type(builder).__module__.startswith("datasets.")
+    return Origin.USER if is_subclass or _holds_function(options_of(builder)) else Origin.PACKAGED
+
+
+def options_of(builder: Any) -> dict[str, Any]:
+    """Those that say how a file is read, and not which files there are or what their features are."""
+    left_out = ("data_files", "data_dir", "features", "gen_kwargs")
+    return {name: value for name, value in vars(builder.config).items() if name not in left_out}
+
+
+def _holds_function(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_function, value.values() if isinstance(value, dict) else value))
+    return callable(value) and not (isinstance(value, type) and value.__module__ in ("builtins", "numpy", "csv"))
+
+
+def digest_of_options(builder: Any) -> str:
+    """As stock hashes them for the name of its cache folder."""
+    return str(datasets.fingerprint.Hasher.hash((options_of(builder), builder.base_path)))
+
+
+def lasting_attributes(builder: Any) -> dict[str, Any]:
+    """Those that a builder of the user's may have added, and that are the same in the next run."""
+    own = {} if type(builder).__module__.startswith("datasets.") else vars(builder)
+    return {name: value for name, value in own.items() if name not in _OF_THIS_RUN}
+
+
+def lists_of(job: Job) -> dict[str, list[Any]]:
+    return {name: value for name, value in job["gen_kwargs"].items() if isinstance(value, list)}
+
+
+def shared_arguments(job: Job) -> dict[str, Any]:
+    return {name: value for name, value in job["gen_kwargs"].items() if not isinstance(value, list)}
+
+
+def entries_of(job: Job) -> list[dict[str, Any]]:
+    """For each file, its entry in each list."""
+    lists = lists_of(job)
+    return [dict(zip(lists, values)) for values in zip(*lists.values())]
+
+
+def path_read_by_packaged(entries: dict[str, Any]) -> Any:
+    """The other entries tell where the file came from, before it was downloaded or extracted."""
+    return unwrapped(entries.get(_NUMBERED_LIST, entries.get("files")))
+
+
+def unwrapped(entry: Any) -> Any:
+    return entry.args[0] if type(entry).__name__ in ("FilesIterable", "ArchiveIterable") else entry
+
+
+def can_number_original_shards(builder: Any, jobs: list[Job]) -> bool:
+    """Whether the keys of a file that is read alone can be given the numbers that they have in their job."""
+    if not getattr(datasets.config, "SAVE_ORIGINAL_SHARD_LENGTHS", False):
+        return True
+    if _module_of_generator(builder) not in (*_PACKAGED, _GENERATOR):
+        return False
+    # Before 4.5, each file of a folder or an archive has a number of its own.
+    entries = (each for job in jobs for each in lists_of(job).get("files", ()))
+    return all(sum(1 for _ in each) == 1 for each in entries if type(each).__name__ == "FilesIterable")
+
+
+def folder_for_checkpoints(builder: Any) -> str | None:
+    """Outside the output folder, which stock removes after an error and names after the files' times."""
+    if datasets.filesystems.is_remote_filesystem(builder._fs):
+        return None
+    output, root = os.path.abspath(builder._output_dir), os.path.abspath(builder._cache_dir_root)
+    return root if output.startswith(os.path.join(root, "")) else os.path.dirname(output)
+
+
+def split_of(job: Job) -> str:
+    """The name of the dataset and the split."""
+    return os.path.basename(job["fpath"]).partition("-JJJJJ")[0]
+
+
+def remove_shards(job: Job, of_every_job: bool = False) -> None:
+    """Stock would move those of an earlier attempt into the cache, if this one does not write over them."""
+    digits = "[0-9]" * 5
+    number = digits if of_every_job else f"{job['job_id']:05d}"
+    for path in glob.glob(glob.escape(job["fpath"]).replace("JJJJJ", number).replace("SSSSS", digits)):
+        os.unlink(path)
+
+
+def rows_in(result: Any) -> int:
+    """Of the last item that a job yields."""
+    return int(result[2][0])
+
+
+class FileReader:
+    """Runs a builder's generator on one file of a job."""
+
+    def __init__(self, builder: Any, job: Job, file: int, is_packaged: bool) -> None:
+        self._builder = builder
+        self._looks: list[dict[str, str]] | None = [] if is_packaged else None
+        lists = lists_of(job)
+        # An empty entry in front keeps a later file from being taken for the job's first.
+        self._padding = int(is_packaged and file > 0 and _NUMBERED_LIST in lists)
+        lists = {name: value[file - self._padding : file + 1] for name, value in lists.items()}
+        if self._padding:
+            lists[_NUMBERED_LIST][0] = []
+        if is_packaged:
+            lists = {name: _WatchedList(value, self._look) for name, value in lists.items()}
+        self._arguments = job["gen_kwargs"] | lists
+        self._generator: Any = None
+
+    def pairs(self) -> Iterator[Any]:
+        self._generator = getattr(self._builder, _method_name(self._builder))(**self._arguments)
+        return iter(self._generator)
+
+    def item(self, pair: Any) -> Item:
+        """Examples are encoded here, where that is done in parallel, and turns images and the like into plain data."""
+        key, content = pair
+        features = self._builder.info.features
+        if features is not None and not makes_tables(self._builder):
+            content = features.encode_example(content)
+        if isinstance(key, _Key):
+            return key.original_shard_id - self._padding, key.item_or_batch_id, content
+        return None, key, content
+
+    def _look(self) -> None:
+        """At the variables that a packaged generator set before its loop over the files."""
+        if self._looks is not None:
+            variables = self._generator.gi_frame.f_locals
+            names = self._looks[0] if self._looks else [name for name in variables if name not in self._arguments]
+            self._looks.append({name: repr(variables.get(name)) for name in names})
+
+    @property
+    def carried(self) -> str:
+        """What this file has changed for those after it, such as the fields that JSON found to have mixed types."""
+        if self._looks is None:
+            return ""
+        if len(self._looks) < 2:
+            return "its variables"
+        first, last = self._looks[0], self._looks[-1]
+        return next((f"`{name}`" for name in first if first[name] != last[name]), "")
+
+
+class _WatchedList(list[Any]):
+    """Calls `look` before its first entry is taken, and after its last."""
+
+    def __init__(self, entries: Iterable[Any], look: Any) -> None:
+        super().__init__(entries)
+        self._look = look
+
+    def __iter__(self) -> Iterator[Any]:
+        self._look()
+        yield from super().__iter__()
+        self._look()
+
+
+def write_job(builder: Any, job: Job, files: Iterable[Iterable[Item]]) -> Iterator[Any]:
+    """Stock's own loop, with these items in place of the generator's. So it infers, casts and cuts as it would."""
+    is_counted = _module_of_generator(builder) == _GENERATOR  # older versions refuse a key that they have seen
+
+    def generate(**_: Any) -> Iterator[Any]:
+        count = 0
+        for file, items in enumerate(files):
+            for shard, key, content in items:
+                yield (count if is_counted else key) if shard is None else _Key(file + shard, key), content  # type: ignore[operator]
+                count += 1
+
+    with contextlib.ExitStack() as stack:
+        _shadow(stack, builder, _method_name(builder), generate)
+        if builder.info.features is not None and not makes_tables(builder):
+            _shadow(stack, builder.info.features, "encode_example", lambda encoded: encoded)
+        yield from inspect.unwrap(type(builder)._prepare_split_single)(builder, **job)
+
+
+def _shadow(stack: contextlib.ExitStack, owner: Any, name: str, method: Any) -> None:
+    vars(owner)[name] = method
+    stack.callback(vars(owner).pop, name)

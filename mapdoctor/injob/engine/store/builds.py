@@ -1,0 +1,112 @@
+"""The stored form of the files that a builder has read. It serves to write their job, and to resume.
+
+Each task has two files. `name.spool` holds blocks: a count, that many lengths, and then the bytes of each, all aligned
+as Arrow wants them. `name.journal` has one line for each finished file, `CHECKSUM JSON`, written after its blocks.
+Any change to these files or to `build_items` needs a new `FORMAT`, which is part of a checkpoint's key.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import struct
+from collections.abc import Iterator
+
+import pyarrow as pa
+import xxhash
+
+from mapdoctor.injob.engine.plan.builds import SavedFile
+from mapdoctor.injob.engine.store.build_items import Block
+from mapdoctor.injob.engine.store.journal import JOURNAL
+from mapdoctor.wire import debug
+
+FORMAT = 1
+_SPOOL = ".spool"
+_ALIGNMENT = 64
+_NUMBER = struct.Struct("<Q")
+
+
+class SpoolWriter:
+    def __init__(self, folder: str) -> None:
+        self._path = os.path.join(folder, os.urandom(8).hex())
+        self._file = open(self._path + _SPOOL, "xb")  # noqa: SIM115
+        self._start = 0
+        self._hash = xxhash.xxh3_64()
+
+    def add(self, block: Block) -> None:
+        header = struct.pack(f"<{len(block) + 1}Q", len(block), *map(len, block))
+        for data in (header, *block):
+            for part in (data, bytes(-len(data) % _ALIGNMENT)):
+                self._hash.update(part)
+                self._file.write(part)
+
+    def commit(self, signature: str, rows: int, carried: str, inputs: bytes) -> SavedFile:
+        """The blocks since the last time are one file's. `inputs` are the lines of an `InputWatch`."""
+        self._file.flush()
+        name, length = os.path.basename(self._file.name), self._file.tell() - self._start
+        saved = SavedFile(signature, name, self._start, length, self._hash.hexdigest(), rows, carried)
+        self._start += length
+        self._hash.reset()
+        line = json.dumps([dataclasses.asdict(saved), inputs.decode()]).encode() + b"\n"
+        with open(self._path + JOURNAL, "ab") as file:
+            file.write(xxhash.xxh3_64_hexdigest(line).encode() + b" " + line)
+        return saved
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # all that counts was flushed by commit()
+            self._file.close()
+
+
+class SpoolReader:
+    """Maps a spool into memory, so that tables are not copied on their way to the writer."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._name, self._mapped = "", pa.py_buffer(b"")
+
+    def _content(self, saved: SavedFile) -> pa.Buffer:
+        if not saved.length:
+            return pa.py_buffer(b"")
+        if saved.spool != self._name or self._mapped.size < saved.offset + saved.length:
+            with pa.memory_map(os.path.join(self._folder, saved.spool)) as file:
+                self._name, self._mapped = saved.spool, file.read_buffer()
+        return self._mapped.slice(saved.offset, saved.length)
+
+    def is_intact(self, saved: SavedFile) -> bool:
+        try:
+            return bool(xxhash.xxh3_64_hexdigest(self._content(saved)) == saved.digest)
+        except (OSError, IndexError, pa.ArrowException) as error:  # it is gone or cut short
+            debug.log_error("checking a builder's saved file", error)
+            return False
+
+    def blocks(self, saved: SavedFile) -> Iterator[Block]:
+        content, position = self._content(saved), 0
+
+        def take(length: int) -> pa.Buffer:
+            nonlocal position
+            start, position = position, position + length + -length % _ALIGNMENT
+            return content.slice(start, length)
+
+        while position < content.size:
+            [count] = _NUMBER.unpack_from(content, position)
+            _, *lengths = struct.unpack(f"<{count + 1}Q", take((count + 1) * _NUMBER.size))
+            yield [take(length) for length in lengths]
+
+
+def read_journals(folder: str) -> tuple[list[SavedFile], list[bytes]]:
+    """The finished files, and the lines that say what else was read for them. Damaged lines are passed over."""
+    files, inputs = [], []
+    for name in sorted(name for name in os.listdir(folder) if name.endswith(JOURNAL)):
+        with open(os.path.join(folder, name), "rb") as journal:
+            for checksum, _, text in (line.partition(b" ") for line in journal):
+                if checksum == xxhash.xxh3_64_hexdigest(text).encode():
+                    fields, lines = json.loads(text)
+                    files.append(SavedFile(**fields))
+                    inputs += lines.encode().splitlines()
+    return files, inputs
+
+
+def clear(folder: str) -> None:
+    for name in os.listdir(folder):
+        if name.endswith((JOURNAL, _SPOOL)):
+            os.unlink(os.path.join(folder, name))

@@ -1,0 +1,91 @@
+"""Builds datasets from files with and without `rebalance`, and compares all that they leave in the cache."""
+
+import csv
+import json
+import shutil
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+from rebalance_kit import rebalanced
+
+
+def write(path, rows):
+    """In the format that the suffix names. Bytes are written as they are."""
+    if isinstance(rows, bytes):
+        path.write_bytes(rows)
+    elif path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows))
+    elif path.suffix == ".txt":
+        path.write_text("".join(f"{row}\n" + "\n" * (number % 3 == 0) for number, row in enumerate(rows)))
+    elif path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]) if rows else ["n"])
+            writer.writeheader()
+            writer.writerows(rows)
+    elif path.suffix == ".parquet":
+        pq.write_table(_table(rows), path, row_group_size=40)
+    else:
+        table = _table(rows)
+        with pa.ipc.new_stream(str(path), table.schema) as writer:
+            writer.write_table(table, 40)
+    return str(path)
+
+
+def _table(rows):
+    return rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows)
+
+
+def write_all(folder, suffix, contents):
+    return [write(folder / f"part-{number}{suffix}", rows) for number, rows in enumerate(contents)]
+
+
+def loader(kind, files, num_proc=2, max_shard_size=None, file_format="arrow", download_mode=None, **options):
+    def load(cache):
+        builder = datasets.load_dataset_builder(kind, data_files=files, cache_dir=str(cache), **options)
+        builder.download_and_prepare(
+            num_proc=num_proc, max_shard_size=max_shard_size, file_format=file_format, download_mode=download_mode
+        )
+
+    return load
+
+
+def contents_of(cache):
+    """The bytes of every file: shards with their names, and dataset_info.json. Any folder counts too."""
+    paths = (path for path in cache.rglob("*") if path.suffix != ".lock")
+    return {str(path.relative_to(cache)): path.is_file() and path.read_bytes() for path in paths}
+
+
+def _outcome(load, cache):
+    try:
+        load(cache)
+    except Exception as error:
+        return type(error), str(error)
+    return contents_of(cache)
+
+
+def stocks_outcome(load, cache):
+    """It leaves the cache empty."""
+    outcome = _outcome(load, cache)
+    shutil.rmtree(cache, ignore_errors=True)
+    return outcome
+
+
+def assert_equals_stock(load, folder, any_error=False, **options):
+    """Returns the rebalanced run, with `failed` if both raised. `load` takes the cache folder.
+
+    With `any_error`, several jobs may fail. Stock then raises the first job's error, and mapdoctor the earliest.
+    """
+    expected = stocks_outcome(load, folder / "cache")
+    with rebalanced(**options) as run:
+        found = _outcome(load, folder / "cache")
+    run.failed = isinstance(expected, tuple)
+    assert isinstance(found, tuple) if run.failed and any_error else found == expected
+    return run
+
+
+def assert_handed_out(run):
+    """No job fell back to running whole, which would equal stock's too."""
+    assert not run.failed and run.did("handed-out") and not run.did("unsplit"), run.did("unsplit")
