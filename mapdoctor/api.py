@@ -41,6 +41,7 @@ def watch(
     ignore_state: str | Iterable[str] | None = None,
     resume: str | None = None,
     skip_errors: int | None = None,
+    scheduler: Any = None,
 ) -> "Watch":
     """Diagnose the `datasets` operations inside a `with` block. The keywords are the options of `mapdoctor run`.
 
@@ -128,6 +129,8 @@ class Watch:
             self.report = empty_report(str(error))
             return None
         scope.probe.blocks[name] = options
+        if options.scheduler and (security := getattr(self._given.get("scheduler"), "security", None)):
+            scope.probe.securities[options.scheduler] = security
         return scope
 
 

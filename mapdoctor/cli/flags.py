@@ -12,6 +12,7 @@ _FLAGS = {
     ),
     "on_hang": ("wait|abort", "abort writes the report, ends the job and exits 124 (default: wait)"),
     "show_data": (None, "put previews of rows, and exceptions' messages, in the reports"),
+    "scheduler": ("ADDRESS", "run maps on this Dask cluster; also a scheduler file. Implies --rebalance"),
     "rebalance": (None, "move work between workers, replace dead and deadlocked ones, and checkpoint"),
     "start_method": ("auto|forkserver|fork", "auto forks, and tries other ways if fork is at fault (default)"),
     "retries": ("N", "tries after the first, for a row whose worker died (default: 2)"),

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -44,8 +45,8 @@ def main(args: argparse.Namespace) -> int:
         )
         raise MapdoctorError("this command has no earlier run", remedy)
     earlier, target = replaying.choose(folder, args.row, args.pdb, args.save)
-    # With the same options, the steps before the call find what that run left in the cache.
-    chosen = options.resolve(vars(args), earlier.header.options, spell=flags.flag)
+    # With the same options, the steps before the call find what that run left in the cache. Its cluster may be gone.
+    chosen = options.resolve(vars(args), replace(earlier.header.options, scheduler=None), spell=flags.flag)
     if args.stall_after:
         target.seconds = chosen.stall_after or target.seconds
     mailbox = process.open_mailbox(Settings(EntryPoint.RUN, os.getpid(), "", chosen, program, replay=target))

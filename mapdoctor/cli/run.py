@@ -1,13 +1,14 @@
 """`mapdoctor run`: works out the job's command, and hands it to the launcher."""
 
 import argparse
+import importlib.util
 import os
 import shlex
 import shutil
 import sys
 
 from mapdoctor.cli import flags, launcher
-from mapdoctor.wire.errors import MapdoctorError
+from mapdoctor.wire.errors import MapdoctorError, no_dask
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,8 @@ def main(args: argparse.Namespace) -> int:
     options = flags.read(args)
     command, program = command_of(args)
     is_command = command[0] != sys.executable
+    if options.scheduler and not is_command and importlib.util.find_spec("distributed") is None:
+        raise no_dask()
     named = program.split(" ", 1) if is_command or args.module else [program]
     has_arguments = len(command) > len(named) + (not is_command)
     typed = shlex.join(["--"] * is_command + named) + " ..." * has_arguments

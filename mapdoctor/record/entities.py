@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from mapdoctor.record import observations as seen
-from mapdoctor.wire import events
+from mapdoctor.wire import events, nodes
 from mapdoctor.wire.enums import Action, OperationKind
 from mapdoctor.wire.frames import Frame
 
@@ -20,8 +20,21 @@ _BARRIER_DEPTH = 3  # innermost frames, among which a wait in torch.distributed 
 
 
 @dataclass(eq=False)
+class Node:
+    """A Dask worker."""
+
+    joined: events.NodeJoined  # the latest
+    memory: seen.MemoryLeft | None = None
+
+    @property
+    def label(self) -> str:
+        return self.joined.label
+
+
+@dataclass(eq=False)
 class Process:
-    pid: int
+    pid: int  # unique in the job, also on a cluster
+    node: Node | None = None
     parent: int | None = None
     python: bool = True
     rank: int | None = None
@@ -44,6 +57,15 @@ class Process:
     @property
     def alive(self) -> bool:
         return not (self.exited or self.gone)
+
+    @property
+    def own_pid(self) -> int:
+        """As its machine knows it."""
+        return nodes.own_id(self.pid)
+
+    @property
+    def name(self) -> str:
+        return f"process {self.own_pid}" + (f" on {self.node.label}" if self.node else "")
 
     @property
     def hooked(self) -> bool:
@@ -154,6 +176,11 @@ class Operation:
     snapshots: list[seen.ProcessSnapshot] = field(default_factory=list)  # of the parent
     rebalanced: list[events.Rebalanced] = field(default_factory=list)
     origins: dict[int, events.Origin] = field(default_factory=dict)
+    nodes: dict[int, events.NodeJoined] = field(default_factory=dict)  # of a cluster, by number
+    nodes_left: list[events.NodeLeft] = field(default_factory=list)
+    threads: dict[int, int] = field(default_factory=dict)  # that each node gives it now
+    slots: int = 0  # the most threads that it had at one time
+    worker_numbers: dict[int, int] = field(default_factory=dict)  # by pid
     repeat: int = 1  # how many operations its line had begun by then
     outer: str | None = None  # the operation whose function called it
     paused: float = 0.0
@@ -264,6 +291,12 @@ class Operation:
                 self.paused += event.seconds
             case events.Origin():
                 self.origins[event.row] = event
+            case events.NodeJoined():
+                self.nodes[event.node], self.threads[event.node] = event, event.threads
+                self.slots = max(self.slots, sum(self.threads.values()))
+            case events.NodeLeft():
+                self.nodes_left.append(event)
+                self.threads.pop(event.node, None)
 
     def _discard_latest_task(self, pid: int | None) -> None:
         for task in reversed(self.tasks):
@@ -277,13 +310,16 @@ class Operation:
         return self.tasks[-1]
 
     def _worker_number(self, started: events.TaskStarted) -> int:
-        numbers = {task.started.pid: task.worker for task in self.tasks}
+        numbers = self.worker_numbers
         if started.pid in numbers:
             return numbers[started.pid]
-        taken = set(numbers.values())
-        if self.kind is OperationKind.POOL:  # its workers have no numbers of their own
-            return len(taken)
-        return started.shard if started.shard not in taken else max(max(taken) + 1, self.started.num_proc or 0)
+        if self.kind is OperationKind.POOL or self.nodes:  # its workers have no numbers of their own
+            number = len(numbers)
+        elif started.shard in numbers.values():
+            number = max(max(numbers.values()) + 1, self.started.num_proc or 0)
+        else:
+            number = started.shard
+        return numbers.setdefault(started.pid, number)
 
     def add_snapshot(self, process: Process, snapshot: seen.ProcessSnapshot) -> None:
         if self.process is process and _adds_to(self.snapshots, snapshot, self.idle_period):

@@ -244,6 +244,7 @@ class MemoryLeft(Event):
     available: int
     contained: bool = False
     killed_whole: bool = False  # at the limit the kernel ends every process of the container, mapdoctor's too
+    node: int = 0  # of a cluster; 0 is the job's own machine
 
 
 @dataclass(slots=True)

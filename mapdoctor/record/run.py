@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mapdoctor.record import observations as seen
-from mapdoctor.record.entities import Operation, Process, Repeats, Samples, Stack, Task
+from mapdoctor.record.entities import Node, Operation, Process, Repeats, Samples, Stack, Task
 from mapdoctor.record.owners import FileOwners
 from mapdoctor.record.packing import PackedOperation, Packer
-from mapdoctor.wire import events
+from mapdoctor.wire import events, nodes
 from mapdoctor.wire.enums import ProcessRole
 from mapdoctor.wire.frames import Frame
 
@@ -20,7 +20,7 @@ _PACKED_FROM = 2000  # operations in a run. Packing takes time, and fewer than t
 
 @dataclass(eq=False)
 class Run:
-    """One supervisor's record. A job on several nodes is several runs."""
+    """One supervisor's record. A job that is started on each of several machines is several runs."""
 
     header: seen.RunStarted
     now: float = 0.0
@@ -35,6 +35,7 @@ class Run:
     versions: dict[str, str] = field(default_factory=dict)
     previous: list[events.Fingerprinted] = field(default_factory=list)
     memory: seen.MemoryLeft | None = None
+    nodes: dict[int, Node] = field(default_factory=dict)  # of a Dask cluster, by number
     outside: dict[int, seen.OutsideProfile] = field(default_factory=dict)  # by process
     repeats: dict[str | None, dict[Frame, Repeats]] = field(default_factory=dict)  # by outer operation, and by line
     job: int | None = None
@@ -74,8 +75,15 @@ class Run:
 
     def process(self, pid: int) -> Process:
         if pid not in self.processes:
-            self.processes[pid] = Process(pid)
+            self.processes[pid] = Process(pid, self.nodes.get(nodes.node_of(pid)))
         return self.processes[pid]
+
+    def memory_of(self, process: Process) -> seen.MemoryLeft | None:
+        """Of the machine that it runs on."""
+        return process.node.memory if process.node else self.memory
+
+    def host_of(self, process: Process) -> str:
+        return process.node.joined.host if process.node else self.header.host
 
     def label(self, event: events.Event) -> None:
         """Mark whose files the event's frames are in. A process without the probe may use another Python."""
@@ -114,6 +122,8 @@ class Run:
                 elif isinstance(event, events.OperationEnded):
                     self.open_operations.pop(event.op, None)
                     self._count_repeat(found)
+                elif isinstance(event, events.NodeJoined):
+                    self.nodes.setdefault(event.node, Node(event)).joined = event
                 elif isinstance(event, seen.Passes):
                     self.last_start = max(self.last_start, event.last_start)
         elif hasattr(event, "task"):
@@ -198,6 +208,8 @@ class Run:
                 self.lines[event.file, event.line] = event
             case seen.SourceFunction():
                 self.functions[event.file, event.start] = event
+            case seen.MemoryLeft() if event.node in self.nodes:
+                self.nodes[event.node].memory = event
             case seen.MemoryLeft():
                 self.memory = event
             case seen.PreviousRun():

@@ -10,6 +10,7 @@ from mapdoctor.supervisor.collect.tree import Tree
 from mapdoctor.supervisor.policy import EndCall, Ordered
 from mapdoctor.wire import kernel
 from mapdoctor.wire.mailbox import EXIT_SIGNAL, INTERRUPT_SIGNAL, Abort, Done, Mailbox, Settings
+from mapdoctor.wire.nodes import node_of
 
 _POOL_CLEAN_UP_SECONDS = 1.0
 _UNWINDING_SECONDS = 4.0
@@ -34,7 +35,7 @@ class Enforcer:
         self._interruptions: dict[object, _Interruption] = {}
 
     def ordered(self, now: float) -> Ordered:
-        self._ordered_at = {pid: at for pid, at in self._ordered_at.items() if pid in self._tree}
+        self._ordered_at = {pid: at for pid, at in self._ordered_at.items() if pid in self._tree or node_of(pid)}
         return {pid: now - at for pid, at in self._ordered_at.items()}
 
     def end_call(self, order: EndCall, now: float) -> None:

@@ -20,7 +20,7 @@ from mapdoctor.record.run import Operation
 from mapdoctor.reports import files
 from mapdoctor.reports.announcer import Announcer
 from mapdoctor.reports.verdict import Verdict
-from mapdoctor.supervisor import policy, process
+from mapdoctor.supervisor import on_node, policy, process
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.enforcer import Enforcer
 from mapdoctor.supervisor.observer import Observer
@@ -292,7 +292,9 @@ def serve(parent: int) -> None:
     while folder := _next_mailbox(parent_lives):
         mailbox = Mailbox(folder)
         try:
-            if settings := mailbox.fetch(Settings):
+            if (settings := mailbox.fetch(Settings)) and settings.is_node:
+                on_node.supervise(settings, mailbox, _sleep)
+            elif settings:
                 Supervisor(settings, mailbox).supervise(_sleep)
         except Exception as error:
             reason = error if isinstance(error, MapdoctorError) else type(error).__name__

@@ -13,12 +13,13 @@ from mapdoctor.supervisor.collect.dumps import Sample
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.collect.tree import Tree
 from mapdoctor.supervisor.collect.unhooked import Unhooked
+from mapdoctor.supervisor.from_nodes import FromNodes
 from mapdoctor.supervisor.outside_profiler import OutsideProfiler
 from mapdoctor.supervisor.profiler import Profiler
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.snapshot_scheduler import SnapshotScheduler
 from mapdoctor.supervisor.watchdogs import LoopWatchdog, OperationWatchdog, TaskWatchdog
-from mapdoctor.wire import debug, events, heartbeat, limits
+from mapdoctor.wire import debug, events, heartbeat, limits, nodes
 from mapdoctor.wire.enums import EntryPoint, OperationKind, Phase
 from mapdoctor.wire.mailbox import Mailbox, Settings
 
@@ -53,6 +54,7 @@ class Observer:
         self._snapshot_scheduler = SnapshotScheduler(recorder, spy, mailbox, self.tree)
         self._profiler = Profiler(recorder, spy, mailbox)
         self._outside_profiler = OutsideProfiler(recorder, spy, mailbox)
+        self._from_nodes = FromNodes(recorder)
         self._tasks: dict[str, TaskWatchdog] = {}
         self._operations: dict[str, OperationWatchdog] = {}
         self._unhooked: dict[int, Unhooked] = {}
@@ -77,7 +79,8 @@ class Observer:
         busy |= {each.operation for each in self._loops() if not each.is_waiting}
         for watchdog in self._operations.values():
             operation = watchdog.operation
-            watchdog.update(now, covered=operation in busy or self._has_operation_inside(operation.process, operation))
+            is_busy = operation in busy or self._from_nodes.is_at_work(operation, now)
+            watchdog.update(now, covered=is_busy or self._has_operation_inside(operation.process, operation))
         working = {each.pid for each in tasks if each.reading.phase != Phase.YIELDED}
         others = [each for pid in self.tree if pid not in working and (each := self._run.process(pid)).python]
         self.news |= self._snapshot_scheduler.take_due(tasks, list(self._operations.values()), others, now)
@@ -142,6 +145,9 @@ class Observer:
         if isinstance(event, events.Cell):
             self._recorder.sources.add_cell(event.file, event.text)
             return
+        if isinstance(event, events.FromNode):
+            self._take_from_node(event)
+            return
         if isinstance(event, events.Signalled | events.JobEnded | events.BlockEnded):
             self.requests.append(event)
             return
@@ -183,6 +189,15 @@ class Observer:
                 self._take(events.TaskEnded(event.task, events.Progress(), t=event.t))
         elif isinstance(event, events.Exited):
             self._process_ended(event.pid)
+        elif isinstance(event, events.NodeLeft):
+            self._from_nodes.left(event)
+
+    def _take_from_node(self, message: events.FromNode) -> None:
+        """The node's own supervisor has the watchdogs for these."""
+        for event in self._from_nodes.take(message):
+            self.news |= isinstance(event, (*_URGENT, seen.ProcessSnapshot)) or bool(getattr(event, "failure", None))
+            if isinstance(event, events.OperationEnded) and event.op in self._run.operations:
+                self.ended.append(self._run.operations[event.op])
 
     def _follow_process(self, pid: int) -> None:
         if found := self.tree.add(pid):
@@ -232,7 +247,7 @@ class Observer:
     def _notice_ends(self) -> None:
         pids = {*self.tree, *(each.pid for each in self._tasks.values())}
         pids |= {operation.process.pid for operation in self._run.open_operations.values() if operation.running}
-        ended = [pid for pid in pids if not self.tree.is_alive(pid)]
+        ended = [pid for pid in pids if not nodes.node_of(pid) and not self.tree.is_alive(pid)]
         if ended:
             self._read_events()  # a process may have sent events just before it ended
         for pid in ended:

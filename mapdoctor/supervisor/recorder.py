@@ -28,7 +28,7 @@ _LIBRARY_FRAMES = 5
 class Recorder:
     def __init__(self, settings: Settings) -> None:
         self.folder = Path(settings.folder)
-        debug.log_to(self.folder)
+        debug.log_to(settings.folder or None)
         self.run = Run(
             seen.RunStarted(
                 seen.FORMAT,

@@ -131,6 +131,9 @@ class Action(Word):
     PASSED_OVER = "passed-over"  # a way to start workers was not taken, and `detail` says why
     REBUILT = "rebuilt"  # a lock or a thread pool was made anew for the fork server
     OWN_FINGERPRINT = "own-fingerprint"  # the result may differ from stock's, and `detail` says why
+    KEPT_LOCAL = "kept-local"  # the remaining work runs here and not on the cluster, and `detail` says why
+    NODE_REFUSED = "node-refused"  # a node that came during the map failed a check, and `detail` says which
+    WAITED = "waited"  # no node could begin yet, and `detail` says why
     STOCK = "stock"  # stock `datasets` ran this operation, and `detail` says why
 
 

@@ -17,6 +17,14 @@ class HangError(MapdoctorError):
     """Raised inside `watch(on_hang="abort")` when the job hangs, and where `start_method` forbids the cure."""
 
 
+class ClusterError(MapdoctorError):
+    """The Dask cluster cannot be used. Programs know it as a MapdoctorError."""
+
+
+def no_dask() -> ClusterError:
+    return ClusterError("a scheduler needs Dask, which this Python lacks", "pip install 'mapdoctor[dask]'")
+
+
 class BadRowError(MapdoctorError, RuntimeError):
     """Under `rebalance`, a row timed out or kept killing its worker. `row` is its index in the mapped dataset.
 

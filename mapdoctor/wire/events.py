@@ -2,7 +2,7 @@
 
 An *operation* is one call of map, filter, a builder or save_to_disk, or one pass over a streaming map.
 A *task* is one run of one worker over a range of its rows. Rows are indices in the mapped dataset.
-Times are `time.monotonic()`, which all processes of a machine share.
+Times are `time.monotonic()`, which all processes of a machine share. Processes on a cluster have the ids of `nodes`.
 """
 
 from dataclasses import dataclass, field
@@ -322,6 +322,36 @@ class Rebalanced(Event):
     pid: int | None = None
     detail: str = ""
     remedy: str = ""
+
+
+@dataclass(slots=True)
+class NodeJoined(Event):
+    """A Dask worker has begun to work for an operation, or has given it more threads."""
+
+    op: str
+    node: int
+    host: str
+    label: str
+    threads: int
+    cores: float
+
+
+@dataclass(slots=True)
+class NodeLeft(Event):
+    op: str
+    node: int
+    why: str = ""  # empty if the operation had no more use for it
+
+
+@dataclass(slots=True)
+class FromNode(Event):
+    """Lines of events, with the node's own times and process ids. They are recorded one by one, and this is not."""
+
+    op: str
+    node: int
+    sent: float  # by the node's clock
+    lines: str = ""
+    glimpses: str = ""
 
 
 @dataclass(slots=True)

@@ -40,6 +40,7 @@ class Settings:
     helpers: list[int] = field(default_factory=list)  # mapdoctor's own processes, the supervisor first
     is_cell: bool = False  # of a watched notebook, where a healthy run prints nothing
     command: str = ""  # how to name the job to `replay`; empty in a notebook
+    is_node: bool = False  # the root is a node's agent, and there is no run folder
     replay: Target | None = None  # the job is a replay, and has no supervisor
 
 
@@ -99,7 +100,10 @@ class Mailbox:
         return f"{self._prefix}{kind}-{name}"
 
     def emit(self, *sent: events.Event) -> None:
-        self._append(self.path("events"), b"".join(map(codec.encode, sent)))
+        self.append("events", b"".join(map(codec.encode, sent)))
+
+    def append(self, kind: str, lines: bytes) -> None:
+        self._append(self.path(kind), lines)
 
     def _append(self, path: str, data: bytes) -> None:
         # One append is atomic on a local disk. No descriptor is kept, because jobs close and reuse them.
@@ -155,6 +159,13 @@ class Mailbox:
                 return codec.decode(file.read(), {kind.__name__: kind})
         except (OSError, ValueError):
             return None
+
+    def names_of(self, kind: type) -> list[str]:
+        """Under which messages of this kind wait."""
+        with contextlib.suppress(OSError):
+            files = (file.partition("-") for file in os.listdir(self.folder))
+            return [name for found, _, name in files if found == kind.__name__]
+        return []
 
     def discard(self, kind: str, name: object = "") -> None:
         with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,7 @@ class Options:
     ignore_state: str = ""  # names, separated by commas
     resume: str = "auto"
     skip_errors: int = 0
+    scheduler: str | None = None  # its address, or the path of its scheduler file
 
 
 def _seconds(value: Any) -> float:
@@ -49,6 +51,19 @@ def _names(value: Any) -> str:
     return ",".join(filter(None, names))
 
 
+def is_address(scheduler: str) -> bool:
+    return "://" in scheduler or re.fullmatch(r"[^/]+:\d+", scheduler) is not None
+
+
+def _scheduler(value: Any) -> str:
+    """In Python it may be a Dask client, or a cluster."""
+    address = getattr(value, "scheduler_address", None) or getattr(getattr(value, "scheduler", None), "address", None)
+    text = os.fspath(address or value)
+    if not text.strip():
+        raise ValueError
+    return text if is_address(text) else os.path.abspath(text)
+
+
 def _one_of(*choices: str) -> tuple[Callable[[Any], str], str]:
     return lambda value: choices[choices.index(value)], " or ".join(choices)
 
@@ -61,6 +76,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "stall_after": _SECONDS,
     "on_hang": _one_of("wait", "abort"),
     "show_data": _SWITCH,
+    "scheduler": (_scheduler, "a Dask scheduler's address or file, or an open Client"),
     "rebalance": _SWITCH,
     "start_method": _one_of("auto", "forkserver", "fork"),
     "retries": (_count, "a whole number from 0"),
@@ -94,6 +110,10 @@ def resolve(given: Mapping[str, Any], base: Options | None = None, spell: Callab
             values[name] = _parse(name, given[name], spell(name))
         elif base is None and os.environ.get(variable(name)):
             values[name] = _parse(name, os.environ[variable(name)], variable(name))
+    if values.get("scheduler") and given.get("rebalance") is None:
+        values["rebalance"] = True
+    elif given.get("scheduler") is not None and not values["rebalance"]:
+        raise MapdoctorError(f"{spell('scheduler')} needs {spell('rebalance')}", "leave one of them out")
     options = replace(base or Options(), **values)
     for name in NAMES[NAMES.index("rebalance") + 1 :]:
         if not options.rebalance and given.get(name) is not None and values[name] != getattr(Options, name):

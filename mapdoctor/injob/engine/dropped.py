@@ -13,7 +13,7 @@ from mapdoctor.injob.engine.store import receipts
 from mapdoctor.injob.engine.store.checkpoint import Key
 from mapdoctor.injob.engine.store.journal import Span
 from mapdoctor.injob.engine.store.publish import input_without
-from mapdoctor.injob.engine.worker.raised import rebuilt
+from mapdoctor.injob.engine.worker.raised import rebuilt, type_name
 from mapdoctor.injob.probe.failures import failure_of
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.wire.enums import Action
@@ -48,7 +48,7 @@ class DroppedRows:
         # With another start method, the ladder has already gone on to a cure.
         if options.start_method == "fork" and not executor.in_process and Suspicion(options).refusal(skip.raised):
             raise rebuilt(skip.raised.error, place)
-        ladder.confirm(Sample((Call(skip.shape, rows),)))
+        ladder.confirm(Sample((Call(skip.shape, rows),)), type_name(skip.raised.error))
         if options.show_data and (failure := failure_of(rebuilt(skip.raised.error), True)) and failure.message:
             self._messages[place.start] = f": {failure.message}"
 

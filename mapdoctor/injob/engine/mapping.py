@@ -14,8 +14,9 @@ from multiprocess.reduction import ForkingPickler
 from mapdoctor.injob import sizes as arrow_sizes
 from mapdoctor.injob.engine import resume, stock
 from mapdoctor.injob.engine.dropped import Allowance, DroppedRows
+from mapdoctor.injob.engine.execute.comparison import Sampler
 from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
-from mapdoctor.injob.engine.execute.ladder import Ladder, Sampler
+from mapdoctor.injob.engine.execute.ladder import Ladder
 from mapdoctor.injob.engine.plan import messages
 from mapdoctor.injob.engine.plan.book import Rules, why_state_forbids
 from mapdoctor.injob.engine.plan.coordinator import Coordinator
@@ -27,13 +28,14 @@ from mapdoctor.injob.engine.store.checkpoint import Checkpoint
 from mapdoctor.injob.engine.store.journal import Span
 from mapdoctor.injob.engine.store.publish import publish
 from mapdoctor.injob.engine.survey import Survey, for_unpooled, survey
-from mapdoctor.injob.engine.worker.raised import rebuilt
+from mapdoctor.injob.engine.worker.raised import rebuilt, type_name
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.engine.worker.tracker import Tracking
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode import identity
 from mapdoctor.wire import limits
 from mapdoctor.wire.enums import Action
+from mapdoctor.wire.options import Options
 from mapdoctor.wire.state import INITIAL, Answer, State
 
 _MAX_ROWS_TO_WEIGH = 50_000_000  # above this the sizes cost more than they can save
@@ -46,12 +48,13 @@ class Place(enum.Enum):
     """Where the function runs."""
 
     POOL = enum.auto()
-    ONE_WORKER = enum.auto()  # for a map with no pool, as long as the function changes none of the job's variables
+    # For a map with no pool, as long as the function changes none of the job's variables. A cluster gives it many.
+    ONE_WORKER = enum.auto()
     MAIN_PROCESS = enum.auto()
 
 
 class NeedsMainProcess(Exception):
-    """A worker cannot stand in for the job's own process. The argument says why."""
+    """A worker cannot stand in for the job's own process. The argument says why, unless a note has."""
 
 
 def run(
@@ -92,12 +95,13 @@ class _Map:
             self._survey.tracker = for_unpooled(self._survey.tracker)
         if place is Place.ONE_WORKER:
             _require_a_copy(self._survey, workload)
-        if parent:
-            os.makedirs(parent, exist_ok=True)
+        shared = parent or (str(stock.datasets.config.HF_DATASETS_CACHE) if self._options.scheduler else None)
+        if shared:
+            os.makedirs(shared, exist_ok=True)
         self._checkpoint = None
         if parent and self._survey.key:
             self._checkpoint = Checkpoint(parent, self._survey.key, self._options.resume)
-        self._store = self._checkpoint.store if self._checkpoint else pieces.scratch(parent)
+        self._store = self._checkpoint.store if self._checkpoint else pieces.scratch(shared)
         environment = {"TOKENIZERS_PARALLELISM": "false"}
         config = WorkerConfig(operation.operation_ref, self._store.folder, self._survey.tracker, environment)
         self._ladder = Ladder(operation, workload, config, self._sampler(), place is Place.MAIN_PROCESS)
@@ -123,7 +127,7 @@ class _Map:
         if earlier := self._dropped.earlier_result(self._jobs, self._shapes, self._survey.key):
             yield None, False, sum(shape.rows for shape in self._shapes)
             return earlier
-        if self._place is not Place.POOL:
+        if self._place is Place.MAIN_PROCESS or (self._place is Place.ONE_WORKER and not self._options.scheduler):
             pass  # nobody expects one shard to be split
         elif obstacle := self._survey.obstacle:
             self._operation.note(Action.UNSPLIT, detail=obstacle[0], remedy=obstacle[1])
@@ -166,10 +170,6 @@ class _Map:
 
     def _recover(self, executor: Executor) -> list[resume.Pieces]:
         store, admits = self._store, Allowance(self._options).admits
-        if self._ladder.distrusts_saved_rows:
-            self._ladder.distrusts_saved_rows = False
-            for shape in self._shapes:
-                store.keep_only(shape.rank, {})
         saved = [store.recover(shape.rank, shape.rows, functools.partial(admits, shape)) for shape in self._shapes]
         if self._is_checked or self._checkpoint is None:
             return saved
@@ -207,13 +207,22 @@ class _Map:
         operation, options = self._operation, self._options
         if self._ladder.deviation and self._checkpoint:
             self._checkpoint.withdraw()
+        if self._ladder.distrusts_saved_rows:
+            self._ladder.distrusts_saved_rows = False
+            for shape in self._shapes:
+                self._store.keep_only(shape.rank, {})
+        is_remote = executor.room() is not None
+        if self._place is Place.ONE_WORKER and not (is_remote or needs_a_worker(options)):
+            raise NeedsMainProcess("")
         saved = {index: pieces.claims_of(found) for index, found in enumerate(self._recover(executor))}
         workers, rows = 1 if executor.in_process else self._workers, len(operation.dataset)
-        splits = workers > 1 and not self._survey.obstacle
+        splits = (workers > 1 or is_remote) and not self._survey.obstacle
         sizes = arrow_sizes.row_sizes(operation.dataset) if splits and rows <= _MAX_ROWS_TO_WEIGH else None
         skips, look = options.on_bad_row == "skip", self._survey.tracker.look_seconds
         rules = Rules(workers, options.retries, skips, splits, not executor.in_process, look, os.urandom(4).hex())
-        rules = replace(rules, skip_errors=options.skip_errors, in_process=executor.in_process)
+        rules = replace(rules, skip_errors=options.skip_errors, in_process=executor.in_process, remote=is_remote)
+        if room := executor.room():
+            rules = replace(rules, workers=room.slots)
         coordinator = Coordinator(self._shapes, rules, rows, sizes, saved)
         results: dict[int, list[Span]] = {}
         started = time.monotonic()
@@ -225,6 +234,9 @@ class _Map:
                 self._store.show_life()
                 for worker in self._tasks if self._place is Place.ONE_WORKER else ():
                     executor.ask_state(worker)
+            if room := executor.room():
+                workers, free_memory = room
+                coordinator.resize(workers)
             for command in coordinator.step(now, executor.positions(), free_memory):
                 self._carry_out(executor, command)
             if operation.shards is None:
@@ -290,10 +302,15 @@ class _Map:
                 self._dropped.check(command, executor, self._ladder)
             case Fail(Raised(error, rows), shape) if shape:
                 if rows:
-                    self._ladder.confirm(Sample((Call(shape, shape.call_at(rows.start)),)))
+                    self._ladder.confirm(Sample((Call(shape, shape.call_at(rows.start)),)), type_name(error))
                 raise rebuilt(error, rows and shape.in_dataset(rows))
             case Fail(Exception() as error):
                 raise error
+
+
+def needs_a_worker(options: Options) -> bool:
+    """A call can be ended, and a crash survived, only in another process than the job's."""
+    return bool(options.row_timeout) or options.on_bad_row == "skip"
 
 
 def _require_a_copy(found: Survey, workload: Workload) -> None:

@@ -64,6 +64,7 @@ class Operation:
         self.measure: Callable[[Any], None] = do_nothing
         self.weigh: Callable[[], None] = do_nothing
         self.function = ""  # its name
+        self.announced: events.OperationStarted | None = None
         self.may_resume = False
         self.worker_numbers = itertools.count()
         self.replay: Replay | None = None  # if this is the call that it waits for
@@ -94,7 +95,7 @@ class Operation:
 
     def announce(self, **details: Any) -> None:
         self.function = details.get("function", "")
-        started = events.OperationStarted(
+        started = self.announced = events.OperationStarted(
             self.id,
             self._pid,
             self.kind,

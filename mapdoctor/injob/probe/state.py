@@ -19,8 +19,8 @@ _serial = itertools.count(1)
 
 
 def new_id() -> str:
-    # The random part tells apart processes that had the same id at different times.
-    return f"{os.getpid()}.{next(_serial)}.{os.urandom(2).hex()}"
+    # The random part tells apart processes that had the same id at different times, or on different nodes.
+    return f"{os.getpid()}.{next(_serial)}.{os.urandom(4).hex()}"
 
 
 class Probe:
@@ -29,6 +29,7 @@ class Probe:
         self.settings = settings
         self.patches = Patches()
         self.blocks: dict[str, Options] = {}  # the open watch() blocks, outermost first
+        self.securities: dict[str, Any] = {}  # the TLS settings of the Dask clients that blocks got, by address
         self.hooked = False
         self.replay: Replay | None = None
         self.cells_sent: set[str] = set()

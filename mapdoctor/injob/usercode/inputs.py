@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -87,13 +87,22 @@ class InputWatch:
         return next((path for path, stamp in self._own_files.items() if _stamp(path) not in (stamp, _MISSING)), None)
 
 
+class Input(NamedTuple):
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"the file {self.name}" if self.kind == FILE else f"the environment variable {self.name}"
+
+
+def changed(line: bytes) -> Input | None:
+    """The input on a line from `take`, if it is not the same here and now."""
+    kind, name, signature = json.loads(line)
+    return None if _signature(kind, name, by_content=signature.startswith("=")) == signature else Input(kind, name)
+
+
 def first_change(lines: Iterable[bytes]) -> str | None:
-    """Which of the inputs that `take` has listed is no longer the same."""
-    for line in dict.fromkeys(lines):
-        kind, name, signature = json.loads(line)
-        if _signature(kind, name, by_content=signature.startswith("=")) != signature:
-            return f"the file {name}" if kind == FILE else f"the environment variable {name}"
-    return None
+    return next((str(each) for each in map(changed, dict.fromkeys(lines)) if each), None)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

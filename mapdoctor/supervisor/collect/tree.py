@@ -11,6 +11,7 @@ import psutil
 from mapdoctor.record.observations import ProcessSeen
 from mapdoctor.supervisor.collect import procfs
 from mapdoctor.wire import debug
+from mapdoctor.wire.nodes import OUTSIDER_VARIABLE
 
 
 class Usage(NamedTuple):
@@ -69,6 +70,8 @@ class Tree:
         """The kernel decides. An id that the job reports from another PID namespace names a stranger in ours."""
         if handle == self._root:
             return self._with_root
+        if _is_outsider(handle):
+            return False
         ancestor = handle.parent()
         while ancestor is not None and ancestor.pid not in self._helpers:
             if ancestor in (self._root, self._handles.get(ancestor.pid)):
@@ -120,6 +123,13 @@ def _is_alive(handle: psutil.Process) -> bool:
         return handle.is_running() and handle.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def _is_outsider(handle: psutil.Process) -> bool:
+    """A job may start its own cluster, whose nodes have their own supervisors."""
+    with contextlib.suppress(psutil.Error, OSError):
+        return handle.environ().get(OUTSIDER_VARIABLE) not in (None, os.environ.get(OUTSIDER_VARIABLE))
+    return False
 
 
 def is_python(handle: psutil.Process) -> bool:

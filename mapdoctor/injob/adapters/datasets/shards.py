@@ -52,7 +52,8 @@ def _run_unpooled(operation: operations.Operation, job: dict[str, Any], watched:
     options = operation.options
     has_bad_rows = options.row_timeout or options.on_bad_row == "skip" or options.skip_errors
     writes_a_file = job.get("cache_file_name") and not job.get("keep_in_memory")
-    if tasks.here.task or not (has_bad_rows or writes_a_file) or not pools.engine_can_run(operation):
+    has_use = has_bad_rows or writes_a_file or options.scheduler
+    if tasks.here.task or not has_use or not pools.engine_can_run(operation):
         return watched()
     from mapdoctor.injob.engine import unpooled
 

@@ -1,17 +1,25 @@
 """What the engine needs from a way to run tasks."""
 
 import time
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from mapdoctor.injob.engine.plan.messages import Ended, Lost, Position, Reply, Task
 
 _POLL_SECONDS = 0.1
 
 
+class Room(NamedTuple):
+    slots: int  # how many tasks can run at once
+    free_memory: int  # on the node that has least
+
+
 class Executor(Protocol):
     """Workers are known by numbers that the caller chooses. None of the methods waits for a task, but `poll` may."""
 
     in_process: bool  # there is one worker, and it is the job's own process
+
+    def room(self) -> Room | None:
+        """What a cluster has at present. None on this machine, where the caller decides."""
 
     def run(self, worker: int, task: Task) -> None:
         """A number that is not in use starts a new worker."""

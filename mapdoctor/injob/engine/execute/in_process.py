@@ -19,6 +19,9 @@ class InProcessExecutor:
         self._runner = TaskRunner(config, lambda: workload, self._slots, self._replies.append, in_worker=False)
         self._current: tuple[int, Task, Generator[None, None, Ended]] | None = None
 
+    def room(self) -> None:
+        return None
+
     def run(self, worker: int, task: Task) -> None:
         channel.begin(self._slots, task)
         self._current = (worker, task, self._runner.perform(task))

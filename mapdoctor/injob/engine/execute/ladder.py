@@ -6,6 +6,8 @@
 
 A hang is known to be a fault of fork from the supervisor's order, an exception from its message, and a death from a
 trial of the same call in the fork server.
+
+With a scheduler, the cluster comes before all of these. It is left for the same reasons as the fork server.
 """
 
 import contextlib
@@ -13,45 +15,50 @@ import importlib.util
 import time
 from collections.abc import Callable, Generator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import multiprocess
 
 from mapdoctor.injob.engine.execute import locks
+from mapdoctor.injob.engine.execute.comparison import MAX_REPEATS, Sampler, differing_columns, patience, result_of
 from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
 from mapdoctor.injob.engine.execute.fork import ForkStarter
 from mapdoctor.injob.engine.execute.fork_trial import Suspicion, Trial
 from mapdoctor.injob.engine.execute.forkserver import NotTransferable
 from mapdoctor.injob.engine.execute.in_process import InProcessExecutor
 from mapdoctor.injob.engine.execute.local import LocalExecutor
-from mapdoctor.injob.engine.plan.messages import Describe, Done, Ended, Lost, Outcome, Raised, Reply, Task, Unsplittable
-from mapdoctor.injob.engine.store.samples import Columns, differing
+from mapdoctor.injob.engine.plan.messages import (
+    Describe,
+    Done,
+    Ended,
+    Lost,
+    Outcome,
+    Raised,
+    Reply,
+    Sample,
+    Task,
+    Unsplittable,
+)
+from mapdoctor.injob.engine.store.samples import Columns
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode import identity
 from mapdoctor.injob.usercode.walk import Walk
 from mapdoctor.wire.enums import Action, EndReason
-from mapdoctor.wire.errors import HangError, MapdoctorError
+from mapdoctor.wire.errors import ClusterError, HangError, MapdoctorError
 from mapdoctor.wire.mailbox import Replace
 from mapdoctor.wire.state import INITIAL
 
 if TYPE_CHECKING:
+    from mapdoctor.injob.engine.execute.cluster.executor import ClusterExecutor
     from mapdoctor.injob.engine.execute.forkserver.client import ServerStarter
 
 T = TypeVar("T")
 _MAX_REFORKS = 2
 _DRAIN_SECONDS = 5.0  # for the healthy workers to end their calls
 _LOCK_SECONDS = 5.0
-_REFERENCE_SECONDS, _REFERENCE_FACTOR = 5.0, 5  # a forked worker gets this long for what the server's took
 _TRIAL_SECONDS = 60.0
-_MAX_REPEATS = 5  # of a sample, to see whether a column is random
-
-
-class Sampler(NamedTuple):
-    """How to compare two ways of running the function."""
-
-    task: Task
-    read: Callable[[Any], list[Columns]]  # of the task's result
+_MOST_LOST_SECONDS = 60.0  # of a cluster's work. Past them, this machine alone would be too slow to do it again
 
 
 class _Unfit(Exception):
@@ -72,6 +79,9 @@ class Ladder:
         self._choice = operation.options.start_method
         self._method = "fork" if self._choice == "fork" else multiprocess.get_start_method(allow_none=True) or "fork"
         self._fork_is_at_fault = self._on_server = self._tried_server = False
+        self._cluster: ClusterExecutor | None = None
+        self._cluster_since = 0.0
+        self._confirmed: set[str] = set()  # the types of the cluster's exceptions that were raised here too
         self._reforks = 0
         self._suspicion = Suspicion(operation.options)
         self._needs_device = self._is_fork_unsafe = False
@@ -80,10 +90,7 @@ class Ladder:
 
     def run(self, work: Callable[[Executor], Generator[Any, None, T]]) -> Generator[Any, None, T]:
         """Run `work`, and again with the next executor if one turns out to be unfit."""
-        if self._stays_here:
-            executor = self._in_process()
-        else:
-            executor = self._server_by_choice() if self._choice == "forkserver" else self._stocks_way()
+        executor = self._in_process() if self._stays_here else self._open_cluster() or self._first_here()
         while True:
             try:
                 with contextlib.closing(executor):
@@ -94,19 +101,23 @@ class Ladder:
                         raise
             except _Unfit as unfit:
                 why, order = unfit.why, unfit.order
+            except NotTransferable as objection:
+                if not self._cluster:
+                    raise
+                why, order = str(objection), None
             executor = self._next(why, order)
 
     def screen(self, executor: Executor, worker: int, reply: Reply, task: Task | None = None) -> None:
         """Raises if the reply shows a fault of the executor, and not of a row."""
         outcome = reply.outcome if isinstance(reply, Ended) else None
         order = outcome.order if isinstance(outcome, Lost) else None
-        if self._on_server and isinstance(outcome, Unsplittable) and outcome.variable:
+        if (self._on_server or self._cluster) and isinstance(outcome, Unsplittable) and outcome.variable:
             raise _Unfit(f"the function uses `{outcome.variable}` without naming it")
         if order and (order.reason.is_fork_fault or (self._on_server and order.reason is EndReason.DEADLOCK)):
             self._operation.note(Action.REPLACED, pid=executor.pid_of(worker), detail="a worker hung, and was replaced")
             raise _Unfit("a worker hung there", order)
         self._note_failure(executor, worker, reply)
-        is_forked = self._method == "fork" and not (self._on_server or executor.in_process)
+        is_forked = self._method == "fork" and not (self._on_server or self._cluster or executor.in_process)
         if is_forked and outcome and (evidence := self._against_fork(task, outcome)):
             self._operation.note(Action.FORK_UNSAFE, pid=executor.pid_of(worker), detail=evidence)
             if self._choice == "fork":
@@ -139,15 +150,17 @@ class Ladder:
         try:
             starter, _ = self._server_starter()
             with contextlib.closing(LocalExecutor(self._own_config(), starter)) as server:
-                _result(self._check(server, Describe(), _TRIAL_SECONDS).outcome, "loading the function there")
+                result_of(self._check(server, Describe(), _TRIAL_SECONDS).outcome, "loading the function there")
                 outcome = self._check(server, trial.task, _TRIAL_SECONDS).outcome
         except NotTransferable:
             return "forked workers kept dying, and the parent had a device or OpenMP in use" if trial.has_sign else ""
         return "a call that kept killing forked workers passed in a new process" if isinstance(outcome, Done) else ""
 
-    def confirm(self, task: Task) -> None:
-        """The server's worker has raised in this task. Unless it raises elsewhere too, the server is to blame."""
-        if self._on_server:
+    def confirm(self, task: Task, kind: str) -> None:
+        """A worker has raised this kind of error. Unless one of stock's does too, the server or cluster is to blame."""
+        if self._cluster:
+            self._confirm_clusters(self._cluster, task, kind)
+        elif self._on_server:
             reference = self._in_process() if self._fork_is_at_fault else self._stocks_way()
             with contextlib.closing(reference):
                 ended = run_and_wait(reference, task)
@@ -155,6 +168,17 @@ class Ladder:
                 self.deviation = "a check of the function in the main process may have changed its state there"
             if not isinstance(ended.outcome, Raised):
                 raise _Unfit("the function raised there, and not here")
+
+    def _confirm_clusters(self, cluster: "ClusterExecutor", task: Task, kind: str) -> None:
+        """A call that passes on a second try there has failed by chance, as it might have here."""
+        if kind in self._confirmed:
+            return
+        with contextlib.closing(self._stocks_way()) as reference:
+            outcome = self._check(reference, task, self._operation.options.row_timeout or _TRIAL_SECONDS).outcome
+        if not isinstance(outcome, Done):
+            self._confirmed.add(kind)
+        elif isinstance(cluster.run_aside(task), Raised):
+            raise _Unfit(f"the function raised {kind} there, and not here")
 
     def _drain(self, executor: Executor) -> None:
         deadline = time.monotonic() + _DRAIN_SECONDS
@@ -171,6 +195,13 @@ class Ladder:
         self._failed, self._is_fork_unsafe = [], False
 
     def _next(self, why: str, order: Replace | None) -> Executor:
+        if self._cluster:
+            if time.monotonic() - self._cluster_since > _MOST_LOST_SECONDS:
+                remedy = "make the nodes like this machine, or leave out --scheduler; the checkpoint stays"
+                raise ClusterError(f"the map cannot go on on the cluster: {why}", remedy)
+            self._cluster, self.distrusts_saved_rows = None, order is None
+            self._operation.note(Action.KEPT_LOCAL, detail=why)
+            return self._first_here()
         if self._on_server:
             self._on_server, self.distrusts_saved_rows = False, order is None
             self._pass_over_server(why)
@@ -195,6 +226,27 @@ class Ladder:
         why = "fork was at fault and the fork server could not stand in, so the remaining work ran in the main process"
         self._operation.note(Action.IN_PROCESS, detail=why)
         return self._in_process()
+
+    def _open_cluster(self) -> Executor | None:
+        operation, sample = self._operation, self._sampler.task
+        if not (operation.options.scheduler and isinstance(sample, Sample)):  # Builders stay on this machine.
+            return None
+        with contextlib.ExitStack() as undo:
+            try:
+                walk = self._walk_at_rest()
+                from mapdoctor.injob.engine.execute.cluster.executor import ClusterExecutor
+
+                cluster = undo.enter_context(contextlib.closing(ClusterExecutor(operation, self._own_config())))
+                cluster.open(self._workload, walk, sample.calls, self._stocks_way)
+            except NotTransferable as why:
+                operation.note(Action.KEPT_LOCAL, detail=str(why))
+                return None
+            undo.pop_all()
+        self._cluster, self._cluster_since = cluster, time.monotonic()
+        return cluster
+
+    def _first_here(self) -> Executor:
+        return self._server_by_choice() if self._choice == "forkserver" else self._stocks_way()
 
     def _stocks_way(self) -> Executor:
         return LocalExecutor(self._config, ForkStarter(self._workload, self._method))
@@ -229,15 +281,20 @@ class Ladder:
     def _pass_over_server(self, why: str) -> None:
         self._operation.note(Action.PASSED_OVER, detail=f"the fork server was not used: {why}")
 
-    def _server_starter(self) -> tuple["ServerStarter", Walk]:
+    def _walk_at_rest(self) -> Walk:
+        """Of a function that is to be sent by value."""
         if importlib.util.find_spec("cloudpickle") is None:  # `datasets` does not need it
             raise NotTransferable("it needs cloudpickle, which the job's Python lacks (pip install cloudpickle)")
-        from mapdoctor.injob.engine.execute.forkserver.client import ServerStarter
-
         with locks.holding(Walk(self._workload.roots).locks, _LOCK_SECONDS) as is_at_rest:
             walk = Walk(self._workload.roots, portable=True, ignore=self._config.tracker.rules.ignore)
         if not is_at_rest:
             raise NotTransferable("a lock that the function uses is taken, so its data may be half changed")
+        return walk
+
+    def _server_starter(self) -> tuple["ServerStarter", Walk]:
+        walk = self._walk_at_rest()
+        from mapdoctor.injob.engine.execute.forkserver.client import ServerStarter
+
         return ServerStarter(self._operation, self._workload, walk), walk
 
     def _server(self) -> Executor | None:
@@ -263,19 +320,19 @@ class Ladder:
         return ended
 
     def _check_digests(self, server: Executor, walk: Walk) -> None:
-        theirs = _result(self._check(server, Describe()).outcome, "loading the function there")
+        theirs = result_of(self._check(server, Describe()).outcome, "loading the function there")
         if names := identity.differences(identity.of_walk(walk), theirs):
             raise NotTransferable(f"{names[0]} is not the same there as here")
 
     def _check_rows(self, server: Executor) -> None:
         started, sampler = time.monotonic(), self._sampler
         ended = self._check(server, sampler.task)
-        served = sampler.read(_result(ended.outcome, "the function there"))
-        seconds = _REFERENCE_SECONDS + _REFERENCE_FACTOR * (time.monotonic() - started)
+        served = sampler.read(result_of(ended.outcome, "the function there"))
+        seconds = patience(time.monotonic() - started)
         server.retire(CHECKER)
         first = self._reference(seconds, changes_state=ended.state != INITIAL)
         unexplained = _differing(served, first)
-        for _ in range(_MAX_REPEATS if unexplained else 0):
+        for _ in range(MAX_REPEATS if unexplained else 0):
             unexplained -= _differing(first, self._reference(seconds, changes_state=ended.state != INITIAL))
             if not unexplained:  # those columns are random, so the digests alone decide
                 return
@@ -288,23 +345,14 @@ class Ladder:
             with contextlib.closing(self._stocks_way()) as forked:
                 outcome = self._check(forked, self._sampler.task, seconds).outcome
             if not isinstance(outcome, Lost):
-                return self._sampler.read(_result(outcome, "the function"))
+                return self._sampler.read(result_of(outcome, "the function"))
             self._fork_is_at_fault = True
         if changes_state:
             raise NotTransferable("the function changes state, so it cannot be tried in the main process to compare")
         with contextlib.closing(self._in_process()) as here:
-            return self._sampler.read(_result(self._check(here, self._sampler.task).outcome, "the function"))
-
-
-def _result(outcome: Outcome, what: str) -> Any:
-    if isinstance(outcome, Done):
-        return outcome.result
-    if isinstance(outcome, Raised):
-        error = outcome.error
-        raise NotTransferable(f"{what} raised {getattr(error, 'type_name', type(error).__name__)}")
-    raise NotTransferable(f"a worker {outcome.how}" if isinstance(outcome, Lost) else getattr(outcome, "reason", what))
+            return self._sampler.read(result_of(self._check(here, self._sampler.task).outcome, "the function"))
 
 
 def _differing(first: list[Columns], second: list[Columns]) -> set[str]:
-    names = {name for pair in zip(first, second) for name in differing(*pair)}
+    names = differing_columns(first, second)
     return names if len(first) == len(second) else {*names, "(the number of rows)"}

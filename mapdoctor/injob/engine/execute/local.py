@@ -81,6 +81,13 @@ class LocalExecutor:
             self.close()
             raise
 
+    def room(self) -> None:
+        return None
+
+    def wake_on(self, descriptor: int) -> None:
+        """`poll` returns as soon as this can be read."""
+        self._selector.register(descriptor, selectors.EVENT_READ)
+
     def run(self, worker: int, task: Task) -> None:
         (self._children.get(worker) or self._start(worker)).begin(task)
 

@@ -25,13 +25,16 @@ def run(operation: Operation, job: stock.Job, plain: Callable[[], Items]) -> Ite
     """`plain` runs the shard as stock does."""
     options = operation.options
     stock.hook_writer(operation.probe.patches)
-    if options.row_timeout or options.on_bad_row == "skip":
+    if options.scheduler or mapping.needs_a_worker(options):
         why = yield from _in_one_worker(operation, job)
-        if not why:
+        if why is None:
             return
-        detail = f"{why}, so the map ran in the main process, where a row that hangs or crashes cannot be dropped"
         remedy = "pass num_proc=2 or more, or --ignore-state NAME if the job does not need that change"
-        operation.note(Action.STOCK, detail=detail, remedy=remedy)
+        if mapping.needs_a_worker(options):
+            detail = f"{why}, so the map ran in the main process, where a row that hangs or crashes cannot be dropped"
+            operation.note(Action.STOCK, detail=detail, remedy=remedy)
+        elif why:
+            operation.note(Action.KEPT_LOCAL, detail=f"{why}, and the map has no num_proc", remedy=remedy)
     if options.skip_errors:
         yield from mapping.run(operation, 1, [job], operation.may_resume, Place.MAIN_PROCESS)
         return
@@ -53,7 +56,7 @@ def run(operation: Operation, job: stock.Job, plain: Callable[[], Items]) -> Ite
         _short_runs[call] = (count + 1, seconds / shape.rows)
 
 
-def _in_one_worker(operation: Operation, job: stock.Job) -> Generator[Any, None, str]:
+def _in_one_worker(operation: Operation, job: stock.Job) -> Generator[Any, None, str | None]:
     """Returns why it could not be done. The job's variables are untouched then, so the map can start again."""
     if multiprocess.current_process().daemon:
         return "this process may not start a worker"
@@ -66,6 +69,6 @@ def _in_one_worker(operation: Operation, job: stock.Job) -> Generator[Any, None,
     except NeedsMainProcess as error:
         why = str(error)
     else:
-        return ""
+        return None
     yield job.get("rank"), False, -shown
     return why

@@ -16,7 +16,7 @@ OLDEST = 3  # of an async function: the first row of the oldest call under way
 TICKS = 4  # calls of a filter's predicate, of which one call of the mapped function makes many
 ACTIVITY = 5
 _SLOT_BYTES = 6 * 8
-_LENGTH = struct.Struct("Q")
+LENGTH = struct.Struct("Q")
 
 Slots = Any  # a memoryview of integers
 
@@ -48,7 +48,7 @@ class Channel:
 
     def send(self, message: object) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self.socket.sendall(_LENGTH.pack(len(data)) + data, getattr(socket, "MSG_NOSIGNAL", 0))
+        self.socket.sendall(LENGTH.pack(len(data)) + data, getattr(socket, "MSG_NOSIGNAL", 0))
 
     def receive(self) -> Any:
         """The next message, or None once the other end is closed."""
@@ -77,11 +77,11 @@ class Channel:
         return bool(data)
 
     def _has_message(self) -> bool:
-        held = len(self._received) - _LENGTH.size
-        return held >= 0 and held >= _LENGTH.unpack_from(self._received)[0]
+        held = len(self._received) - LENGTH.size
+        return held >= 0 and held >= LENGTH.unpack_from(self._received)[0]
 
     def _take(self) -> Any:
-        end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
-        data = self._received[_LENGTH.size : end]
+        end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
+        data = self._received[LENGTH.size : end]
         del self._received[:end]
         return pickle.loads(data)

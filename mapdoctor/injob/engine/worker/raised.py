@@ -67,6 +67,10 @@ class SentError:
         return Exception
 
 
+def type_name(error: SentError | BaseException) -> str:
+    return error.type_name if isinstance(error, SentError) else type(error).__name__
+
+
 def rebuilt(error: SentError | BaseException, rows: range | None = None) -> BaseException:
     return error.rebuild(rows) if isinstance(error, SentError) else error
 

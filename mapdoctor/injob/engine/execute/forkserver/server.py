@@ -22,7 +22,7 @@ START, STARTED = 0, 1 << 32
 
 def main(descriptor: int, libraries: list[str]) -> None:
     kernel.die_with_parent()
-    _preload(libraries)
+    preload(libraries)
     control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
     woken, wake = socket.socketpair()
@@ -62,7 +62,7 @@ def _report_exits(control: socket.socket, children: set[int]) -> None:
             control.sendall(REPLY.pack(pid, os.waitstatus_to_exitcode(status)))
 
 
-def _preload(libraries: list[str]) -> None:
+def preload(libraries: list[str]) -> None:
     """A library that starts threads as it is imported would bring back the fault, so each worker imports it itself."""
     before = _lasting_threads() if libraries else 0
     for name in libraries:

@@ -1,0 +1,138 @@
+"""The checks that a node has to pass before it gets a row. They are the fork server's, and a few more."""
+
+import contextlib
+import dis
+import os
+import sys
+import time
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
+
+from mapdoctor.injob.engine.execute.cluster import setup
+from mapdoctor.injob.engine.execute.cluster.messages import Ready
+from mapdoctor.injob.engine.execute.cluster.nodes import SHARE_IT, Node, version_error
+from mapdoctor.injob.engine.execute.comparison import MAX_REPEATS, differing_columns, patience, result_of
+from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
+from mapdoctor.injob.engine.execute.forkserver import NotTransferable
+from mapdoctor.injob.engine.plan.messages import Call, Describe, Done, Outcome, Sample, Task
+from mapdoctor.injob.engine.store import journal, samples
+from mapdoctor.injob.engine.store.samples import Columns
+from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.usercode import identity, inputs
+from mapdoctor.injob.usercode.ownership import Owner, owner_of_file
+from mapdoctor.injob.usercode.walk import Walk
+from mapdoctor.wire.enums import Action
+from mapdoctor.wire.errors import ClusterError
+
+_SAMPLE_SECONDS = 0.5  # after which no further call of the sample is begun
+_HEAD_START_SECONDS = 2.0  # for the calls here, while the nodes start
+_MOST_INPUTS = 3000  # files and variables that are compared for each node
+
+
+@dataclass
+class _Sampled:
+    results: list[Columns] = field(default_factory=list)
+    failure: Outcome | None = None  # of the call after those
+
+
+class Admission:
+    def __init__(self, operation: Operation, walk: Walk, calls: Iterable[Call], here: Callable[[], Executor]) -> None:
+        """`here` makes workers on this machine, as stock does."""
+        self.libraries = sorted(name for name, each in walk.modules.items() if walk.owner(each) is Owner.INSTALLED)
+        packages = {"datasets", "pyarrow", *(name.partition(".")[0] for name in self.libraries), *_imported_by(walk)}
+        self.versions = {name: each for name, each in setup.versions(sorted(packages)).items() if each}
+        self.files = {each["filename"]: setup.stamp(each["filename"]) for each in operation.dataset.cache_files}
+        self._operation, self._calls, self._here = operation, list(calls), here
+        self._identity = identity.of_walk(walk)
+        self._reference: list[Columns] = []
+        self._is_complete = False  # more time would not make the reference any longer
+        self._random: set[str] = set()
+        self._noted: set[str] = set()
+        self._inputs: dict[Node, set[bytes]] = {}
+
+    def begin(self) -> None:
+        self._reference = self._sample_here(len(self._calls), _HEAD_START_SECONDS, _SAMPLE_SECONDS)
+
+    def check(self, node: Node, ready: Ready) -> Generator[Task, Outcome, None]:
+        """Yields the tasks for the node to do. Raises ClusterError or NotTransferable if it fails."""
+        for package, ours in self.versions.items():
+            if difference := ours.difference(ready.versions[package]):
+                raise version_error(node, package, *difference)
+        if ready.missing_file:
+            raise ClusterError(f"the input file {ready.missing_file} is not shared with node {node.label}", SHARE_IT)
+        described = result_of((yield Describe()), f"loading the function on node {node.label}")
+        if names := identity.differences(self._identity, described):
+            raise NotTransferable(f"{names[0]} is not the same on node {node.label} as here")
+        started = time.monotonic()
+        there = yield from self._sample_there()
+        seconds = patience(time.monotonic() - started)
+        tried = len(there.results) + bool(there.failure)
+        if len(self._reference) < tried and not self._is_complete:
+            self._reference = self._sample_here(tried, seconds)
+            self._is_complete = len(self._reference) < tried
+        if there.failure and len(self._reference) >= tried:  # It may have failed by chance.
+            there = yield from self._sample_there()
+        if there.failure and len(self._reference) > len(there.results):
+            result_of(there.failure, f"the function on node {node.label}")
+        self._compare(node, there.results, seconds)
+
+    def _sample_there(self) -> Generator[Task, Outcome, _Sampled]:
+        sampled, started = _Sampled(), time.monotonic()
+        for call in self._calls:
+            outcome = yield Sample((call,))
+            if not isinstance(outcome, Done):
+                sampled.failure = outcome
+                break
+            sampled.results.append(samples.columns_of(outcome.result[0]))
+            if time.monotonic() - started > _SAMPLE_SECONDS:
+                break
+        return sampled
+
+    def _sample_here(self, count: int, seconds: float, enough: float = float("inf")) -> list[Columns]:
+        """As far as the calls pass. A row that fails on both sides is for the map itself to deal with."""
+        found, started = [], time.monotonic()
+        with contextlib.closing(self._here()) as executor:
+            for call in self._calls[:count]:
+                outcome = run_and_wait(executor, Sample((call,)), started + seconds - time.monotonic()).outcome
+                self._operation.note(Action.DISCARDED, pid=executor.pid_of(CHECKER))
+                if not isinstance(outcome, Done):
+                    break
+                found.append(samples.columns_of(outcome.result[0]))
+                if time.monotonic() - started > enough:
+                    break
+        return found
+
+    def _compare(self, node: Node, results: list[Columns], seconds: float) -> None:
+        for _ in range(MAX_REPEATS):
+            if not differing_columns(results, self._reference) - self._random:
+                return
+            self._random |= differing_columns(self._reference, self._sample_here(len(results), seconds))
+        if unexplained := differing_columns(results, self._reference) - self._random:
+            raise NotTransferable(f"the column `{min(unexplained)}` comes out differently on node {node.label}")
+
+    def check_inputs(self, node: Node, folder: str, piece: str) -> None:
+        """Raises if a file that the function has read on the node is not the one that it would have read here."""
+        seen = self._inputs.setdefault(node, set())
+        spans = journal.read(folder, piece) if len(seen) < _MOST_INPUTS else []
+        for span in (each for each in spans if each.inputs and each.inputs.length and len(seen) < _MOST_INPUTS):
+            assert span.inputs
+            for line in set(journal.content(folder, span.inputs).splitlines()) - seen:
+                seen.add(line)
+                if (changed := inputs.changed(line)) and changed.kind == inputs.FILE and os.path.exists(changed.name):
+                    raise NotTransferable(f"the function reads {changed}, which is not the same on node {node.label}")
+                if changed and changed.kind not in self._noted:  # It describes the node, or is its own scratch file.
+                    self._noted.add(changed.kind)
+                    detail = f"the function reads {changed}, which node {node.label} has of its own"
+                    self._operation.note(Action.REBUILT, detail=detail)
+
+
+def _imported_by(walk: Walk) -> set[str]:
+    """The packages that the user's functions import as they run."""
+    codes = [code for code in walk.codes if owner_of_file(code.co_filename) is Owner.USER]
+    names = set()
+    while codes:
+        code = codes.pop()
+        codes += [each for each in code.co_consts if isinstance(each, type(code))]
+        names |= {each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"}
+    packages = {name.partition(".")[0] for name in names if name}
+    return packages - sys.stdlib_module_names - sys.modules.keys()

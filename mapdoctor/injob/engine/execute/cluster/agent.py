@@ -1,0 +1,161 @@
+"""Runs on a node: forks the workers, carries out the job's commands, and reports what comes of them."""
+
+import contextlib
+import os
+import pickle
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import multiprocess.util
+
+from mapdoctor.injob.engine.execute.cluster import setup
+from mapdoctor.injob.engine.execute.cluster.lease import AGENT_IDLE_SECONDS
+from mapdoctor.injob.engine.execute.cluster.messages import End, Order, Ready, Report, Stored, ToNode
+from mapdoctor.injob.engine.execute.cluster.setup import Setup
+from mapdoctor.injob.engine.execute.fork import ForkStarter
+from mapdoctor.injob.engine.execute.local import LocalExecutor
+from mapdoctor.injob.engine.plan.messages import AskState, Cut, Done, Ended, Raised, Reply, Retire, Run
+from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
+from mapdoctor.injob.probe import operations
+from mapdoctor.injob.probe.operations import Operation, OperationRef
+from mapdoctor.injob.probe.state import Probe
+from mapdoctor.wire import events, limits, nodes
+from mapdoctor.wire.mailbox import Mailbox
+
+_LIFE_SIGN_SECONDS = 2.0
+_MEMORY_SECONDS = 1.0
+
+
+def serve(connection: Connection, probe: Probe, settle: Callable[[], None]) -> None:
+    """One map after another. `settle` has the node's supervisor write down all that it has seen."""
+    multiprocess.util.register_after_fork(connection, Connection.close)
+    lines = _Lines(probe.mailbox)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while connection.poll(AGENT_IDLE_SECONDS):
+            kind, data = connection.recv()
+            if kind == "exit":
+                break
+            if kind == "begin":
+                _Map(connection, probe, lines, *data).run(settle)
+
+
+class _Lines:
+    """What the workers and the node's supervisor have written down since the last report."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        self._read_to = dict.fromkeys(("events", nodes.OBSERVATIONS, nodes.GLIMPSES), 0)
+
+    def add_to(self, report: Report) -> None:
+        # The supervisor's first, so that the events which they are about are surely among those read after them.
+        report.glimpses, observations, sent = map(self._new_lines, reversed(self._read_to))
+        report.events = sent + observations
+
+    def _new_lines(self, name: str) -> bytes:
+        try:
+            if os.path.getsize(path := self._mailbox.path(name)) == self._read_to[name]:
+                return b""
+            with open(path, "rb") as file:
+                file.seek(self._read_to[name])
+                whole = b"".join(line for line in file if line.endswith(b"\n"))
+        except OSError:
+            return b""
+        self._read_to[name] += len(whole)
+        return whole
+
+
+class _Shipped(ForkStarter):
+    """Forks workers that load the job's function from the shared folder."""
+
+    def __init__(self, load: Callable[[], Workload]) -> None:
+        super().__init__(Workload({}, []))
+        self._load = load
+
+    def pack(self, folder: str) -> Callable[[], Workload]:
+        return self._load
+
+
+class _Map:
+    def __init__(self, connection: Connection, probe: Probe, lines: _Lines, folder: str, pause: float) -> None:
+        """`pause` is the least time between two reports that bring no reply."""
+        self._connection, self._probe, self._lines, self._folder, self._pause = connection, probe, lines, folder, pause
+        self._setup = Setup.read(folder)
+        self._report = Report(0.0)
+        self._last = Report(0.0)
+        self._measured = 0.0
+
+    def run(self, settle: Callable[[], None]) -> None:
+        given, mailbox = self._setup, self._probe.mailbox
+        options = self._probe.settings.options = replace(given.started.options, scheduler=None)
+        operation = Operation(self._probe, given.started.kind)
+        operation.id = given.started.op
+        mailbox.emit(replace(given.started, pid=os.getpid(), thread=os.getpid(), t=time.monotonic()))
+        missing = next((file for file, stamp in given.files.items() if setup.stamp(file) != stamp), "")
+        self._send(Ready(setup.versions(given.packages), missing, limits.cores()))
+        reference = OperationRef(mailbox.folder, operation.id, options)
+        config = WorkerConfig(reference, given.pieces, given.tracker, given.environment)
+        with operations.starting(operation), contextlib.closing(LocalExecutor(config, _Shipped(given.load))) as workers:
+            workers.wake_on(self._connection.fileno())
+            while self._obey(workers):
+                self._report.replies += workers.poll(self._pause)
+                self._report.positions = workers.positions()
+                self._send_if_due()
+        mailbox.emit(events.OperationEnded(operation.id))
+        settle()
+        self._report.positions, self._last.sent = {}, 0.0
+        self._send_if_due()
+        self._connection.send(("ended", None))
+
+    def _obey(self, workers: LocalExecutor) -> bool:
+        """False once the map is over."""
+        while self._connection.poll():
+            kind, data = self._connection.recv()
+            commands: list[ToNode] = pickle.loads(data) if kind == "commands" else [End()]
+            for command in commands:
+                match command:
+                    case Run(worker, task):
+                        is_new = workers.pid_of(worker) is None
+                        workers.run(worker, task)
+                        if is_new:
+                            self._report.pids[worker] = workers.pid_of(worker) or 0
+                    case Cut(worker, stop):
+                        workers.cut(worker, stop)
+                    case AskState(worker):
+                        workers.ask_state(worker)
+                    case Retire(worker):
+                        workers.retire(worker)
+                    case Order(pid, order):
+                        self._probe.mailbox.post(order, pid)
+                    case End():
+                        return False
+        return True
+
+    def _send_if_due(self) -> None:
+        report, now = self._report, time.monotonic()
+        if not report.replies and now - self._last.sent < self._pause:
+            return
+        self._lines.add_to(report)
+        has_news = report.replies or report.events or report.glimpses or report.positions != self._last.positions
+        if not has_news and now - self._last.sent < _LIFE_SIGN_SECONDS:
+            return
+        if report.replies and now - self._measured > _MEMORY_SECONDS:
+            report.free_memory, self._measured = limits.memory().available, now
+        report.sent, self._last, self._report = now, report, Report(0.0)
+        shows_data = self._setup.started.options.show_data and report.events
+        if shows_data or any(_may_hold_data(reply) for _, reply in report.replies):
+            file = f"report-{os.urandom(8).hex()}"
+            Path(self._folder, file).write_bytes(pickle.dumps(report))
+            self._send(Stored(file))
+        else:
+            self._send(report)
+
+    def _send(self, message: Ready | Report | Stored) -> None:
+        self._connection.send(("report", pickle.dumps(message)))
+
+
+def _may_hold_data(reply: Reply) -> bool:
+    outcome = reply.outcome if isinstance(reply, Ended) else None
+    return isinstance(outcome, Raised) or (isinstance(outcome, Done) and outcome.result is not None)

@@ -1,0 +1,122 @@
+"""The job's side of the link. One is kept from map to map."""
+
+import atexit
+import contextlib
+import importlib.util
+import json
+import os
+import pickle
+import select
+import socket
+import subprocess
+import sys
+import threading
+from typing import Any
+
+import mapdoctor
+from mapdoctor.injob.engine.worker.channel import Channel
+from mapdoctor.injob.probe.state import Probe
+from mapdoctor.wire import nodes
+from mapdoctor.wire.errors import ClusterError, no_dask
+from mapdoctor.wire.options import is_address
+
+_BOOT = """\
+import json, sys
+sys.path[:] = json.loads(sys.argv[1])
+from mapdoctor.injob.engine.execute.cluster.link import main
+main(int(sys.argv[2]), int(sys.argv[3]))
+"""
+_EXIT_SECONDS = 3.0
+_here = threading.local()  # Maps in several threads do not share one.
+
+
+def connect(probe: Probe, scheduler: str) -> "Connection":
+    known: Connection | None = getattr(_here, "connection", None)
+    if known and known.serves(scheduler):
+        return known
+    if known:
+        known.close()
+    if importlib.util.find_spec("distributed") is None:
+        raise no_dask()
+    if scheduler.startswith("inproc://"):
+        raise ClusterError(
+            "a cluster that was made with processes=False runs inside this process, and has no address",
+            "leave out processes=False",
+        )
+    _here.connection = connection = Connection(scheduler, probe.securities.get(scheduler))
+    probe.closers.append(connection.close)
+    return connection
+
+
+class Connection:
+    def __init__(self, scheduler: str, security: Any) -> None:
+        self.scheduler = scheduler
+        self._owner, self.is_open = os.getpid(), True
+        ours, theirs = socket.socketpair()
+        path = [*map(str, sys.path), os.path.dirname(os.path.dirname(mapdoctor.__file__))]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("_MAPDOCTOR_")}
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, json.dumps(path), str(theirs.fileno()), str(self._owner)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=None if os.environ.get("_MAPDOCTOR_STRICT") else subprocess.DEVNULL,
+                env=environment | {nodes.OUTSIDER_VARIABLE: "link"},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # It has to outlive Ctrl-C, to clear the cluster.
+            )
+        self._channel = Channel(ours)
+        atexit.register(self.close)
+        config = sys.modules["dask"].config.get("distributed.comm", {}) if "dask" in sys.modules else {}
+        self.send(scheduler, {"distributed": {"comm": config}}, security and pickle.dumps(security))
+
+    def serves(self, scheduler: str) -> bool:
+        is_ours = self.is_open and self._owner == os.getpid() and scheduler == self.scheduler
+        return is_ours and self._process.poll() is None
+
+    def send(self, *message: Any) -> None:
+        with contextlib.suppress(OSError):  # `arrived` says why
+            self._channel.send(message)
+
+    def arrived(self, seconds: float) -> list[Any]:
+        """Raises if the scheduler is out of reach."""
+        waiting = select.poll()
+        waiting.register(self._channel.socket, select.POLLIN)
+        waiting.poll(seconds * 1000)
+        messages = self._channel.arrived()
+        failure = next((each for each in messages if each[0] in ("lost", "unreachable")), None)
+        if failure or self._channel.ended:
+            self.close()
+            raise self._error(*failure or ("", ""))
+        return messages
+
+    def _error(self, what: str, detail: str) -> ClusterError:
+        detail = detail.strip().splitlines()[0] if detail.strip() else "it gave no answer"
+        if what == "lost":
+            return ClusterError(
+                f"the Dask scheduler at {self.scheduler} was lost ({detail})",
+                "start the cluster again and rerun the job, which goes on from its checkpoint",
+            )
+        if not what:
+            return ClusterError("the process of Dask's client has ended", "check that `import distributed` works")
+        if not is_address(self.scheduler) and not os.path.exists(self.scheduler):
+            remedy = "give the path of `dask scheduler --scheduler-file`, or an address such as tcp://HOST:8786"
+            return ClusterError(f"there is no scheduler file {self.scheduler}", remedy)
+        return ClusterError(
+            f"cannot reach the Dask scheduler at {self.scheduler} ({detail})",
+            "check that `dask scheduler` runs there, and that this machine has the same TLS settings",
+        )
+
+    def close(self) -> None:
+        """The link then clears the cluster of what is ours."""
+        atexit.unregister(self.close)
+        if self.is_open and self._owner == os.getpid():
+            with contextlib.suppress(OSError):
+                self._channel.socket.shutdown(socket.SHUT_RDWR)
+            try:
+                self._process.wait(_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+        self.is_open = False
+        self._channel.socket.close()

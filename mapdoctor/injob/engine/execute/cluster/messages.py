@@ -1,0 +1,66 @@
+"""What the job and a node's agent tell each other. Dask carries them as bytes, in order."""
+
+from dataclasses import dataclass, field
+
+from mapdoctor.injob.engine.plan.messages import AskState, Cut, Position, Reply, Retire, Run
+from mapdoctor.wire.mailbox import Replace
+
+
+@dataclass(frozen=True)
+class Order:
+    """The job's supervisor wants this worker's call ended."""
+
+    pid: int
+    replace: Replace
+
+
+@dataclass(frozen=True)
+class End:
+    """The map is over."""
+
+
+ToNode = Run | Cut | AskState | Retire | Order | End
+
+
+@dataclass(frozen=True)
+class Version:
+    """Of a package. Either part is empty where it is not known."""
+
+    own: str  # its `__version__`, if it is imported
+    installed: str
+
+    def difference(self, theirs: "Version | None") -> tuple[str, str] | None:
+        """Theirs and ours, if they are shown to differ."""
+        if theirs is None:
+            return "", self.own or self.installed
+        pairs = (theirs.own, self.own), (theirs.installed, self.installed)
+        return next((pair for pair in pairs if all(pair) and pair[0] != pair[1]), None)
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The agent's first word on a map."""
+
+    versions: dict[str, Version | None]
+    missing_file: str  # an input that it does not see as the job does
+    cores: float
+
+
+@dataclass
+class Report:
+    """All that has happened since the last one. It comes every few seconds even if nothing has."""
+
+    sent: float  # by the node's own clock
+    replies: list[tuple[int, Reply]] = field(default_factory=list)
+    positions: dict[int, Position] = field(default_factory=dict)
+    pids: dict[int, int] = field(default_factory=dict)  # of new workers
+    free_memory: int | None = None
+    events: bytes = b""  # lines for the job's record
+    glimpses: bytes = b""  # the same, but newer ones replace them
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A report that may hold the user's data lies in this file of the shared folder, and not with the scheduler."""
+
+    file: str

@@ -1,0 +1,35 @@
+"""Compares two ways of running the function, by a few of its results."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mapdoctor.injob.engine.execute.forkserver import NotTransferable
+from mapdoctor.injob.engine.plan.messages import Done, Lost, Outcome, Raised, Task
+from mapdoctor.injob.engine.store.samples import Columns, differing
+from mapdoctor.injob.engine.worker.raised import type_name
+
+MAX_REPEATS = 5  # of a sample, to see whether a column is random
+_LEAST_SECONDS, _FACTOR = 5.0, 5
+
+
+class Sampler(NamedTuple):
+    task: Task
+    read: Callable[[Any], list[Columns]]  # of the task's result
+
+
+def patience(seconds: float) -> float:
+    """How long a forked worker gets for what took another so many seconds."""
+    return _LEAST_SECONDS + _FACTOR * seconds
+
+
+def result_of(outcome: Outcome, what: str) -> Any:
+    if isinstance(outcome, Done):
+        return outcome.result
+    if isinstance(outcome, Raised):
+        raise NotTransferable(f"{what} raised {type_name(outcome.error)}")
+    raise NotTransferable(f"a worker {outcome.how}" if isinstance(outcome, Lost) else getattr(outcome, "reason", what))
+
+
+def differing_columns(first: list[Columns], second: list[Columns]) -> set[str]:
+    """In the calls that both have."""
+    return {name for pair in zip(first, second) for name in differing(*pair)}

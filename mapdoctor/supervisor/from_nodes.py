@@ -1,0 +1,97 @@
+"""Takes what the nodes of a cluster have seen into the job's record, in the job's own times and process ids."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from mapdoctor.record import observations as seen
+from mapdoctor.record.run import Operation
+from mapdoctor.supervisor.recorder import Recorder
+from mapdoctor.wire import codec, debug, events, nodes
+
+_IDS = frozenset({"pid", "parent", "thread", "tid", "native_id", "owner", "lock_holder"})  # of processes and threads
+_TIMES = frozenset({"t", "since"})
+_DRIFT = 1e-4  # the most by which two machines' clocks part, in seconds per second
+_ACTIVE_SECONDS = 2.0  # for which a node counts as active, once it has said so
+
+
+class Clock:
+    """How far a node's clock is behind ours. The message that was quickest on its way tells it best."""
+
+    def __init__(self) -> None:
+        self._offset, self._at = float("inf"), 0.0
+
+    def offset(self, sent: float, arrived: float) -> float:
+        self._offset = min(self._offset + _DRIFT * max(0.0, arrived - self._at), arrived - sent)
+        self._at = arrived
+        return self._offset
+
+
+def translate(value: Any, node: int, offset: float) -> None:
+    """In place, and all the way down."""
+    if isinstance(value, list):
+        for item in value if value and dataclasses.is_dataclass(value[0]) else ():
+            translate(item, node, offset)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            item = getattr(value, field.name)
+            if field.name in _IDS and item:
+                setattr(value, field.name, nodes.job_wide(node, item))
+            elif field.name in _TIMES:
+                setattr(value, field.name, item + offset)
+            else:
+                translate(item, node, offset)
+
+
+class FromNodes:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._run = recorder, recorder.run
+        self._clocks: dict[int, Clock] = {}
+        self._active_until: dict[str, float] = {}
+
+    def take(self, message: events.FromNode) -> list[events.Event]:
+        """Returns the events that it has recorded."""
+        offset = self._clocks.setdefault(message.node, Clock()).offset(message.sent, message.t)
+        kept = []
+        for lines, is_glimpse in ((message.lines, False), (message.glimpses, True)):
+            for event in _decoded(lines):
+                translate(event, message.node, offset)
+                if self._is_about_the_agent(event, message):
+                    continue
+                if isinstance(event, seen.MemoryLeft):
+                    event.node = message.node
+                if is_glimpse and isinstance(event, seen.Beat | seen.IdlePeriod | events.LoopBeat):
+                    self._recorder.glimpse(event)
+                else:
+                    self._recorder.keep(event)
+                    kept.append(event)
+        return kept
+
+    def _is_about_the_agent(self, event: events.Event, message: events.FromNode) -> bool:
+        """On its node, the agent stands for the operation's parent."""
+        is_own = getattr(event, "op", None) == message.op
+        if is_own and isinstance(event, seen.IdlePeriod) and not event.quiet:
+            self._active_until[message.op] = message.t + _ACTIVE_SECONDS
+        if is_own and isinstance(event, events.OperationStarted | events.OperationEnded | seen.IdlePeriod):
+            return True
+        return isinstance(event, events.BlockEnded | events.Cell)
+
+    def left(self, event: events.NodeLeft) -> None:
+        """Nothing more will be heard of its processes."""
+        self._clocks.pop(event.node, None)
+        for process in list(self._run.processes.values()):
+            if nodes.node_of(process.pid) == event.node and not process.gone:
+                self._recorder.keep(seen.ProcessGone(process.pid, t=event.t))
+
+    def is_at_work(self, operation: Operation, now: float) -> bool:
+        """Whether a node has a task of it, or is busy loading the function or joining pieces."""
+        if not operation.nodes:
+            return False
+        has_task = any(task.process.node and task.running for task in operation.tasks)
+        return has_task or now < self._active_until.get(operation.id, 0.0)
+
+
+def _decoded(lines: str) -> Iterator[events.Event]:
+    for line in lines.encode().splitlines():
+        with debug.ignoring("reading an event of a node", ValueError):
+            yield codec.decode(line, seen.KINDS)

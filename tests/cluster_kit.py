@@ -1,0 +1,104 @@
+"""A real Dask cluster on 127.0.0.1, in which each worker has a temporary folder of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+from jobs import wait_until
+
+_MARK = "MAPDOCTOR_TEST_CLUSTER"
+_LOCAL = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+_QUESTION = """
+import sys, distributed
+with distributed.Client(scheduler_file=sys.argv[1]) as client:
+    print(client.run_on_scheduler(lambda dask_scheduler: {}))
+"""
+
+
+class Cluster:
+    def __init__(self, *flags):
+        """`flags` are for the scheduler and every worker."""
+        self._temporary = tempfile.TemporaryDirectory(prefix="dask-")
+        self.folder, self._flags = Path(self._temporary.name), list(map(str, flags))
+        self.file = self.folder / "scheduler.json"
+        self.workers = {}
+        self.scheduler = self._start("scheduler", ["scheduler", "--port", "0"])
+
+    def __enter__(self):
+        return self
+
+    @property
+    def address(self):
+        def read():
+            with contextlib.suppress(OSError, ValueError):
+                return json.loads(self.file.read_text())["address"]
+
+        return wait_until(read, "the scheduler")
+
+    def _start(self, name, words, env=None, prefix=()):
+        (own := self.folder / name).mkdir()
+        environment = os.environ | {_MARK: str(self.folder), "TMPDIR": str(own)} | (env or {})
+        command = [*prefix, sys.executable, "-m", "dask", *words, *_LOCAL, "--scheduler-file", self.file, *self._flags]
+        with open(self.folder / f"{name}.log", "wb") as log:
+            return subprocess.Popen(
+                command, cwd=own, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def add(self, threads=2, env=None, prefix=()):
+        """Starts a worker, and returns its name."""
+        name = f"n{len(self.workers)}"
+        words = ["worker", "--no-nanny", "--name", name, "--nthreads", str(threads), "--memory-limit", "0"]
+        self.workers[name] = self._start(name, words, env, prefix)
+        return name
+
+    def wait(self):
+        for name in self.living():
+            wait_until(lambda name=name: "Registered to" in self.log(name), f"worker {name}")
+        return self
+
+    def living(self):
+        return [name for name, process in self.workers.items() if process.poll() is None]
+
+    def kill(self, name, number=signal.SIGKILL):
+        self.workers[name].send_signal(number)
+        self.workers[name].wait()
+
+    def children(self):
+        """All that the workers have started, orphans too."""
+        own = {process.pid for process in (self.scheduler, *self.workers.values())}
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.pid not in own and process.environ().get(_MARK) == str(self.folder):
+                    found.append(process)
+        return found
+
+    def ask(self, expression):
+        """About `dask_scheduler`. The question comes from another process, so that this one gets no threads."""
+        command = [sys.executable, "-c", _QUESTION.format(expression), self.file]
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.strip()
+
+    def assert_clear(self):
+        wait_until(lambda: not self.children(), "the end of the workers' children", 15)
+        question = "(len(dask_scheduler.tasks), len(dask_scheduler.extensions['queues'].queues))"
+        wait_until(lambda: self.ask(question).startswith("(0, "), "the end of the tasks", 15)
+        assert not [each for name in self.living() for each in (self.folder / name).glob("mapdoctor-*")]
+
+    def __exit__(self, *error):
+        for process in (*self.workers.values(), self.scheduler):
+            process.kill()
+            process.wait()
+        for child in self.children():
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        with contextlib.suppress(OSError):
+            self._temporary.cleanup()
