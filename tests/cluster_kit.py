@@ -47,7 +47,13 @@ class Cluster:
         command = [*prefix, sys.executable, "-m", "dask", *words, *_LOCAL, "--scheduler-file", self.file, *self._flags]
         with open(self.folder / f"{name}.log", "wb") as log:
             return subprocess.Popen(
-                command, cwd=own, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command,
+                cwd=own,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
 
     def log(self, name):
@@ -72,9 +78,12 @@ class Cluster:
         self.workers[name].send_signal(number)
         self.workers[name].wait()
 
+    def processes(self):
+        return [*self.workers.values(), self.scheduler]
+
     def children(self):
         """All that the workers have started, orphans too."""
-        own = {process.pid for process in (self.scheduler, *self.workers.values())}
+        own = {process.pid for process in self.processes()}
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
@@ -89,12 +98,11 @@ class Cluster:
 
     def assert_clear(self):
         wait_until(lambda: not self.children(), "the end of the workers' children", 15)
-        question = "(len(dask_scheduler.tasks), len(dask_scheduler.extensions['queues'].queues))"
-        wait_until(lambda: self.ask(question).startswith("(0, "), "the end of the tasks", 15)
+        wait_until(lambda: self.ask("len(dask_scheduler.tasks)") == "0", "the end of the tasks", 15)
         assert not [each for name in self.living() for each in (self.folder / name).glob("mapdoctor-*")]
 
     def __exit__(self, *error):
-        for process in (*self.workers.values(), self.scheduler):
+        for process in self.processes():
             process.kill()
             process.wait()
         for child in self.children():

@@ -32,6 +32,11 @@ class Run:
         self._events += self.mailbox.new_events()
         return [each for each in self._events if isinstance(each, events.Rebalanced) and each.action == action]
 
+    def nodes(self):
+        """The labels of those that joined, if the cluster was used to the end."""
+        stayed = not self.did("kept-local")
+        return {each.label for each in self._events if isinstance(each, events.NodeJoined) and stayed}
+
     def kept(self, action):
         """Those whose rows were not thrown away."""
         discarded = {each.start: each.t for each in self.did("discarded") if each.stop}
@@ -39,8 +44,11 @@ class Run:
 
 
 @contextlib.contextmanager
-def probed():
-    """Maps are stock's until a `rebalanced` block. Blocks inside one of these share a fork server."""
+def probed(others=list):
+    """Maps are stock's until a `rebalanced` block. Blocks inside one of these share a fork server.
+
+    `others` lists the processes that the test itself has started meanwhile.
+    """
     if state.active:
         yield state.active
         return
@@ -53,6 +61,7 @@ def probed():
         finally:
             session.stop()
     left = set(psutil.Process().children()) - before
+    left = [each for each in left if each.pid not in {other.pid for other in others()}]
     assert not [each for each in left if "resource_tracker" not in " ".join(each.cmdline())]
 
 

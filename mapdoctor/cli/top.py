@@ -87,7 +87,7 @@ class _Job:
         host, began = socket.gethostname(), time.monotonic()
         budget = _LATER_READ_SECONDS if self._last_read else _FIRST_READ_SECONDS
         listed = most_urgent(self.verdict)[: shutil.get_terminal_size().lines]
-        local = [(run, task) for run, task in listed if run.header.host == host]
+        local = [(run, task) for run, task in listed if run.header.host == host and not task.process.node]
         for run, task in sorted(local, key=lambda pair: self._last_read.get(pair[1], 0.0)):
             if self._spy.problem or time.monotonic() - began > budget:
                 break

@@ -234,6 +234,11 @@ class Operation:
         return not (self.inferred and self.kind is OperationKind.LOADER)
 
     @property
+    def most_workers(self) -> int | None:
+        """How many can work at once. On a cluster, `num_proc` only fixes the shards."""
+        return self.slots or self.started.num_proc
+
+    @property
     def pooled(self) -> bool:
         return bool(self.workers) or any(task.process is not self.process for task in self.tasks)
 

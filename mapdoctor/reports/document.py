@@ -44,7 +44,7 @@ def _head(verdict: Verdict) -> dict[str, Any]:
             "mapdoctor": first.header.mapdoctor,
             "program": first.header.program,
             "platform": first.header.platform,
-            "hosts": [run.header.host for run in verdict.runs],
+            "hosts": _hosts(verdict),
             "cores": first.header.cores,
             "memory": first.memory.limit if first.memory else None,
             "versions": first.versions,
@@ -53,6 +53,11 @@ def _head(verdict: Verdict) -> dict[str, Any]:
         "positions": [_position(position) for position in verdict.positions],
         "limitations": [{"what": each.what, "fix": each.remedy} for each in verdict.limitations],
     }
+
+
+def _hosts(verdict: Verdict) -> list[str]:
+    own = [run.header.host for run in verdict.runs]
+    return own + sorted({node.joined.host for run in verdict.runs for node in run.nodes.values()} - set(own))
 
 
 def _where(frame: Frame | None) -> dict[str, Any] | None:
@@ -94,7 +99,7 @@ def _operation(run: Run, operation: Operation) -> dict[str, Any]:
         "kind": operation.kind.value,
         "function": started.function or None,
         "where": _where(operation.site),
-        "host": run.header.host,
+        "host": run.host_of(operation.process),
         "rank": operation.process.rank,
         "split": operation.split,
         "status": status_of(operation),
@@ -109,7 +114,7 @@ def _operation(run: Run, operation: Operation) -> dict[str, Any]:
         "hot_lines": [
             {**frame._asdict(), "share": round(share, 3)} for frame, share in stacks.hot_lines(operation)[:5]
         ],
-        "workers": [_worker(operation, number, tasks) for number, tasks in timing.lanes(operation).items()],
+        "workers": [_worker(run, operation, number, tasks) for number, tasks in timing.lanes(operation).items()],
         "later_passes": _passes(operation.folded) if operation.folded else None,
     }
 
@@ -124,11 +129,13 @@ def _passes(totals: Passes) -> dict[str, Any]:
     }
 
 
-def _worker(operation: Operation, number: int, tasks: list[Task]) -> dict[str, Any]:
-    sizes = [timing.task_bytes(operation, task) for task in tasks]
+def _worker(run: Run, operation: Operation, number: int, tasks: list[Task]) -> dict[str, Any]:
+    sizes, process = [timing.task_bytes(operation, task) for task in tasks], tasks[0].process
     return {
         "worker": number,
-        "pid": tasks[0].started.pid,
+        "pid": process.own_pid,
+        "host": run.host_of(process),
+        "node": process.node.label if process.node else None,
         "ranges": [] if operation.kind.has_scattered_rows else [list(timing.span(operation, task)) for task in tasks],
         "rows_done": sum(task.progress.done for task in tasks),
         "bytes_done": round(sum(each[0] for each in sizes if each)) if operation.sizes else None,

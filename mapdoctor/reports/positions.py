@@ -97,7 +97,7 @@ def _members(run: Run) -> Iterator[Member]:
         snapshot = process.final_snapshot
         if snapshot is None and process not in interrupted:
             continue
-        who = (process.pid, run.header.host, *_role(run, process))
+        who = (process.own_pid, run.host_of(process), *_role(run, process))
         main = stacks.thread_of(snapshot) if snapshot else None
         if process in interrupted:
             yield Member(*who, None, "interrupted", tuple(own_frames(interrupted[process])), 0.0)
@@ -144,11 +144,11 @@ def _role(run: Run, process: Process) -> tuple[str, int | None]:
             if task.process is process and process is not operation.process:
                 return "worker", task.worker
     if process.spawned and process.spawned.role == ProcessRole.WORKER:
-        return ("idle worker", None) if process.spawned.op else ("pool process", process.pid)
+        return ("idle worker", None) if process.spawned.op else ("pool process", process.own_pid)
     parent = run.processes.get(process.parent or 0)
     if process.pid == run.job or parent is None or not parent.python:
         return "main process", None
-    return "process", process.pid
+    return "process", process.own_pid
 
 
 def _state(main: ThreadSnapshot | None, snapshot: ProcessSnapshot) -> str:

@@ -51,7 +51,8 @@ class PositionReader:
         began = time.monotonic()
         for process in list(self._run.processes.values()):
             has_just_ended = process.gone is not None and began - process.gone.t < _JUST_ENDED_SECONDS
-            if not process.python or not (process.pid in self._tree or has_just_ended):
+            is_there = process.pid in self._tree or (process.node and process.alive)
+            if not process.python or not (is_there or has_just_ended):
                 continue
             now, snapshot = time.monotonic(), ProcessSnapshot(process.pid, [])
             if self._tree.is_alive(process.pid):

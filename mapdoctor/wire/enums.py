@@ -133,6 +133,7 @@ class Action(Word):
     OWN_FINGERPRINT = "own-fingerprint"  # the result may differ from stock's, and `detail` says why
     KEPT_LOCAL = "kept-local"  # the remaining work runs here and not on the cluster, and `detail` says why
     NODE_REFUSED = "node-refused"  # a node that came during the map failed a check, and `detail` says which
+    CLUSTER_FAILED = "cluster-failed"  # which ended the operation. `detail` and `remedy` are the error's
     WAITED = "waited"  # no node could begin yet, and `detail` says why
     STOCK = "stock"  # stock `datasets` ran this operation, and `detail` says why
 

@@ -44,10 +44,15 @@ def subject(operation: Operation, tasks: list[Task]) -> tuple[str, str]:
     number = len({task.worker for task in tasks})
     if _in_main_process(operation, tasks):
         return operation.name, "s"
-    if number > 1 and number >= (operation.started.num_proc or len(operation.tasks)):
-        number = operation.started.num_proc or number  # their replacements are not more workers
+    if number > 1 and number >= (operation.most_workers or len(operation.tasks)):
+        number = operation.most_workers or number  # their replacements are not more workers
         return f"{'both' if number == 2 else f'all {number}'} workers of {operation.name}", ""
-    return f"{workers(operation, tasks)} of {operation.name}", "s" if number == 1 else ""
+    return f"{workers(operation, tasks)} of {operation.name}{on_nodes(tasks)}", "s" if number == 1 else ""
+
+
+def on_nodes(tasks: Iterable[Task]) -> str:
+    labels = sorted({task.process.node.label for task in tasks if task.process.node})
+    return f" on {listed(labels, 3)}" if labels else ""
 
 
 class Candidates(list[int]):

@@ -64,7 +64,7 @@ def lanes(operation: Operation) -> dict[int, list[Task]]:
 
 def width(operation: Operation) -> int:
     """How many workers it has at one time. A replacement is not one more."""
-    return max(1, min(len(lanes(operation)), operation.started.num_proc or 1))
+    return max(1, min(len(lanes(operation)), operation.most_workers or 1))
 
 
 def breakdown(operation: Operation) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from mapdoctor.record.entities import Node
 from mapdoctor.record.run import Operation
 
 _RECENT_SECONDS = 2.0
@@ -16,9 +15,9 @@ class WorkerMemory:
     pace: float  # bytes a second, lately
 
 
-def of_running_workers(operation: Operation, with_parent: bool = False, node: Node | None = None) -> list[WorkerMemory]:
-    """Those on one machine."""
-    workers = {task.process for task in operation.tasks if task.running and task.process.node is node}
+def of_running_workers(operation: Operation, with_parent: bool = False) -> list[WorkerMemory]:
+    """Those on the supervisor's own machine."""
+    workers = {task.process for task in operation.tasks if task.running and not task.process.node}
     if not with_parent:
         workers.discard(operation.process)
     found = []

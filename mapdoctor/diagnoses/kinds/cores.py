@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mapdoctor.diagnoses.analysis import stacks, thresholds, timing, units
 from mapdoctor.diagnoses.finding import NOTES, TOO_SLOW, Confidence, Explanation, Finding, Severity
-from mapdoctor.record.run import Operation, Run
+from mapdoctor.record.run import Operation, Run, Task
 
 EXPLANATIONS = {
     "oversubscription": Explanation(
@@ -38,22 +38,37 @@ _TOO_MANY_WORKERS_PER_CORE = 3
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
-    tasks = [task for task in operation.tasks if len(task.beats) >= _FEWEST_BEATS]
-    if not tasks or not thresholds.is_timed(operation) or operation.kind.is_lazy:
+    if not thresholds.is_timed(operation) or operation.kind.is_lazy:
         return
-    cores, workers = run.header.cores, timing.width(operation)
+    if not any(task.process.node and not task.discarded for task in operation.tasks):
+        yield from _of_machine(operation, operation.tasks, run.header.cores, timing.width(operation))
+        return
+    for host in sorted({node.host for node in operation.nodes.values()}):
+        tasks = [task for task in operation.tasks if task.process.node and run.host_of(task.process) == host]
+        nodes = [node for node in operation.nodes.values() if node.host == host]
+        workers = min(len({task.worker for task in tasks}), sum(node.threads for node in nodes))
+        yield from _of_machine(operation, tasks, max(node.cores for node in nodes), workers, host)
+
+
+def _of_machine(
+    operation: Operation, every: list[Task], cores: float, workers: int, host: str = ""
+) -> Iterator[Finding]:
+    """`host` is empty unless it is one of a cluster, where `num_proc` does not say how much runs at once."""
+    if not (tasks := [task for task in every if len(task.beats) >= _FEWEST_BEATS]):
+        return
     threads = statistics.fmean(statistics.median(beat.running for beat in task.beats) for task in tasks)
-    seconds = sum(task.seconds for task in operation.tasks)
-    waited = sum(task.progress.waited for task in operation.tasks) / workers
+    seconds = sum(task.seconds for task in every)
+    waited = sum(task.progress.waited for task in every) / workers
     is_crowded = threads >= _CROWDED_RATIO and threads * workers >= _CROWDED_RATIO * cores
     if is_crowded and thresholds.matters(operation, waited, _LEAST_WAITING_SHARE, _LEAST_WAITING_SECONDS):
+        machine = units.count(cores, "core") + (f" of {host}" if host else "")
         each = max(1, int(cores // workers))
         limits = f"OMP_NUM_THREADS={each}, torch.set_num_threads({each}) or threadpool_limits({each})"
         yield Finding(
             "oversubscription",
             Severity.WARNING,
             Confidence.PROVED,
-            f"{operation.name} keeps about {threads * workers:.0f} threads busy on {units.count(cores, 'core')}",
+            f"{operation.name} keeps about {threads * workers:.0f} threads busy on {machine}",
             stacks.hottest_line(operation),
             [
                 f"each of its {units.count(workers, 'worker')} has about {threads:.0f} threads ready to run",
@@ -63,7 +78,7 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
             seconds_lost=waited,
             explains=("num-proc", "straggler", "throughput-decay", "slow-row"),
         )
-    elif operation.seconds >= _LONG_MAP_SECONDS and operation.kind.is_transform and seconds:
+    elif operation.seconds >= _LONG_MAP_SECONDS and operation.kind.is_transform and seconds and not host:
         yield from _advice(operation, cores, workers, seconds, threads)
 
 

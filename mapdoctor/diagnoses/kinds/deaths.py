@@ -138,11 +138,8 @@ def _memory_trend(run: Run, task: Task) -> list[str]:
         return []
     peak = max(beats, key=lambda beat: beat.memory)
     low = min((beat for beat in beats if beat.t <= peak.t), key=lambda beat: beat.memory)
-    limit = (
-        f"; the {'container' if run.memory.contained else 'machine'} has {units.size(run.memory.limit)}"
-        if run.memory
-        else ""
-    )
+    memory = run.memory_of(task.process)
+    limit = f"; the {'container' if memory.contained else 'machine'} has {units.size(memory.limit)}" if memory else ""
     if peak.memory - low.memory < max(_STEADY_BYTES, _STEADY_SHARE * low.memory):
         return [f"its memory was steady at {units.size(peak.memory)} when last seen{limit}"]
     span = units.duration(peak.t - low.t)

@@ -6,7 +6,7 @@ from mapdoctor.diagnoses.analysis import deaths, exceptions, phrases
 from mapdoctor.diagnoses.finding import CANNOT_FINISH, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.roles import role_of, user_frame
 from mapdoctor.record.run import Operation, Run
-from mapdoctor.wire.enums import EntryPoint
+from mapdoctor.wire.enums import Action, EntryPoint
 from mapdoctor.wire.failures import FailedStage, Failure
 
 EXPLANATIONS = {
@@ -27,6 +27,8 @@ def by_exception(run: Run, failure: Failure, operation: Operation | None, subjec
     subject = operation.name if operation else subject
     where = user_frame(failure.stack) or (operation.site if operation else None)
     account = exceptions.account_of(failure, subject) or _account(run, failure, subject)
+    if operation and (told := operation.actions(Action.CLUSTER_FAILED)):
+        account = exceptions.Account("job-failed", f"{subject} failed: {told[-1].detail}", told[-1].remedy, [])
     fields = account.headline, where, account.evidence, account.fix
     return Finding(
         account.kind, Severity.ERROR, Confidence.PROVED, *fields, operations=[operation] if operation else []

@@ -46,7 +46,7 @@ def _proof(run: Run, process: Process, snapshot: ProcessSnapshot, subject_waits:
         cause = locks.explain(run, process, snapshot, thread)
         started_at = process.spawned.callers[-1] if process.spawned and process.spawned.callers else None
         where = user_frame(own_frames(thread.stack)) or started_at
-        finding = faults.proved_wait(subject_waits, f"process {process.pid}", cause, where)
+        finding = faults.proved_wait(subject_waits, process.name, cause, where)
         if cause.fork_fault:
             finding = replace(finding, fix=f'start the workers with get_context("forkserver"), or {finding.fix}')
         yield finding
@@ -92,7 +92,7 @@ def _deadlocked_alone(run: Run, process: Process, snapshot: ProcessSnapshot) -> 
         return
     if locks.is_deadlocked(snapshot, in_operation=False) and (is_main or (parent and _waits_for(run, parent, process))):
         rank = f"rank {process.rank}" if stalls.is_rank(run, process) else "the job's main process"
-        subject = rank if is_main else f"process {process.pid}"
+        subject = rank if is_main else process.name
         yield from _proof(run, process, snapshot, f"{subject} waits")
 
 

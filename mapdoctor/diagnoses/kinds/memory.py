@@ -139,17 +139,18 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     peak = max(task.costs.peak_memory if task.costs else 0, *(beat.memory for beat in task.beats))
     if peak > _PEAK_RATIO * worst.last:
         evidence.append(f"at its peak, the process held {units.size(peak)}")
-    if run.memory and not worst.in_writer:  # a buffer stops growing when it is full
-        pace = sum(growth.bytes / growth.seconds for growth in growing)
-        seconds, left = run.memory.available / pace, timing.remaining(operation)
-        limit = f"the {'container' if run.memory.contained else 'machine'}'s {units.size(run.memory.limit)}"
-        share = units.share(sum(growth.bytes for growth in growing), run.memory.limit)
+    if (memory := run.memory_of(task.process)) and not worst.in_writer:  # a buffer stops growing when it is full
+        nearby = [each for each in growing if run.host_of(each.task.process) == run.host_of(task.process)]
+        pace = sum(growth.bytes / growth.seconds for growth in nearby)
+        seconds, left = memory.available / pace, timing.remaining(operation)
+        limit = f"the {'container' if memory.contained else 'machine'}'s {units.size(memory.limit)}"
+        share = units.share(sum(growth.bytes for growth in nearby), memory.limit)
         runs_out = operation.running and (left is None or seconds < left)
         verb = "runs out in" if operation.running else "would have run out in another"
         ending = ", before the map ends" if runs_out and left else ""
-        evidence.append(f"the growth is {share} of {limit}" + ", over all workers" * (len(growing) > 1))
+        evidence.append(f"the growth is {share} of {limit}" + ", over all workers" * (len(nearby) > 1))
         evidence.append(f"at this pace, memory {verb} {units.duration(seconds)}{ending}")
-        if runs_out and run.memory.killed_whole:
+        if runs_out and memory.killed_whole:
             evidence.append(_KILLED_WHOLE)
     written = task.costs.written if task.costs else 0
     severity, confidence, where = Severity.WARNING, Confidence.PROVED, operation.site

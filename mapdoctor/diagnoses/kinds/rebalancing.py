@@ -1,8 +1,9 @@
 """What `rebalance` did, and what it declined to do."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from mapdoctor.diagnoses.analysis import phrases, stacks, timing, units
+from mapdoctor.diagnoses.analysis import node_pace, phrases, stacks, timing, units
 from mapdoctor.diagnoses.finding import NOTES, Confidence, Explanation, Finding, Severity
 from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.enums import Action
@@ -32,7 +33,8 @@ EXPLANATIONS = {
         "splitting could have changed the result",
         "The function keeps state, reaches something whose state cannot be read, draws seeded random numbers or uses "
         "its rank, or each shard is a single batch. For a builder, a file may depend on the files before it. Rows "
-        "stayed in order, so that the result equals stock's.",
+        "stayed in order, so that the result equals stock's. With `--scheduler`, a function that cannot be sent to the "
+        "nodes faithfully runs on this machine.",
         "All that the function can reach is compared between pieces of work. The note names what differed.",
         "If no result depends on that variable, as with a memo or statistics, pass `--ignore-state NAME`. For a "
         "generator that keeps nothing from file to file, pass `--assume-stateless`.",
@@ -63,13 +65,14 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
         yield Finding("rows-dropped", severity, Confidence.PROVED, headline, operation.site, evidence, fix, rows)
     for overdue in operation.actions(Action.OVERDUE):
         yield _overdue(operation, overdue)
-    if declined := operation.actions(Action.UNSPLIT, Action.STOCK):
+    if declined := operation.actions(Action.KEPT_LOCAL) + operation.actions(Action.UNSPLIT, Action.STOCK):
         how = "could move only some of its rows" if _kept(operation, Action.MOVED) else "kept its shards whole"
         if operation.kind.makes_rows:
             how = "was only partly rebalanced" if operation.actions(Action.HANDED_OUT) else "kept its jobs whole"
         how = "ran as stock datasets runs it" if declined[0].action is Action.STOCK else how
+        how = "ran on this machine, and not on the cluster" if declined[0].action is Action.KEPT_LOCAL else how
         evidence = list(dict.fromkeys(each.detail for each in declined))
-        fix = declined[0].remedy
+        fix = next((each.remedy for each in declined if each.remedy), "")
         yield Finding(
             "not-rebalanced", Severity.NOTE, Confidence.PROVED, f"{operation.name} {how}", operation.site, evidence, fix
         )
@@ -102,7 +105,7 @@ def _overdue(operation: Operation, overdue: Rebalanced) -> Finding:
 
 
 def _done(operation: Operation) -> Iterator[Finding]:
-    deeds, evidence = [], []
+    deeds, evidence = _on_cluster(operation)
     if moves := _kept(operation, Action.MOVED, Action.GIANT):
         texts = {Action.MOVED: "moved {} to idle workers", Action.GIANT: "ran {} first for being so large"}
         for action, text in texts.items():
@@ -135,6 +138,30 @@ def _done(operation: Operation) -> Iterator[Finding]:
         fix = refused[-1].remedy if refused else ""
         headline = f"for {operation.name}, mapdoctor {phrases.listed(deeds)}"
         yield Finding("rebalanced", Severity.NOTE, Confidence.PROVED, headline, operation.site, evidence, fix)
+
+
+def _on_cluster(operation: Operation) -> tuple[list[str], list[str]]:
+    """Deeds, and evidence."""
+    rows = Counter[str]()
+    for task in operation.tasks:
+        if task.process.node and not task.discarded:
+            rows[task.process.node.label] += task.progress.done
+    if not rows or operation.actions(Action.KEPT_LOCAL):
+        return [], []
+    deeds = [f"used {units.count(operation.slots, 'thread')} of {units.count(len(rows), 'node')}"]
+    evidence = [f"rows by node: {phrases.listed((f'{label} {count:,}' for label, count in rows.most_common()), 8)}"]
+    if lost := [each for each in operation.nodes_left if each.why and each.node in operation.nodes]:
+        deeds.append(f"went on after losing {units.count(len(lost), 'node')}")
+        evidence += [f"node {operation.nodes[each.node].label} {each.why}" for each in lost[-_MAX_DETAILS:]]
+    if refused := operation.actions(Action.NODE_REFUSED):
+        deeds.append(f"refused {units.count(len(refused), 'node')}")
+    evidence += list(dict.fromkeys(each.detail for each in [*refused, *operation.actions(Action.WAITED)]))[
+        :_MAX_DETAILS
+    ]
+    paces = node_pace.paces(operation)
+    if len(paces) == len(rows) and all(each.is_usual for each in paces):
+        evidence.append("no node is slow: they were about equally fast on rows that lie next to each other")
+    return deeds, evidence
 
 
 def _kept(operation: Operation, *actions: Action) -> list[Rebalanced]:

@@ -24,10 +24,12 @@ EXPLANATIONS = {
         TOO_SLOW,
         "one worker has far more work, over many rows",
         "`datasets` gives each worker the same number of rows, or of files, whatever they cost. Where long documents "
-        "or costly rows lie together, one worker goes on alone, and the progress bar slows to a crawl near its end.",
+        "or costly rows lie together, one worker goes on alone, and the progress bar slows to a crawl near its end. "
+        "On a cluster, the straggler may be a node that is slower than the others.",
         f"Even shards would have saved at least {_LEAST_SHARE_SAVED:.0%} of the time. Time spent waiting for a core is "
         "left out, and so is what the cores could not have done sooner. While the map runs, time remaining goes by "
-        "bytes, not rows.",
+        "bytes, not rows. A node is slow if it takes twice as long for a row as the nodes that had the rows next to "
+        "its own, at three places or more.",
         "Rerun with `--rebalance`, or shuffle before the map if order does not matter. A builder's files are handed "
         "out by `--rebalance` too, those of your own generator only with `--assume-stateless`. One file is never "
         "split, so cut a very large one yourself.",
@@ -90,7 +92,7 @@ def _finding(
     others = [tasks for worker, tasks in lanes.items() if worker != task.worker]
     by_time = sorted(others, key=lambda tasks: sum(each.seconds for each in tasks))
     finished = idle + sum(tasks[-1].succeeded for tasks in others)
-    subject = f"worker {task.worker} of {operation.name}"
+    subject = f"worker {task.worker} of {operation.name}{phrases.on_nodes([task])}"
     if left:
         headline = f"{subject} needs about {units.duration(left)} more"
         headline += (

@@ -89,7 +89,7 @@ def _worker_deadlock(run: Run, operation: Operation) -> Finding | None:
                 cause = locks.explain(run, worker, snapshot, thread)
                 subject = f"a worker of {operation.name}, which is still loading the function, waits"
                 where = user_frame(own_frames(thread.stack)) or operation.site
-                return faults.proved_wait(subject, f"process {worker.pid}", cause, where)
+                return faults.proved_wait(subject, worker.name, cause, where)
     return None
 
 

@@ -169,8 +169,14 @@ def _suspended(run: Run, operation: Operation, task: Task) -> Iterator[Finding |
     if any(other.succeeded or (other.last and other.last.phase != Phase.STOPPED) for other in operation.tasks):
         pid = task.started.pid
         headline = f"{phrases.subject(operation, [task])[0]} has been suspended for {units.duration(last.quiet)}"
-        evidence = [f"process {pid} was stopped by a signal or a debugger, and the map cannot end without it"]
+        evidence = [f"{task.process.name} was stopped by a signal or a debugger, and the map cannot end without it"]
         yield Finding(
-            "stalled", Severity.NOTE, Confidence.PROVED, headline, operation.site, evidence, f"kill -CONT {pid}"
+            "stalled",
+            Severity.NOTE,
+            Confidence.PROVED,
+            headline,
+            operation.site,
+            evidence,
+            f"kill -CONT {task.process.own_pid}",
         )
         yield Stall(pid, operation, "stalled")

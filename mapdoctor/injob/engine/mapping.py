@@ -21,7 +21,7 @@ from mapdoctor.injob.engine.plan import messages
 from mapdoctor.injob.engine.plan.book import Rules, why_state_forbids
 from mapdoctor.injob.engine.plan.coordinator import Coordinator
 from mapdoctor.injob.engine.plan.ledger import Mark, Saved
-from mapdoctor.injob.engine.plan.messages import Call, Command, Ended, Fail, Piece, Raised, Reply, Sample, Task
+from mapdoctor.injob.engine.plan.messages import Call, Command, Ended, Fail, Lost, Piece, Raised, Reply, Sample, Task
 from mapdoctor.injob.engine.plan.shard import ShardState
 from mapdoctor.injob.engine.store import journal, pieces, receipts, samples
 from mapdoctor.injob.engine.store.checkpoint import Checkpoint
@@ -32,9 +32,11 @@ from mapdoctor.injob.engine.worker.raised import rebuilt, type_name
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.engine.worker.tracker import Tracking
 from mapdoctor.injob.probe.operations import Operation
+from mapdoctor.injob.probe.tracebacks import print_without_traceback
 from mapdoctor.injob.usercode import identity
 from mapdoctor.wire import limits
-from mapdoctor.wire.enums import Action
+from mapdoctor.wire.enums import Action, EntryPoint
+from mapdoctor.wire.errors import ClusterError
 from mapdoctor.wire.options import Options
 from mapdoctor.wire.state import INITIAL, Answer, State
 
@@ -66,6 +68,11 @@ def run(
     try:
         with contextlib.closing(_Map(operation, workers, jobs, parent, may_resume, place)) as running:
             results = yield from running.work()
+    except ClusterError as error:
+        operation.note(Action.CLUSTER_FAILED, detail=error.message, remedy=error.remedy)
+        if operation.probe.settings.entry_point == EntryPoint.RUN:
+            print_without_traceback(error)
+        raise error.with_traceback(None) from None
     except OSError as error:
         if error.__cause__ is None and (clear := journal.explained(error, parent)) is not error:
             raise clear from None
@@ -273,7 +280,8 @@ class _Map:
         """Add what the piece's journal holds."""
         if not isinstance(reply, Ended) or not isinstance(task := self._tasks.pop(worker, None), Piece):
             return replace(reply, state=INITIAL) if executor.in_process and isinstance(reply, Ended) else reply
-        saved = self._store.saved(task.name)
+        # A file server may have got a lost node's journal, and not the bytes that it lists.
+        saved = self._store.saved(task.name, verify=isinstance(reply.outcome, Lost) and reply.outcome.with_node)
         if executor.in_process:  # there is only one state to go on from, and the fingerprint answers for it
             self._state_in_process = reply.state if reply.state != INITIAL else self._state_in_process
             return Ended(reply.outcome, INITIAL, _with_states(saved, lambda state: INITIAL))

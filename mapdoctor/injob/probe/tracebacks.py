@@ -32,6 +32,19 @@ def _hide(error: BaseException) -> None:
     BaseException.with_traceback(error, entry)  # a frozen dataclass refuses an assignment
 
 
+def print_without_traceback(error: BaseException) -> None:
+    """If this very error ends the job. It is about how mapdoctor was started, and no line of the job can mend it."""
+    usual = sys.excepthook
+
+    def hook(kind: type[BaseException], uncaught: BaseException, traceback: object) -> None:
+        if uncaught is error:
+            print(f"mapdoctor: {error}", file=sys.stderr)
+        else:
+            usual(kind, uncaught, uncaught.__traceback__)
+
+    sys.excepthook = hook
+
+
 class _OwnFramesHidden:
     def __enter__(self) -> None:
         pass

@@ -27,10 +27,11 @@ _STYLES = {
     "ended": "dim",
     "replaced": "dim",
 }
-_LEFT_ALIGNED = ("range", "bar", "phase", "line")
+_LEFT_ALIGNED = ("node", "range", "bar", "phase", "line")
 _DROPPED_FIRST = ("left", "range", "mem", "cpu", "bytes")  # on a screen of under 80 columns
 _PART_OF_PHASE = {Phase.FUNCTION: "function", Phase.WRITE: "writing", Phase.YIELDED: "idle"}
 _LEAST_LINE = 13
+_LONGEST_NODE = 24
 _CPU_WINDOW = 2.0
 _LEAST_PATIENCE = 3.0
 
@@ -78,6 +79,8 @@ def workers_of(shown: Sequence[tuple[Run, Operation]], stalls: Sequence[Stall]) 
         patience = max(_LEAST_PATIENCE, 4 * (timing.typical_call(operation) or 0.0))
         for number, tasks in timing.lanes(operation).items():
             task = tasks[-1]
+            if operation.nodes and all(each.discarded and not each.running for each in tasks):
+                continue  # It only checked a node.
             state = _state(operation, task, patience, (operation, task.started.pid) in stuck)
             left = timing.task_remaining(operation, task) if state == "working" else None if task.running else 0.0
             label = f"{prefix}/{number}" if prefix else str(number)
@@ -142,7 +145,7 @@ def _rows(workers: Sequence[WorkerView], width: int) -> list[Text]:
     names = [name for name in rows[0] if any(row[name].plain for row in rows)]
     widths = {name: max(len(name), *(row[name].cell_len for row in rows)) for name in names}
     for name in _DROPPED_FIRST:
-        if _room(widths, width, 1) < _LEAST_LINE and width < 80:
+        if _room(widths, width, 1) < _LEAST_LINE and (width < 80 or "node" in widths):
             widths.pop(name, None)
     gap = 2 if _room(widths, width, 2) >= _LEAST_LINE + 16 else 1
     bar_width = min(20, max(_room(widths, width, gap) // 5, min(8, _room(widths, width, gap) - _LEAST_LINE - gap)))
@@ -184,6 +187,7 @@ def _figures(worker: WorkerView) -> dict[str, Text]:
     rows = cells.number(task.progress.done) if worker.rows_share is None else cells.percent(worker.rows_share)
     figures = {
         "#": worker.label,
+        "node": _short(task.process.node.label) if task.process.node else "",
         "range": _range(worker),
         "rows": rows if counted else "",
         "bytes": cells.percent(worker.bytes_share),
@@ -199,6 +203,13 @@ def _figures(worker: WorkerView) -> dict[str, Text]:
     }
     row["phase"].style = "" if worker.state == "working" else _STYLES[worker.state]
     return row
+
+
+def _short(label: str) -> str:
+    """Without the host's domain. Both ends of a long name stay, since hosts and workers are numbered at theirs."""
+    label = re.sub(r"^([^./:]*[^\d./:][^./:]*)\.[^/:]*", r"\1", label)
+    half = _LONGEST_NODE // 2
+    return label if len(label) <= _LONGEST_NODE else f"{label[:half]}…{label[1 - half :]}"
 
 
 def _range(worker: WorkerView) -> str:

@@ -34,7 +34,7 @@ def processes(verdict: Verdict) -> Html | None:
                 text = f"{operation.name}: {units.duration(operation.seconds)}"
                 hints.append(plot.hint(left, right, top, thickness, text))
         if pitch > 5 or index % 8 == 0:
-            name = f"pid {process.pid}" if process.rank is None else f"rank {process.rank}"
+            name = f"pid {process.own_pid}" if process.rank is None else f"rank {process.rank}"
             labels.append(plot.left_label(top + thickness / 2, name))
             labels += [plot.right_label(top + thickness / 2, run.header.host[:18])] if len(verdict.runs) > 1 else []
     height = len(order) * pitch

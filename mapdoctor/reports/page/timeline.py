@@ -196,7 +196,8 @@ class _Drawing:
         start, stop = timing.span(self.operation, task)
         rows = f", rows {start:,} to {stop - 1:,}" if task.started.rows and stop > start else ""
         done = f": {task.progress.done:,} done in {units.duration(task.seconds)}" if self.phased else ""
-        return f"{phrases.workers(self.operation, [task])} (pid {task.started.pid}){rows}{done}"
+        place = f"pid {task.process.own_pid}{phrases.on_nodes([task])}"
+        return f"{phrases.workers(self.operation, [task])} ({place}){rows}{done}"
 
 
 def _stalls(operation: Operation, task: Task, least: float, stuck: bool) -> list[Stall]:

@@ -4,7 +4,9 @@ import textwrap
 import uuid
 
 import pytest
+from cluster_kit import Cluster
 from jobs import ROOT
+from rebalance_kit import probed
 
 from mapdoctor.injob.usercode import known
 
@@ -34,6 +36,22 @@ def modules(tmp_path_factory):
     sys.path.insert(0, str(folder))
     yield folder
     sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(folder))]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Two nodes. The maps of a module share its agents."""
+    pytest.importorskip("distributed")
+    with Cluster() as started:
+        started.add(), started.add()
+        with probed(others=started.processes):
+            yield started.wait()
+
+
+@pytest.fixture(scope="module", params=["here", "cluster"])
+def where(request):
+    """The options that make a map run there."""
+    return {"scheduler": request.getfixturevalue("cluster").address} if request.param == "cluster" else {}
 
 
 @pytest.fixture

@@ -132,19 +132,23 @@ VIEWS = {
 
 @pytest.mark.core
 @pytest.mark.parametrize("name, case", MAPS.items(), ids=list(MAPS))
-def test_a_split_map_equals_stock(name, case, tmp_path):
+def test_a_split_map_equals_stock(name, case, tmp_path, where):
     function, options = case
     options = {"num_proc": 2, "writer_batch_size": 5} | options
-    run = assert_equals_stock(lambda data: data.map(function, **options), on_disk(table(), tmp_path), tmp_path, CUTS)
+    dataset = on_disk(table(), tmp_path)
+    run = assert_equals_stock(lambda data: data.map(function, **options), dataset, tmp_path, CUTS, **where)
+    assert bool(run.nodes()) == bool(where), run.did("kept-local")
     assert run.did("giant") or name == "only batch dropped"
     assert not run.did("unsplit") or name.startswith(("None for", "tables and"))
 
 
 @pytest.mark.core
 @pytest.mark.parametrize("function, options", FILTERS.values(), ids=list(FILTERS))
-def test_a_split_filter_equals_stock(function, options, tmp_path):
+def test_a_split_filter_equals_stock(function, options, tmp_path, where):
     dataset = on_disk(table(), tmp_path).shuffle(seed=0, keep_in_memory=True)
-    run = assert_equals_stock(lambda data: data.filter(function, num_proc=2, **options), dataset, tmp_path, CUTS)
+    options = {"num_proc": 2} | options
+    run = assert_equals_stock(lambda data: data.filter(function, **options), dataset, tmp_path, CUTS, **where)
+    assert bool(run.nodes()) == bool(where), run.did("kept-local")
     assert run.did("giant") and not run.did("unsplit") and not isinstance(run.expected, type)
 
 
@@ -153,11 +157,12 @@ del MAPS, FILTERS  # Every look at the state goes through this module's globals.
 
 @pytest.mark.core
 @pytest.mark.parametrize("view", VIEWS)
-def test_views_of_a_dataset_in_memory(view):
+def test_views_of_a_dataset_in_memory(view, where):
     def transform(data):
         return data.map(lambda row: {"out": row["n"] * 2}, num_proc=3, writer_batch_size=4)
 
-    run = assert_equals_stock(transform, VIEWS[view](table()), cuts=CUTS)
+    run = assert_equals_stock(transform, VIEWS[view](table()), cuts=CUTS, **where)
+    assert bool(run.nodes()) == bool(where), run.did("kept-local")
     assert run.did("giant") and not isinstance(run.expected, type)
 
 

@@ -34,8 +34,8 @@ class PieceStore:
         self.folder = folder
         self.lasting = lasting
 
-    def saved(self, name: str) -> Saved:
-        return _summary(journal.read(self.folder, name))
+    def saved(self, name: str, verify: bool = False) -> Saved:
+        return _summary(journal.read(self.folder, name, verify))
 
     def pieces_of(self, rank: int, rows: int, admits: Callable[[Span], bool]) -> dict[str, list[Span]]:
         """The pieces of a shard, as far as they are good and do not overlap."""

@@ -1,0 +1,72 @@
+"""Tells a slow node from heavy rows, by the pace on both sides of each cut between two nodes' pieces.
+
+Rows that lie next to each other cost about the same, and the engine cuts wherever it has an idle worker. So a pace that
+jumps at every such cut, and always against one node, is that node's.
+"""
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+from mapdoctor.record.entities import Node
+from mapdoctor.record.run import Operation, Task
+
+FEWEST_CUTS = 3
+_WINDOW_SECONDS = 1.0  # at a piece's end or start
+_FEWEST_CALLS, _SHORTEST_SECONDS = 2, 0.05  # of a piece. A single call may be a giant, which was cut out for its size
+_SLOW_RATIO, _AGREEING_RATIO, _AGREEING_SHARE = 2.0, 1.4, 0.75
+
+
+@dataclass(frozen=True)
+class Pace:
+    node: Node
+    ratios: list[float]  # at each cut: its seconds for a row, over the other node's
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+    @property
+    def agreeing(self) -> int:
+        return sum(ratio >= _AGREEING_RATIO for ratio in self.ratios)
+
+    @property
+    def is_slow(self) -> bool:
+        return self.ratio >= _SLOW_RATIO and self.agreeing >= max(FEWEST_CUTS, _AGREEING_SHARE * len(self.ratios))
+
+    @property
+    def is_usual(self) -> bool:
+        return self.ratio < _AGREEING_RATIO
+
+
+def paces(operation: Operation) -> list[Pace]:
+    """Of the nodes that have enough cuts. A border between two of stock's shards may be one in the data too."""
+    tasks = [task for task in operation.tasks if task.process.node and not task.discarded and task.progress.done]
+    ratios: dict[Node, list[float]] = defaultdict(list)
+    for before, after in pairwise(sorted(tasks, key=lambda task: task.started.start)):
+        first, second = before.process.node, after.process.node
+        is_cut = before.started.shard == after.started.shard
+        is_cut &= before.started.start + before.progress.done == after.started.start
+        if is_cut and first and second and first is not second:
+            ending, starting = _seconds_per_row(before, at_end=True), _seconds_per_row(after, at_end=False)
+            if ending and starting:
+                ratios[first].append(ending / starting)
+                ratios[second].append(starting / ending)
+    return [Pace(node, each) for node, each in ratios.items() if len(each) >= FEWEST_CUTS]
+
+
+def _seconds_per_row(task: Task, at_end: bool) -> float | None:
+    if task.progress.calls < _FEWEST_CALLS or task.seconds < _SHORTEST_SECONDS:
+        return None
+    # Each point is the end of a call. The first call may have loaded a model, so it counts only if nothing else can.
+    points = {beat.progress.done: beat.quiet_since for beat in reversed(task.beats) if beat.progress.calls}
+    if task.ended:
+        points[task.progress.done] = task.until
+    marks = sorted(points.items(), reverse=at_end)
+    if len(marks) < 2:
+        return task.seconds / task.progress.done
+    (row, time), others = marks[0], marks[1:]
+    far_row, far_time = next((each for each in others if abs(each[1] - time) >= _WINDOW_SECONDS), others[-1])
+    is_long_enough = abs(far_time - time) >= _SHORTEST_SECONDS
+    return abs(far_time - time) / abs(far_row - row) if is_long_enough else task.seconds / task.progress.done

@@ -1,0 +1,45 @@
+"""A node of a cluster that takes longer than the others for the same kind of rows. It is one kind of straggler."""
+
+from collections.abc import Iterator
+
+from mapdoctor.diagnoses.analysis import node_pace, phrases, timing, units
+from mapdoctor.diagnoses.finding import Confidence, Explanation, Finding, Severity
+from mapdoctor.record.run import Operation, Run
+
+EXPLANATIONS: dict[str, Explanation] = {}
+_LEAST_SHARE, _LEAST_SECONDS = 0.05, 1.0  # lost, for a warning
+_CROWDED_SHARE = 0.3  # of a worker's time, in which it waits for a core
+
+
+def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
+    slow = sorted((each for each in node_pace.paces(operation) if each.is_slow), key=lambda each: -each.ratio)
+    if not slow:
+        return
+    evidence, lost, is_crowded = [], 0.0, False
+    for pace in slow:
+        tasks = [task for task in operation.tasks if task.process.node is pace.node]
+        seconds, waited = sum(task.seconds for task in tasks), sum(task.progress.waited for task in tasks)
+        lost += seconds * (1 - 1 / pace.ratio) / timing.width(operation)
+        evidence.append(
+            f"{pace.node.label} took {units.times(pace.ratio)} as long for a row as the node that had the rows next "
+            f"to it, and was slower at {pace.agreeing} of {len(pace.ratios)} such places"
+        )
+        if waited > _CROWDED_SHARE * seconds:
+            is_crowded, joined = True, pace.node.joined
+            evidence.append(
+                f"its workers waited for a core {units.share(waited, seconds)} of the time; it has "
+                f"{units.count(joined.threads, 'thread')} and {units.count(joined.cores, 'core')}"
+            )
+    labels = phrases.listed(each.node.label for each in slow)
+    subject = f"node {labels} is" if len(slow) == 1 else f"nodes {labels} are"
+    fix = "look for other load on it, an older processor, or a slower way to the files; or retire it"
+    yield Finding(
+        "straggler",
+        Severity.WARNING if lost >= max(_LEAST_SECONDS, _LEAST_SHARE * operation.seconds) else Severity.NOTE,
+        Confidence.LIKELY,
+        f"{subject} slower than the others at {operation.name}, and not because of its rows",
+        operation.site,
+        [*evidence, f"at the others' pace it would save about {units.duration(lost)}"],
+        "give its Dask worker fewer threads, or stop the other load on it" if is_crowded else fix,
+        seconds_lost=lost,
+    )
