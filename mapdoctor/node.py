@@ -1,6 +1,7 @@
 """The program that a lease starts on a node of a cluster: the agent, with a supervisor beside it."""
 
 import contextlib
+import gc
 import os
 import signal
 from multiprocessing.connection import Connection
@@ -39,5 +40,7 @@ def main(descriptor: int, libraries: list[str]) -> None:
             mailbox.emit(events.BlockEnded(name := os.urandom(4).hex()))
             supervisor.wait_for(mailbox, name, _SETTLING_SECONDS)
 
+        gc.freeze()
+        gc.enable()
         agent.serve(connection, probe, settle)
     os._exit(0)  # Libraries that were only imported have nothing to clean up.

@@ -146,10 +146,11 @@ def _on_cluster(operation: Operation) -> tuple[list[str], list[str]]:
     for task in operation.tasks:
         if task.process.node and not task.discarded:
             rows[task.process.node.label] += task.progress.done
-    if not rows or operation.actions(Action.KEPT_LOCAL):
+    if not rows.total() or operation.actions(Action.KEPT_LOCAL):
         return [], []
     deeds = [f"used {units.count(operation.slots, 'thread')} of {units.count(len(rows), 'node')}"]
-    evidence = [f"rows by node: {phrases.listed((f'{label} {count:,}' for label, count in rows.most_common()), 8)}"]
+    shares = (f"{label} {units.share(count, rows.total())}" for label, count in rows.most_common())
+    evidence = [f"rows by node: {phrases.listed(shares, _MAX_DETAILS)}"]
     if lost := [each for each in operation.nodes_left if each.why and each.node in operation.nodes]:
         deeds.append(f"went on after losing {units.count(len(lost), 'node')}")
         evidence += [f"node {operation.nodes[each.node].label} {each.why}" for each in lost[-_MAX_DETAILS:]]

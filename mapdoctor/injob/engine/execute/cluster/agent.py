@@ -22,6 +22,7 @@ from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.probe import operations
 from mapdoctor.injob.probe.operations import Operation, OperationRef
 from mapdoctor.injob.probe.state import Probe
+from mapdoctor.injob.usercode import known
 from mapdoctor.wire import events, limits, nodes
 from mapdoctor.wire.mailbox import Mailbox
 
@@ -95,6 +96,7 @@ class _Map:
         mailbox.emit(replace(given.started, pid=os.getpid(), thread=os.getpid(), t=time.monotonic()))
         missing = next((file for file, stamp in given.files.items() if setup.stamp(file) != stamp), "")
         self._send(Ready(setup.versions(given.packages), missing, limits.cores()))
+        known.own_modules()  # once here, and not once in each worker
         reference = OperationRef(mailbox.folder, operation.id, options)
         config = WorkerConfig(reference, given.pieces, given.tracker, given.environment)
         with operations.starting(operation), contextlib.closing(LocalExecutor(config, _Shipped(given.load))) as workers:

@@ -21,7 +21,8 @@ from mapdoctor.wire.errors import ClusterError, no_dask
 from mapdoctor.wire.options import is_address
 
 _BOOT = """\
-import json, sys
+import gc, json, sys
+gc.disable()  # until the libraries are imported, which makes no garbage
 sys.path[:] = json.loads(sys.argv[1])
 from mapdoctor.injob.engine.execute.cluster.link import main
 main(int(sys.argv[2]), int(sys.argv[3]))

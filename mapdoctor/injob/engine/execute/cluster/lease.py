@@ -23,7 +23,8 @@ from pathlib import Path
 from typing import Any
 
 _BOOT = """\
-import json, sys
+import gc, json, sys
+gc.disable()  # until the libraries are imported, which makes no garbage
 from multiprocessing.connection import Connection
 sys.path[:] = json.loads(sys.argv[1])
 try:

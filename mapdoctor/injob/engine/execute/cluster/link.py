@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import inspect
 import os
 import pickle
@@ -23,6 +24,8 @@ _SOURCE = inspect.getsource(lease)
 
 
 def main(descriptor: int, job: int) -> None:
+    gc.freeze()
+    gc.enable()
     asyncio.run(_Link(job).run(socket.socket(fileno=descriptor)))
 
 
