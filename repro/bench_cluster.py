@@ -1,0 +1,87 @@
+"""Time a map on a Dask cluster on this machine, beside Dask's own `bag.map`.
+
+    python repro/bench_cluster.py [hot]
+
+Sleeping rows stand in for the cores of many machines. Each time is the best of `--repeat` runs, and includes
+connecting, starting the agents and checking the nodes. Run it on an idle machine.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+
+import dask.bag
+import datasets
+import distributed
+from benchmarks import by_name, main
+
+import mapdoctor
+
+ROWS, SLOT_SECONDS = 6400, 320.0  # 20 s on 16 slots
+LOCAL = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+@contextlib.contextmanager
+def cluster(folder, nodes, threads):
+    """Yields a client. Each worker has a temporary folder of its own."""
+    file = folder / "scheduler.json"
+    with contextlib.ExitStack() as stack:
+
+        def start(name, *words):
+            (folder / name).mkdir(parents=True)
+            command = [sys.executable, "-m", "dask", *words, *LOCAL, "--scheduler-file", file]
+            environment = os.environ | {"TMPDIR": str(folder / name)}
+            process = stack.enter_context(subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL))
+            stack.callback(process.kill)
+
+        start("scheduler", "scheduler", "--port", "0")
+        for node in range(nodes):
+            start(f"node{node}", "worker", "--no-nanny", "--nthreads", str(threads))
+        client = stack.enter_context(distributed.Client(scheduler_file=str(file)))
+        client.wait_for_workers(nodes)
+        yield client
+
+
+def sleep(row):
+    time.sleep(row["seconds"])
+    return {"length": len(row["text"])}
+
+
+def hot(folder, repeat):
+    """A sixteenth of the rows, in the middle and of ordinary size, cost 22 times as much as the others."""
+    costs = [1] * (ROWS // 2) + [22] * (ROWS // 16) + [1] * (ROWS * 7 // 16)
+    rows = [{"text": "x" * 100, "seconds": cost * SLOT_SECONDS / sum(costs)} for cost in costs]
+    datasets.Dataset.from_list(rows).save_to_disk(folder / "data")
+    dataset = datasets.load_from_disk(folder / "data")
+
+    def ours(client, num_proc):
+        with mapdoctor.watch(scheduler=client, out=folder / "out"):
+            started = time.monotonic()
+            dataset.map(sleep, num_proc=num_proc)
+            seconds = time.monotonic() - started
+        dataset.cleanup_cache_files()
+        return seconds
+
+    def bag(client, partitions):
+        started = time.monotonic()
+        dask.bag.from_sequence(rows, npartitions=partitions).map(sleep).compute(scheduler=client)
+        return time.monotonic() - started
+
+    for nodes, threads in ((4, 4), (4, 8), (8, 4)):
+        ideal = SLOT_SECONDS / (nodes * threads)
+        print(f"{nodes} nodes of {threads} threads; the ideal is {ideal:.0f} s")
+        with cluster(folder / f"{nodes}x{threads}", nodes, threads) as client:
+            for name, run, argument, times in [
+                ("mapdoctor, num_proc=16", ours, 16, repeat),
+                ("mapdoctor, no num_proc", ours, None, repeat),
+                ("bag.map, its default partitions", bag, None, 1),
+                ("bag.map, 800 partitions", bag, 800, 1),
+            ]:
+                seconds = min(run(client, argument) for _ in range(times))
+                print(f"  {name:32} {seconds:5.1f} s  {seconds / ideal:5.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main(__doc__, by_name(hot), repeat=2)
