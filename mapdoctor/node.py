@@ -13,9 +13,23 @@ from mapdoctor.supervisor import process
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.errors import MapdoctorError
-from mapdoctor.wire.mailbox import Settings
+from mapdoctor.wire.mailbox import Mailbox, Settings
 
-_SETTLING_SECONDS = 1.0
+
+class _Supervision:
+    def __init__(self, supervisor: process.SupervisorProcess, mailbox: Mailbox) -> None:
+        self._supervisor, self._mailbox = supervisor, mailbox
+        self._has_begun = False
+
+    def begin(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._supervisor.supervise(self._mailbox)
+
+    def settle(self, seconds: float) -> None:
+        if self._has_begun:
+            self._mailbox.emit(events.BlockEnded(name := os.urandom(4).hex()))
+            self._supervisor.wait_for(self._mailbox, name, seconds)
 
 
 def main(descriptor: int, libraries: list[str]) -> None:
@@ -24,7 +38,7 @@ def main(descriptor: int, libraries: list[str]) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     with contextlib.ExitStack() as cleanup:
-        supervisor = cleanup.enter_context(contextlib.closing(process.SupervisorProcess()))
+        supervisor = cleanup.enter_context(contextlib.closing(process.SupervisorProcess(lazily=True)))
         settings = Settings(EntryPoint.WATCH, os.getpid(), "", helpers=[supervisor.pid], is_node=True)
         try:
             mailbox = process.open_mailbox(settings)
@@ -32,15 +46,9 @@ def main(descriptor: int, libraries: list[str]) -> None:
             connection.send(("unfit", ["start", error.message]))
             return
         cleanup.callback(process.remove_mailbox, mailbox)
-        supervisor.supervise(mailbox)
         probe = session.start(mailbox.folder)
         assert probe
-
-        def settle() -> None:
-            mailbox.emit(events.BlockEnded(name := os.urandom(4).hex()))
-            supervisor.wait_for(mailbox, name, _SETTLING_SECONDS)
-
         gc.freeze()
         gc.enable()
-        agent.serve(connection, probe, settle)
+        agent.serve(connection, probe, _Supervision(supervisor, mailbox))
     os._exit(0)  # Libraries that were only imported have nothing to clean up.

@@ -109,6 +109,8 @@ def launch(command: list[str], program: str, typed: str, options: Options) -> in
 
         try:
             environment = os.environ | boot.environment_for(mailbox.folder)
+            if options.scheduler and command[0] == sys.executable:
+                environment[boot.CLUSTER_VARIABLE] = "1"
             job = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare_job)
         except OSError as error:
             raise MapdoctorError(f"cannot start {command[0]!r}: {error.strerror}") from None

@@ -69,9 +69,10 @@ class FromNodes:
 
     def _is_about_the_agent(self, event: events.Event, message: events.FromNode) -> bool:
         """On its node, the agent stands for the operation's parent."""
-        is_own = getattr(event, "op", None) == message.op
+        operation = self._run.operations.get(getattr(event, "op", ""))
+        is_own = operation is not None and not operation.process.node
         if is_own and isinstance(event, seen.IdlePeriod) and not event.quiet:
-            self._active_until[message.op] = message.t + _ACTIVE_SECONDS
+            self._active_until[event.op] = message.t + _ACTIVE_SECONDS
         if is_own and isinstance(event, events.OperationStarted | events.OperationEnded | seen.IdlePeriod):
             return True
         return isinstance(event, events.BlockEnded | events.Cell)

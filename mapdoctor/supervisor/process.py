@@ -30,6 +30,9 @@ if pid := os.fork():
     os._exit(0)
 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 sys.path[:] = [*sys.path[1:], sys.argv[1]]
+if sys.argv[3:]:
+    import select
+    select.select([0], [], [])
 from mapdoctor.supervisor.loop import serve
 serve(int(sys.argv[2]))
 """
@@ -102,10 +105,11 @@ def _lives(handle: psutil.Process) -> bool:
 
 
 class SupervisorProcess:
-    def __init__(self) -> None:
+    def __init__(self, lazily: bool = False) -> None:
+        """`lazily`, it takes no time to load until it is given a run."""
         environment = {name: value for name, value in os.environ.items() if name != boot.MAILBOX_VARIABLE}
         starter = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, str(Path(__file__).parents[2]), str(os.getpid())],
+            [sys.executable, "-c", _PROGRAM, str(Path(__file__).parents[2]), str(os.getpid()), *["lazily"] * lazily],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,

@@ -11,6 +11,7 @@ from mapdoctor.injob.probe.imports import when_imported
 
 SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 MAILBOX_VARIABLE = "_MAPDOCTOR_MAILBOX"
+CLUSTER_VARIABLE = "_MAPDOCTOR_CLUSTER"  # set for a script that is sure to need a scheduler
 TRACER_LINK = "tracer"  # in the mailbox; it points to the supervisor's pid, so reading it needs no import
 _YAMA_SCOPE = "/proc/sys/kernel/yama/ptrace_scope"
 _POOLS = ("multiprocessing.pool", "multiprocess.pool", "concurrent.futures.process")
@@ -37,6 +38,10 @@ def start_from_environment() -> None:
     for name in _TRIGGERS:
         when_imported(name, start_now)
     atexit.register(_report_uncaught)
+    if os.environ.pop(CLUSTER_VARIABLE, None):
+        from mapdoctor.injob.engine.execute.cluster import connection
+
+        connection.prepare()
 
 
 def _report_uncaught() -> None:

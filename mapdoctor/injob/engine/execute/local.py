@@ -15,10 +15,10 @@ import multiprocess.util
 from mapdoctor.injob.engine.plan.messages import Activity, Ended, Lost, Piece, Position, Reply, RowByRowRetry, Task
 from mapdoctor.injob.engine.store import pieces
 from mapdoctor.injob.engine.worker import channel
-from mapdoctor.injob.engine.worker.channel import Channel
 from mapdoctor.injob.engine.worker.process import Startup
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.wire import kernel, limits
+from mapdoctor.wire.channel import Channel
 from mapdoctor.wire.enums import EndReason
 from mapdoctor.wire.mailbox import Mailbox, Replace
 

@@ -1,8 +1,5 @@
-"""How a parent and a worker on one machine talk: messages on a socket, and a few numbers in shared memory."""
+"""The few numbers in shared memory through which a parent follows a worker's task, and cuts it short."""
 
-import pickle
-import socket
-import struct
 from typing import Any
 
 from mapdoctor.injob.engine.plan.messages import Activity, Piece, Position, RowByRowRetry, Task
@@ -16,7 +13,6 @@ OLDEST = 3  # of an async function: the first row of the oldest call under way
 TICKS = 4  # calls of a filter's predicate, of which one call of the mapped function makes many
 ACTIVITY = 5
 _SLOT_BYTES = 6 * 8
-LENGTH = struct.Struct("Q")
 
 Slots = Any  # a memoryview of integers
 
@@ -35,53 +31,3 @@ def begin(slots: Slots, task: Task) -> None:
 def position_of(slots: Slots, task: Task) -> Position:
     is_async = isinstance(task, Piece | RowByRowRetry) and task.shape.is_async
     return Position(Activity(slots[ACTIVITY]), slots[ROW], slots[OLDEST if is_async else ROW])
-
-
-class Channel:
-    """Reading never waits for the rest of a message, because its sender may be stopped or stuck."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(None)  # whatever socket.setdefaulttimeout says
-        self.socket = connection
-        self.ended = False
-        self._received = bytearray()
-
-    def send(self, message: object) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self.socket.sendall(LENGTH.pack(len(data)) + data, getattr(socket, "MSG_NOSIGNAL", 0))
-
-    def receive(self) -> Any:
-        """The next message, or None once the other end is closed."""
-        while not self._has_message():
-            if not self._read(0):
-                return None
-        return self._take()
-
-    def arrived(self) -> list[Any]:
-        while self._read(socket.MSG_DONTWAIT):
-            pass
-        messages = []
-        while self._has_message():
-            messages.append(self._take())
-        return messages
-
-    def _read(self, flags: int) -> bool:
-        try:
-            data = self.socket.recv(1 << 16, flags)
-        except BlockingIOError:
-            return False
-        except OSError:
-            data = b""
-        self._received += data
-        self.ended = not data
-        return bool(data)
-
-    def _has_message(self) -> bool:
-        held = len(self._received) - LENGTH.size
-        return held >= 0 and held >= LENGTH.unpack_from(self._received)[0]
-
-    def _take(self) -> Any:
-        end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
-        data = self._received[LENGTH.size : end]
-        del self._received[:end]
-        return pickle.loads(data)

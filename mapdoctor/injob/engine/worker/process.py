@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from mapdoctor.injob.engine import stock
 from mapdoctor.injob.engine.plan.messages import Ended, Task
-from mapdoctor.injob.engine.worker.channel import Channel, map_slots
+from mapdoctor.injob.engine.worker.channel import map_slots
 from mapdoctor.injob.engine.worker.tasks import TaskRunner, WorkerConfig, Workload
 from mapdoctor.wire import kernel
+from mapdoctor.wire.channel import Channel
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import math
 import os
 import sys
 import time
@@ -24,7 +25,7 @@ from mapdoctor.injob.usercode.walk import Walk
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.errors import ClusterError
 
-_SAMPLE_SECONDS = 0.5  # after which no further call of the sample is begun
+_SAMPLE_SECONDS = 0.3  # for the calls after the first. Those that take longer here are left out on the nodes too
 _HEAD_START_SECONDS = 2.0  # for the calls here, while the nodes start
 _MOST_INPUTS = 3000  # files and variables that are compared for each node
 
@@ -52,6 +53,7 @@ class Admission:
 
     def begin(self) -> None:
         self._reference = self._sample_here(len(self._calls), _HEAD_START_SECONDS, _SAMPLE_SECONDS)
+        self._calls = self._calls[: max(1, len(self._reference))]
 
     def check(self, node: Node, ready: Ready) -> Generator[Task, Outcome, None]:
         """Yields the tasks for the node to do. Raises ClusterError or NotTransferable if it fails."""
@@ -77,29 +79,26 @@ class Admission:
         self._compare(node, there.results, seconds)
 
     def _sample_there(self) -> Generator[Task, Outcome, _Sampled]:
-        sampled, started = _Sampled(), time.monotonic()
+        sampled = _Sampled()
         for call in self._calls:
             outcome = yield Sample((call,))
             if not isinstance(outcome, Done):
                 sampled.failure = outcome
                 break
             sampled.results.append(samples.columns_of(outcome.result[0]))
-            if time.monotonic() - started > _SAMPLE_SECONDS:
-                break
         return sampled
 
-    def _sample_here(self, count: int, seconds: float, enough: float = float("inf")) -> list[Columns]:
+    def _sample_here(self, count: int, limit: float, after_first: float = math.inf) -> list[Columns]:
         """As far as the calls pass. A row that fails on both sides is for the map itself to deal with."""
-        found, started = [], time.monotonic()
+        found, deadline = [], time.monotonic() + limit
         with contextlib.closing(self._here()) as executor:
             for call in self._calls[:count]:
-                outcome = run_and_wait(executor, Sample((call,)), started + seconds - time.monotonic()).outcome
+                outcome = run_and_wait(executor, Sample((call,)), deadline - time.monotonic()).outcome
                 self._operation.note(Action.DISCARDED, pid=executor.pid_of(CHECKER))
                 if not isinstance(outcome, Done):
                     break
                 found.append(samples.columns_of(outcome.result[0]))
-                if time.monotonic() - started > enough:
-                    break
+                deadline = min(deadline, time.monotonic() + after_first)
         return found
 
     def _compare(self, node: Node, results: list[Columns], seconds: float) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Protocol
 
 import multiprocess.util
 
@@ -17,7 +18,7 @@ from mapdoctor.injob.engine.execute.cluster.messages import End, Order, Ready, R
 from mapdoctor.injob.engine.execute.cluster.setup import Setup
 from mapdoctor.injob.engine.execute.fork import ForkStarter
 from mapdoctor.injob.engine.execute.local import LocalExecutor
-from mapdoctor.injob.engine.plan.messages import AskState, Cut, Done, Ended, Raised, Reply, Retire, Run
+from mapdoctor.injob.engine.plan.messages import AskState, Cut, Done, Ended, Lost, Raised, Reply, Retire, Run
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.probe import operations
 from mapdoctor.injob.probe.operations import Operation, OperationRef
@@ -28,10 +29,22 @@ from mapdoctor.wire.mailbox import Mailbox
 
 _LIFE_SIGN_SECONDS = 2.0
 _MEMORY_SECONDS = 1.0
+_UNWATCHED_SECONDS = 1.5  # at a map's start, when the workers need the cores more than a supervisor does
+_SETTLING_SECONDS, _SETTLING_SECONDS_AFTER_LOSS = 0.2, 2.0
 
 
-def serve(connection: Connection, probe: Probe, settle: Callable[[], None]) -> None:
-    """One map after another. `settle` has the node's supervisor write down all that it has seen."""
+class Supervision(Protocol):
+    """The node's supervisor."""
+
+    def begin(self) -> None:
+        """It catches up on what has happened before."""
+
+    def settle(self, seconds: float) -> None:
+        """Wait this long at most for it to write down all that it has seen."""
+
+
+def serve(connection: Connection, probe: Probe, supervision: Supervision) -> None:
+    """One map after another."""
     multiprocess.util.register_after_fork(connection, Connection.close)
     lines = _Lines(probe.mailbox)
     with contextlib.suppress(EOFError, ConnectionError):
@@ -40,7 +53,7 @@ def serve(connection: Connection, probe: Probe, settle: Callable[[], None]) -> N
             if kind == "exit":
                 break
             if kind == "begin":
-                _Map(connection, probe, lines, *data).run(settle)
+                _Map(connection, probe, lines, *data).run(supervision)
 
 
 class _Lines:
@@ -88,7 +101,7 @@ class _Map:
         self._last = Report(0.0)
         self._measured = 0.0
 
-    def run(self, settle: Callable[[], None]) -> None:
+    def run(self, supervision: Supervision) -> None:
         given, mailbox = self._setup, self._probe.mailbox
         options = self._probe.settings.options = replace(given.started.options, scheduler=None)
         operation = Operation(self._probe, given.started.kind)
@@ -97,6 +110,7 @@ class _Map:
         missing = next((file for file, stamp in given.files.items() if setup.stamp(file) != stamp), "")
         self._send(Ready(setup.versions(given.packages), missing, limits.cores()))
         known.own_modules()  # once here, and not once in each worker
+        started, has_lost = time.monotonic(), False
         reference = OperationRef(mailbox.folder, operation.id, options)
         config = WorkerConfig(reference, given.pieces, given.tracker, given.environment)
         with operations.starting(operation), contextlib.closing(LocalExecutor(config, _Shipped(given.load))) as workers:
@@ -104,9 +118,12 @@ class _Map:
             while self._obey(workers):
                 self._report.replies += workers.poll(self._pause)
                 self._report.positions = workers.positions()
+                has_lost |= any(isinstance(getattr(each, "outcome", None), Lost) for _, each in self._report.replies)
+                if has_lost or time.monotonic() - started > _UNWATCHED_SECONDS:
+                    supervision.begin()
                 self._send_if_due()
         mailbox.emit(events.OperationEnded(operation.id))
-        settle()
+        supervision.settle(_SETTLING_SECONDS_AFTER_LOSS if has_lost else _SETTLING_SECONDS)
         self._report.positions, self._last.sent = {}, 0.0
         self._send_if_due()
         self._connection.send(("ended", None))

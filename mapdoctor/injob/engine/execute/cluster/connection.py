@@ -1,4 +1,7 @@
-"""The job's side of the link. One is kept from map to map."""
+"""The job's side of the link. One is kept from map to map.
+
+A job may load this as it starts, so it imports no library that reads settings which the job has yet to make.
+"""
 
 import atexit
 import contextlib
@@ -11,19 +14,22 @@ import socket
 import subprocess
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mapdoctor
-from mapdoctor.injob.engine.worker.channel import Channel
-from mapdoctor.injob.probe.state import Probe
 from mapdoctor.wire import nodes
+from mapdoctor.wire.channel import Channel
 from mapdoctor.wire.errors import ClusterError, no_dask
 from mapdoctor.wire.options import is_address
+
+if TYPE_CHECKING:
+    from mapdoctor.injob.probe.state import Probe
 
 _BOOT = """\
 import gc, json, sys
 gc.disable()  # until the libraries are imported, which makes no garbage
 sys.path[:] = json.loads(sys.argv[1])
+sys.modules["numpy"] = None  # Dask can do without it, and starts sooner
 from mapdoctor.injob.engine.execute.cluster.link import main
 main(int(sys.argv[2]), int(sys.argv[3]))
 """
@@ -31,12 +37,18 @@ _EXIT_SECONDS = 3.0
 _here = threading.local()  # Maps in several threads do not share one.
 
 
-def connect(probe: Probe, scheduler: str) -> "Connection":
+def prepare() -> "Connection":
+    """Start the link ahead of the first map, so that it imports Dask while the job does other things."""
     known: Connection | None = getattr(_here, "connection", None)
-    if known and known.serves(scheduler):
+    if known and known.is_usable():
         return known
     if known:
         known.close()
+    _here.connection = Connection()
+    return _here.connection
+
+
+def connect(probe: "Probe", scheduler: str) -> "Connection":
     if importlib.util.find_spec("distributed") is None:
         raise no_dask()
     if scheduler.startswith("inproc://"):
@@ -44,15 +56,23 @@ def connect(probe: Probe, scheduler: str) -> "Connection":
             "a cluster that was made with processes=False runs inside this process, and has no address",
             "leave out processes=False",
         )
-    _here.connection = connection = Connection(scheduler, probe.securities.get(scheduler))
-    probe.closers.append(connection.close)
+    if (connection := prepare()).scheduler not in ("", scheduler):
+        connection.close()
+        connection = prepare()
+    if not connection.scheduler:
+        connection.open(scheduler, probe.securities.get(scheduler))
+        probe.closers.append(connection.close)
     return connection
 
 
+def _dasks_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("DASK_")}
+
+
 class Connection:
-    def __init__(self, scheduler: str, security: Any) -> None:
-        self.scheduler = scheduler
-        self._owner, self.is_open = os.getpid(), True
+    def __init__(self) -> None:
+        self.scheduler, self.is_open = "", True
+        self._owner, self._variables = os.getpid(), _dasks_variables()
         ours, theirs = socket.socketpair()
         path = [*map(str, sys.path), os.path.dirname(os.path.dirname(mapdoctor.__file__))]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("_MAPDOCTOR_")}
@@ -68,11 +88,14 @@ class Connection:
             )
         self._channel = Channel(ours)
         atexit.register(self.close)
+
+    def open(self, scheduler: str, security: Any) -> None:
+        self.scheduler = scheduler
         config = sys.modules["dask"].config.get("distributed.comm", {}) if "dask" in sys.modules else {}
         self.send(scheduler, {"distributed": {"comm": config}}, security and pickle.dumps(security))
 
-    def serves(self, scheduler: str) -> bool:
-        is_ours = self.is_open and self._owner == os.getpid() and scheduler == self.scheduler
+    def is_usable(self) -> bool:
+        is_ours = self.is_open and self._owner == os.getpid() and self._variables == _dasks_variables()
         return is_ours and self._process.poll() is None
 
     def send(self, *message: Any) -> None:
@@ -115,7 +138,7 @@ class Connection:
             with contextlib.suppress(OSError):
                 self._channel.socket.shutdown(socket.SHUT_RDWR)
             try:
-                self._process.wait(_EXIT_SECONDS)
+                self._process.wait(_EXIT_SECONDS if self.scheduler else 0)
             except subprocess.TimeoutExpired:
                 self._process.kill()
                 self._process.wait()

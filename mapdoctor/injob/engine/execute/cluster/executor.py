@@ -41,7 +41,7 @@ from mapdoctor.wire.errors import ClusterError
 from mapdoctor.wire.mailbox import Replace
 
 _NO_NODE_SECONDS = 20.0
-_OTHERS_SECONDS = 10.0  # for which the first row waits for the other nodes' checks, once one has passed
+_OTHERS_SECONDS = 10.0  # for which the first row waits for the other nodes' versions, once one has passed
 _WAITING_NOTE_SECONDS = 10.0
 _ENDING_SECONDS = 3.0
 _ORDERS_SECONDS = 0.2
@@ -77,7 +77,7 @@ class ClusterExecutor:
         self._pids: dict[int, int] = {}
         self._unplaced: list[_Worker] = []
         self._replies: list[tuple[int, Reply]] = []
-        self._has_begun = False
+        self._first_nodes: set[Node] | None = None  # those that had come by the first row
         self._last_trouble = ""
         self._orders_due = 0.0
         self._had_nodes = self._worked = time.monotonic()
@@ -97,11 +97,9 @@ class ClusterExecutor:
         while not any(node.stage is Stage.ADMITTED for node in self._nodes):
             self._pump(_POLL_SECONDS)
         deadline = time.monotonic() + _OTHERS_SECONDS
-        while (
-            any(node.stage in (Stage.STARTING, Stage.CHECKING) for node in self._nodes) and time.monotonic() < deadline
-        ):
+        while any(node.stage is Stage.STARTING for node in self._nodes) and time.monotonic() < deadline:
             self._pump(_POLL_SECONDS)
-        self._has_begun = True
+        self._first_nodes = {node for node in self._nodes if node.stage is not Stage.ASKED}
         for sentence in notes:
             operation.note(Action.REBUILT, detail=sentence)
 
@@ -272,8 +270,8 @@ class ClusterExecutor:
                 self._go_on_checking(worker, Lost("ran past the row timeout", worker.position, timed_out=True))
 
     def _refuse(self, node: Node, objection: ClusterError | NotTransferable) -> None:
-        """A map that is under way goes on without the node."""
-        if not self._has_begun:
+        """A map that is under way goes on without a node that came late."""
+        if self._first_nodes is None or node in self._first_nodes:
             raise objection
         self._last_trouble = objection.message if isinstance(objection, ClusterError) else str(objection)
         self._operation.note(Action.NODE_REFUSED, detail=self._last_trouble)

@@ -14,7 +14,7 @@ import dask
 import distributed
 
 from mapdoctor.injob.engine.execute.cluster import lease
-from mapdoctor.injob.engine.worker.channel import LENGTH
+from mapdoctor.wire.channel import LENGTH
 from mapdoctor.wire.options import is_address
 
 ANSWER_SECONDS = 20.0  # for the scheduler

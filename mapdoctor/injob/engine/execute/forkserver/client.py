@@ -14,13 +14,13 @@ from collections.abc import Callable
 import mapdoctor
 from mapdoctor.injob.engine.execute.forkserver import NotTransferable, shipping
 from mapdoctor.injob.engine.execute.forkserver.server import REPLY, REQUEST, START, STARTED
-from mapdoctor.injob.engine.worker.channel import Channel
 from mapdoctor.injob.engine.worker.process import Startup
 from mapdoctor.injob.engine.worker.tasks import Workload
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode.ownership import Owner
 from mapdoctor.injob.usercode.walk import Walk
 from mapdoctor.wire import events
+from mapdoctor.wire.channel import Channel
 from mapdoctor.wire.enums import ProcessRole
 
 _BOOT = """\
