@@ -3,10 +3,11 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,17 @@ import sys, distributed
 with distributed.Client(scheduler_file=sys.argv[1]) as client:
     print(client.run_on_scheduler(lambda dask_scheduler: {}))
 """
+
+
+def node_name():
+    """From inside the mapped function: the name of its Dask worker, or nothing on the job's own machine."""
+    return os.path.basename(os.environ["TMPDIR"]) if _MARK in os.environ else ""
+
+
+def kill_this_node():
+    """From inside the mapped function, whose process is a child of the agent."""
+    psutil.Process().parent().parent().kill()
+    time.sleep(60)
 
 
 class Cluster:
@@ -74,9 +86,12 @@ class Cluster:
     def living(self):
         return [name for name, process in self.workers.items() if process.poll() is None]
 
-    def kill(self, name, number=signal.SIGKILL):
-        self.workers[name].send_signal(number)
-        self.workers[name].wait()
+    @contextlib.contextmanager
+    def meanwhile(self, act):
+        with ThreadPoolExecutor(1) as pool:
+            acting = pool.submit(act)
+            yield
+            acting.result()
 
     def processes(self):
         return [*self.workers.values(), self.scheduler]

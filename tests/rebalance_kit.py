@@ -66,9 +66,9 @@ def probed(others=list):
 
 
 @contextlib.contextmanager
-def rebalanced(**options):
+def rebalanced(others=list, **options):
     os.environ.pop("PYTEST_CURRENT_TEST", None)  # another environment means another server
-    with probed() as probe:
+    with probed(others) as probe:
         probe.mailbox.new_events()
         probe.blocks["test"] = Options(rebalance=True, **options)
         run = Run(probe.mailbox)

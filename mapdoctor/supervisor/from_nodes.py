@@ -47,6 +47,7 @@ class FromNodes:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._run = recorder, recorder.run
         self._clocks: dict[int, Clock] = {}
+        self._exits: dict[int, events.Exited] = {}
         self._active_until: dict[str, float] = {}
 
     def take(self, message: events.FromNode) -> list[events.Event]:
@@ -62,33 +63,42 @@ class FromNodes:
                     event.node = message.node
                 if is_glimpse and isinstance(event, seen.Beat | seen.IdlePeriod | events.LoopBeat):
                     self._recorder.glimpse(event)
+                elif isinstance(event, events.Exited) and not self._run.process(event.pid).gone:
+                    self._exits[event.pid] = event
                 else:
-                    self._recorder.keep(event)
+                    self._keep(event)
                     kept.append(event)
         return kept
+
+    def _keep(self, event: events.Event) -> None:
+        """A death is told only once the node's supervisor has said on which row and line it came."""
+        if isinstance(event, seen.ProcessGone) and event.pid in self._exits:
+            self._recorder.keep(self._exits.pop(event.pid))
+        self._recorder.keep(event)
 
     def _is_about_the_agent(self, event: events.Event, message: events.FromNode) -> bool:
         """On its node, the agent stands for the operation's parent."""
         operation = self._run.operations.get(getattr(event, "op", ""))
         is_own = operation is not None and not operation.process.node
         if is_own and isinstance(event, seen.IdlePeriod) and not event.quiet:
-            self._active_until[event.op] = message.t + _ACTIVE_SECONDS
+            self.note_activity(event.op, message.t)
         if is_own and isinstance(event, events.OperationStarted | events.OperationEnded | seen.IdlePeriod):
             return True
         return isinstance(event, events.BlockEnded | events.Cell)
+
+    def note_activity(self, op: str, at: float) -> None:
+        self._active_until[op] = at + _ACTIVE_SECONDS
 
     def left(self, event: events.NodeLeft) -> None:
         """Nothing more will be heard of its processes."""
         self._clocks.pop(event.node, None)
         for process in list(self._run.processes.values()):
             if nodes.node_of(process.pid) == event.node and not process.gone:
-                self._recorder.keep(seen.ProcessGone(process.pid, t=event.t))
+                self._keep(seen.ProcessGone(process.pid, t=event.t))
 
     def is_at_work(self, operation: Operation, now: float) -> bool:
-        """Whether a node has a task of it, or is busy loading the function or joining pieces."""
-        if not operation.nodes:
-            return False
-        has_task = any(task.process.node and task.running for task in operation.tasks)
+        """Whether a node has a task of it, or is busy starting, loading the function or joining pieces."""
+        has_task = bool(operation.nodes) and any(task.process.node and task.running for task in operation.tasks)
         return has_task or now < self._active_until.get(operation.id, 0.0)
 
 

@@ -145,6 +145,9 @@ class Observer:
         if isinstance(event, events.Cell):
             self._recorder.sources.add_cell(event.file, event.text)
             return
+        if isinstance(event, events.AwaitsNodes):
+            self._from_nodes.note_activity(event.op, event.t)
+            return
         if isinstance(event, events.FromNode):
             self._take_from_node(event)
             return
@@ -195,7 +198,9 @@ class Observer:
     def _take_from_node(self, message: events.FromNode) -> None:
         """The node's own supervisor has the watchdogs for these."""
         for event in self._from_nodes.take(message):
-            self.news |= isinstance(event, (*_URGENT, seen.ProcessSnapshot)) or bool(getattr(event, "failure", None))
+            self.news |= isinstance(event, (*_URGENT, seen.ProcessSnapshot, seen.ProcessGone)) or bool(
+                getattr(event, "failure", None)
+            )
             if isinstance(event, events.OperationEnded) and event.op in self._run.operations:
                 self.ended.append(self._run.operations[event.op])
 

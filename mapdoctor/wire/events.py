@@ -344,6 +344,13 @@ class NodeLeft(Event):
 
 
 @dataclass(slots=True)
+class AwaitsNodes(Event):
+    """No node can work yet, which is no hang. It is sent again and again, and is not recorded."""
+
+    op: str
+
+
+@dataclass(slots=True)
 class FromNode(Event):
     """Lines of events, with the node's own times and process ids. They are recorded one by one, and this is not."""
 

@@ -12,9 +12,10 @@ from itertools import pairwise
 from mapdoctor.record.entities import Node
 from mapdoctor.record.run import Operation, Task
 
-FEWEST_CUTS = 3
+_FEWEST_CUTS = 2
 _WINDOW_SECONDS = 1.0  # at a piece's end or start
 _FEWEST_CALLS, _SHORTEST_SECONDS = 2, 0.05  # of a piece. A single call may be a giant, which was cut out for its size
+_WIDEST_GAP = 8  # calls between two pieces, which shorter pieces have run
 _SLOW_RATIO, _AGREEING_RATIO, _AGREEING_SHARE = 2.0, 1.4, 0.75
 
 
@@ -33,7 +34,7 @@ class Pace:
 
     @property
     def is_slow(self) -> bool:
-        return self.ratio >= _SLOW_RATIO and self.agreeing >= max(FEWEST_CUTS, _AGREEING_SHARE * len(self.ratios))
+        return self.ratio >= _SLOW_RATIO and self.agreeing >= max(_FEWEST_CUTS, _AGREEING_SHARE * len(self.ratios))
 
     @property
     def is_usual(self) -> bool:
@@ -42,23 +43,24 @@ class Pace:
 
 def paces(operation: Operation) -> list[Pace]:
     """Of the nodes that have enough cuts. A border between two of stock's shards may be one in the data too."""
-    tasks = [task for task in operation.tasks if task.process.node and not task.discarded and task.progress.done]
+    tasks = [task for task in operation.tasks if task.process.node and not task.discarded and _has_a_pace(task)]
     ratios: dict[Node, list[float]] = defaultdict(list)
     for before, after in pairwise(sorted(tasks, key=lambda task: task.started.start)):
         first, second = before.process.node, after.process.node
-        is_cut = before.started.shard == after.started.shard
-        is_cut &= before.started.start + before.progress.done == after.started.start
+        gap = after.started.start - before.started.start - before.progress.done
+        is_cut = before.started.shard == after.started.shard and abs(gap) <= _WIDEST_GAP * max(1, before.started.step)
         if is_cut and first and second and first is not second:
-            ending, starting = _seconds_per_row(before, at_end=True), _seconds_per_row(after, at_end=False)
-            if ending and starting:
-                ratios[first].append(ending / starting)
-                ratios[second].append(starting / ending)
-    return [Pace(node, each) for node, each in ratios.items() if len(each) >= FEWEST_CUTS]
+            ratio = _seconds_per_row(before, at_end=True) / _seconds_per_row(after, at_end=False)
+            ratios[first].append(ratio)
+            ratios[second].append(1 / ratio)
+    return [Pace(node, each) for node, each in ratios.items() if len(each) >= _FEWEST_CUTS]
 
 
-def _seconds_per_row(task: Task, at_end: bool) -> float | None:
-    if task.progress.calls < _FEWEST_CALLS or task.seconds < _SHORTEST_SECONDS:
-        return None
+def _has_a_pace(task: Task) -> bool:
+    return task.progress.done > 0 and task.progress.calls >= _FEWEST_CALLS and task.seconds >= _SHORTEST_SECONDS
+
+
+def _seconds_per_row(task: Task, at_end: bool) -> float:
     # Each point is the end of a call. The first call may have loaded a model, so it counts only if nothing else can.
     points = {beat.progress.done: beat.quiet_since for beat in reversed(task.beats) if beat.progress.calls}
     if task.ended:

@@ -29,7 +29,7 @@ EXPLANATIONS = {
         f"Even shards would have saved at least {_LEAST_SHARE_SAVED:.0%} of the time. Time spent waiting for a core is "
         "left out, and so is what the cores could not have done sooner. While the map runs, time remaining goes by "
         "bytes, not rows. A node is slow if it takes twice as long for a row as the nodes that had the rows next to "
-        "its own, at three places or more.",
+        "its own, wherever their pieces meet.",
         "Rerun with `--rebalance`, or shuffle before the map if order does not matter. A builder's files are handed "
         "out by `--rebalance` too, those of your own generator only with `--assume-stateless`. One file is never "
         "split, so cut a very large one yourself.",

@@ -1,4 +1,4 @@
-import importlib
+import importlib.util
 import sys
 import textwrap
 import uuid
@@ -38,10 +38,15 @@ def modules(tmp_path_factory):
     sys.path[:] = [entry for entry in sys.path if not entry.startswith(str(folder))]
 
 
+@pytest.fixture(scope="session")
+def has_dask():
+    if importlib.util.find_spec("distributed") is None:
+        pytest.skip("needs the dask extra")
+
+
 @pytest.fixture(scope="module")
-def cluster():
-    """Two nodes. The maps of a module share its agents."""
-    pytest.importorskip("distributed")
+def cluster(has_dask):
+    """Two nodes of two threads. The maps of a module share their agents."""
     with Cluster() as started:
         started.add(), started.add()
         with probed(others=started.processes):

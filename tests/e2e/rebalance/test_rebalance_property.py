@@ -1,11 +1,14 @@
 """Random functions, homes, kinds of state, options, split points, kills and changes, against stock."""
 
+import contextlib
 import os
 import random
 import signal
+import threading
 
 import multiprocess
 import pytest
+from cluster_kit import Cluster, kill_this_node, node_name
 from datasets import Dataset
 from rebalance_kit import assert_equals_stock, cut_at, first_time, on_disk, probed, rebalanced
 
@@ -27,7 +30,7 @@ def one_server():
         yield
 
 
-def random_transform(draw, rows, folder):
+def random_transform(draw, rows, folder, node_kills=()):
     kills = set(draw.sample(range(rows), draw.randint(0, 2)))
     choices, column = draw.choice(VALUES), draw.choice(["out", "input_ids", "text"])
     spread = draw.choice([1, 1, 6, 20])  # how long a value lasts, so that whole groups may lack a type
@@ -38,6 +41,8 @@ def random_transform(draw, rows, folder):
     def visit(index):
         if index in kills and os.path.exists(f"{folder}/armed") and first_time(folder, index):
             os.kill(os.getpid(), signal.SIGKILL)
+        if index in node_kills and node_name() and first_time(folder, f"node {index}"):
+            kill_this_node()
         return index
 
     def by_row(row, index):
@@ -71,17 +76,45 @@ def random_transform(draw, rows, folder):
     return lambda data: getattr(data, method)(function, **options)
 
 
+def random_input(draw, tmp_path):
+    rows, folder = draw.randint(5, 60), draw.choice([tmp_path / "data", None])
+    dataset = Dataset.from_dict({"n": range(rows), "text": [draw.choice([None, "a", "b" * 50]) for _ in range(rows)]})
+    dataset = on_disk(dataset, folder) if folder else dataset
+    dataset = dataset.shuffle(seed=0, keep_in_memory=True) if draw.random() < 0.3 else dataset
+    return dataset, folder, draw.sample(range(rows), draw.randint(1, 5))
+
+
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_map_equals_stock(seed, method, tmp_path):
     draw = random.Random(f"{seed} {method}")
-    rows, folder = draw.randint(5, 60), draw.choice([tmp_path / "data", None])
-    dataset = Dataset.from_dict({"n": range(rows), "text": [draw.choice([None, "a", "b" * 50]) for _ in range(rows)]})
-    dataset = on_disk(dataset, folder) if folder else dataset
-    dataset = dataset.shuffle(seed=seed, keep_in_memory=True) if draw.random() < 0.3 else dataset
-    cuts = draw.sample(range(rows), draw.randint(1, 5))
-    transform = random_transform(draw, rows, tmp_path)
+    dataset, folder, cuts = random_input(draw, tmp_path)
+    transform = random_transform(draw, len(dataset), tmp_path)
     assert_equals_stock(transform, dataset, folder, cuts, (tmp_path / "armed").touch, start_method=method, retries=4)
+
+
+@pytest.mark.timeout(60 * len(SEEDS))
+def test_any_map_equals_stock_on_a_cluster_whose_nodes_come_and_go(has_dask, tmp_path):
+    """A node that is killed is replaced at once, so its successor joins during that map or the next."""
+    over = threading.Event()
+
+    def keep_two_nodes():
+        while not over.wait(0.1):
+            if len(cluster.living()) < 2:
+                cluster.add(random.Random(len(cluster.workers)).randint(1, 3))
+
+    with Cluster() as cluster, cluster.meanwhile(keep_two_nodes), contextlib.ExitStack() as undo:
+        undo.callback(over.set)
+        for seed in range(len(SEEDS)):
+            draw, own = random.Random(f"{seed} cluster"), tmp_path / str(seed)
+            own.mkdir()
+            dataset, folder, cuts = random_input(draw, own)
+            node_kills = draw.sample(range(len(dataset)), draw.choice([0, 1, 1, 2]))
+            transform = random_transform(draw, len(dataset), own, node_kills)
+            options = {"scheduler": cluster.address, "retries": 4}
+            run = assert_equals_stock(transform, dataset, folder, cuts, (own / "armed").touch, **options)
+            assert run.nodes(), (seed, run.did("kept-local"))
+        assert len(cluster.workers) > 2
 
 
 # Each defines `f(n)`, and keeps what it needs in its own way.
@@ -120,7 +153,7 @@ def in_a_new_worker(function, shard):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_any_state_in_any_home_equals_stock_after_any_change(seed, tmp_path, load, monkeypatch):
+def test_any_state_in_any_home_equals_stock_after_any_change(seed, tmp_path, load, monkeypatch, where):
     draw = random.Random(seed)
     rows, source = 2 * draw.randint(10, 25), STATE[seed % len(STATE)]
     home = draw.choice(["the same module", "another module", "an installed package", "all installed"])
@@ -133,7 +166,7 @@ def test_any_state_in_any_home_equals_stock_after_any_change(seed, tmp_path, loa
     monkeypatch.setenv("SUFFIX", "a")
 
     def transform():
-        with cut_at(*draw.sample(range(rows), 3)), rebalanced():
+        with cut_at(*draw.sample(range(rows), 3)), rebalanced(**where):
             return dataset.map(module.mapped, num_proc=2, writer_batch_size=3)
 
     with pytest.raises(ConnectionError):

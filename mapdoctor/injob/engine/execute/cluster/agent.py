@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import multiprocess.util
 
@@ -49,11 +49,16 @@ def serve(connection: Connection, probe: Probe, supervision: Supervision) -> Non
     lines = _Lines(probe.mailbox)
     with contextlib.suppress(EOFError, ConnectionError):
         while connection.poll(AGENT_IDLE_SECONDS):
-            kind, data = connection.recv()
-            if kind == "exit":
-                break
+            kind, data = _hear(connection)
             if kind == "begin":
                 _Map(connection, probe, lines, *data).run(supervision)
+
+
+def _hear(connection: Connection) -> tuple[str, Any]:
+    kind, data = connection.recv()
+    if kind == "exit":
+        raise EOFError
+    return kind, data
 
 
 class _Lines:
@@ -131,8 +136,7 @@ class _Map:
     def _obey(self, workers: LocalExecutor) -> bool:
         """False once the map is over."""
         while self._connection.poll():
-            kind, data = self._connection.recv()
-            commands: list[ToNode] = pickle.loads(data) if kind == "commands" else [End()]
+            commands: list[ToNode] = pickle.loads(_hear(self._connection)[1])
             for command in commands:
                 match command:
                     case Run(worker, task):

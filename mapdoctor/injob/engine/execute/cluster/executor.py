@@ -35,7 +35,7 @@ from mapdoctor.injob.engine.store import pieces
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode.walk import Walk
-from mapdoctor.wire import limits, nodes
+from mapdoctor.wire import events, limits, nodes
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.errors import ClusterError
 from mapdoctor.wire.mailbox import Replace
@@ -43,6 +43,7 @@ from mapdoctor.wire.mailbox import Replace
 _NO_NODE_SECONDS = 20.0
 _OTHERS_SECONDS = 10.0  # for which the first row waits for the other nodes' versions, once one has passed
 _WAITING_NOTE_SECONDS = 10.0
+_UNWATCHED_SECONDS = 3.0  # until a new node's own supervisor can tell whether it is at work
 _ENDING_SECONDS = 3.0
 _ORDERS_SECONDS = 0.2
 _POLL_SECONDS = 0.05
@@ -80,7 +81,8 @@ class ClusterExecutor:
         self._first_nodes: set[Node] | None = None  # those that had come by the first row
         self._last_trouble = ""
         self._orders_due = 0.0
-        self._had_nodes = self._worked = time.monotonic()
+        self._has_noted_wait = False
+        self._began = self._had_nodes = self._waited_until = time.monotonic()
 
     def open(self, workload: Workload, walk: Walk, calls: Iterable[Call], here: Callable[[], Executor]) -> None:
         """Returns once nodes have passed their checks. What one of the first nodes fails is raised."""
@@ -148,7 +150,7 @@ class ClusterExecutor:
         return ended[0].outcome
 
     def close(self) -> None:
-        """A node that is told to end kills its busy workers. One that is only dropped kills its agent too."""
+        """A node that is told to end kills its busy workers. One that is only dropped ends its agent too."""
         self._nodes.takes_new = False
         try:
             for node in self._nodes:
@@ -305,13 +307,15 @@ class ClusterExecutor:
             self._had_nodes = now
         elif now - self._had_nodes > _NO_NODE_SECONDS:
             raise self._no_nodes()
-        if any(node.stage >= Stage.CHECKING for node in self._nodes):
-            self._worked = now
-        elif self._nodes and now - self._worked > _WAITING_NOTE_SECONDS:  # which also tells that this is no hang
-            is_starting = any(node.stage is Stage.STARTING for node in self._nodes)
-            why = "the nodes were importing the libraries" if is_starting else "other tasks had all of Dask's threads"
-            self._operation.note(Action.WAITED, detail=f"the map had to wait, because {why}")
-            self._worked = now
+        if not any(node.stage >= Stage.CHECKING for node in self._nodes):
+            self._waited_until = now
+            if self._nodes and not self._has_noted_wait and now - self._began > _WAITING_NOTE_SECONDS:
+                self._has_noted_wait = True
+                is_starting = any(node.stage is Stage.STARTING for node in self._nodes)
+                why = "the nodes were starting" if is_starting else "other tasks had all of Dask's threads"
+                self._operation.note(Action.WAITED, detail=f"the map had to wait, because {why}")
+        if now - self._waited_until < _UNWATCHED_SECONDS:
+            self._operation.mailbox.emit(events.AwaitsNodes(self._operation.id))
 
     def _no_nodes(self) -> ClusterError:
         cluster = f"the Dask cluster at {self._connection.scheduler}"

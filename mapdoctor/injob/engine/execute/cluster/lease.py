@@ -118,14 +118,14 @@ class _Agent:
         self.has_exited.set()
 
     def dismiss(self) -> None:
-        """An agent that is not in a map leaves at once. Any other is killed, with its workers."""
+        """It kills its workers, removes its files and leaves. One that does not is killed, with its workers."""
         with contextlib.suppress(OSError):
             self.connection.send(("exit", None))
-        timer = threading.Timer(_EXIT_SECONDS, self.kill)
+        timer = threading.Timer(_EXIT_SECONDS, self._kill)
         timer.daemon = True
         timer.start()
 
-    def kill(self) -> None:
+    def _kill(self) -> None:
         self._process.kill()
 
 
@@ -196,7 +196,7 @@ class _Relay:
                 self._say("lost", "its agent died")
         finally:
             if kind != "ended":
-                agent.kill()
+                agent.dismiss()
             for job in [job for job, each in list(self._agents.items()) if each.has_exited.is_set()]:
                 self._agents.pop(job, None)
             if passing.is_alive():
