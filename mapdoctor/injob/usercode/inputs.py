@@ -5,7 +5,7 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ _OF_THE_MACHINE = ("/etc/", "/usr/", "/run/", "/lib/")
 
 _active: "InputWatch | None" = None
 _is_hooked = False
+_job: "tuple[Mapping[str, str], Callable[[str], None]] | None" = None
 _inside = threading.local()
 
 
@@ -35,6 +36,12 @@ def _watched_get_variable(environ: Any, name: Any) -> Any:
     if _active and isinstance(name, str | bytes) and _is_users(_caller(sys._getframe(1))):
         _active.add(VARIABLE, os.fsdecode(name))
     return _get_variable(environ, name)
+
+
+def stand_in_for(environment: Mapping[str, str], on_difference: Callable[[str], None]) -> None:
+    """On a node. A variable is listed with the job's value, since a resume compares it with that."""
+    global _job
+    _job = environment, on_difference
 
 
 class InputWatch:
@@ -65,6 +72,9 @@ class InputWatch:
         self._seen.add((kind, name))
         is_early = len(self._earliest) < _MAX_EARLIEST
         entry = (kind, name, _signature(kind, name, by_content=is_early))
+        if _job and kind == VARIABLE and (jobs := _of_value(_job[0].get(name))) != entry[2]:
+            entry = (kind, name, jobs)
+            _job[1](name)
         self._pending.append(entry)
         if is_early:
             self._earliest.append(entry)
@@ -153,10 +163,13 @@ def _stamp(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else "other"
 
 
+def _of_value(value: str | None) -> str:
+    return _MISSING if value is None else xxhash.xxh3_128_hexdigest(os.fsencode(value))
+
+
 def _signature(kind: str, name: str, by_content: bool) -> str:
     if kind == VARIABLE:
-        value = os.environ.get(name)
-        return _MISSING if value is None else xxhash.xxh3_128_hexdigest(os.fsencode(value))
+        return _of_value(os.environ.get(name))
     stamp = _stamp(name)
     if by_content and stamp[0].isdigit() and int(stamp.split()[0]) <= _SMALL_FILE:
         try:

@@ -59,6 +59,7 @@ def test_an_exception_keeps_its_type_and_a_rerun_goes_on_from_the_checkpoint(clu
     def flaky(row):
         if row["n"] == 35 and not os.path.exists(tmp_path / "go"):
             raise ConnectionError("no answer")
+        os.environ.get("TMPDIR")  # which each node has of its own
         return doubled(row)
 
     with rebalanced(scheduler=cluster.address), pytest.raises(ConnectionError, match="no answer"):

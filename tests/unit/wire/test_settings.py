@@ -1,5 +1,11 @@
 """Options from flags and variables, and a container's limits."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from mapdoctor import MapdoctorError
 from mapdoctor.wire import limits, options
 
 
@@ -8,6 +14,34 @@ def test_a_flag_wins_over_its_variable(monkeypatch):
     monkeypatch.setenv("MAPDOCTOR_REBALANCE", "1")
     assert options.resolve({}) == options.Options(stall_after=9, rebalance=True)
     assert options.resolve({"stall_after": "3", "rebalance": False}) == options.Options(stall_after=3)
+
+
+@pytest.mark.parametrize(
+    "given, expected",
+    [
+        ("tcp://10.0.0.1:8786", "tcp://10.0.0.1:8786"),
+        ("head:8786", "head:8786"),
+        (Path("/shared/dask.json"), "/shared/dask.json"),
+        ("dask.json", "/dask.json"),
+        (SimpleNamespace(scheduler=SimpleNamespace(address="tls://a:1")), "tls://a:1"),
+        (SimpleNamespace(scheduler_address="tcp://a:2"), "tcp://a:2"),
+    ],
+)
+def test_a_scheduler_is_an_address_a_file_a_client_or_a_cluster_and_implies_rebalance(given, expected, monkeypatch):
+    monkeypatch.chdir("/")
+    assert options.resolve({"scheduler": given, "retries": 1}) == options.Options(
+        scheduler=expected, rebalance=True, retries=1
+    )
+
+
+@pytest.mark.parametrize("given", [{"scheduler": 8786}, {"scheduler": " "}, {"scheduler": "a:1", "rebalance": False}])
+def test_a_scheduler_that_cannot_be_meant_is_refused(given):
+    with pytest.raises(MapdoctorError, match="scheduler"):
+        options.resolve(given)
+
+
+def test_a_block_can_leave_the_cluster_of_its_run():
+    assert not options.resolve({"rebalance": False}, options.resolve({"scheduler": "a:1"})).rebalance
 
 
 def test_a_containers_limits_count(tmp_path):

@@ -48,7 +48,7 @@ class Admission:
         self._reference: list[Columns] = []
         self._is_complete = False  # more time would not make the reference any longer
         self._random: set[str] = set()
-        self._noted: set[str] = set()
+        self._has_noted_file = False
         self._inputs: dict[Node, set[bytes]] = {}
 
     def begin(self) -> None:
@@ -117,11 +117,13 @@ class Admission:
             assert span.inputs
             for line in set(journal.content(folder, span.inputs).splitlines()) - seen:
                 seen.add(line)
-                if (changed := inputs.changed(line)) and changed.kind == inputs.FILE and os.path.exists(changed.name):
+                if not (changed := inputs.changed(line)) or changed.kind != inputs.FILE:
+                    continue
+                if os.path.exists(changed.name):
                     raise NotTransferable(f"the function reads {changed}, which is not the same on node {node.label}")
-                if changed and changed.kind not in self._noted:  # It describes the node, or is its own scratch file.
-                    self._noted.add(changed.kind)
-                    detail = f"the function reads {changed}, which node {node.label} has of its own"
+                if not self._has_noted_file:  # It may be the node's own copy of a model, or a scratch file.
+                    self._has_noted_file = True
+                    detail = f"the function reads {changed} on node {node.label}, and this machine has no such file"
                     self._operation.note(Action.REBUILT, detail=detail)
 
 

@@ -23,8 +23,9 @@ from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.probe import operations
 from mapdoctor.injob.probe.operations import Operation, OperationRef
 from mapdoctor.injob.probe.state import Probe
-from mapdoctor.injob.usercode import known
+from mapdoctor.injob.usercode import inputs, known
 from mapdoctor.wire import events, limits, nodes
+from mapdoctor.wire.enums import Action
 from mapdoctor.wire.mailbox import Mailbox
 
 _LIFE_SIGN_SECONDS = 2.0
@@ -114,6 +115,10 @@ class _Map:
         mailbox.emit(replace(given.started, pid=os.getpid(), thread=os.getpid(), t=time.monotonic()))
         missing = next((file for file, stamp in given.files.items() if setup.stamp(file) != stamp), "")
         self._send(Ready(setup.versions(given.packages), missing, limits.cores()))
+        inputs.stand_in_for(
+            given.jobs_environment | given.environment,
+            lambda name: operation.note(Action.REBUILT, detail=f"the function reads a node's own variable {name}"),
+        )
         known.own_modules()  # once here, and not once in each worker
         started, has_lost = time.monotonic(), False
         reference = OperationRef(mailbox.folder, operation.id, options)

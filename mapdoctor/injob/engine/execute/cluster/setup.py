@@ -9,7 +9,7 @@ import site
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mapdoctor.injob.engine.execute.cluster.messages import Version
@@ -36,6 +36,7 @@ class Setup:
     load: Callable[[], Workload]
     packages: list[str]  # whose versions are compared
     files: dict[str, str]  # the stamp of each file of the input
+    jobs_environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
     def write(self, folder: str, libraries: list[str]) -> None:
         """The lease reads the JSON, to start the agent."""
