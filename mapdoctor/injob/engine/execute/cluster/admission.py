@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from mapdoctor.injob.engine.execute.cluster import setup
@@ -112,19 +112,27 @@ class Admission:
     def check_inputs(self, node: Node, folder: str, piece: str) -> None:
         """Raises if a file that the function has read on the node is not the one that it would have read here."""
         seen = self._inputs.setdefault(node, set())
-        spans = journal.read(folder, piece) if len(seen) < _MOST_INPUTS else []
-        for span in (each for each in spans if each.inputs and each.inputs.length and len(seen) < _MOST_INPUTS):
-            assert span.inputs
-            for line in set(journal.content(folder, span.inputs).splitlines()) - seen:
-                seen.add(line)
-                if not (changed := inputs.changed(line)) or changed.kind != inputs.FILE:
-                    continue
-                if os.path.exists(changed.name):
-                    raise NotTransferable(f"the function reads {changed}, which is not the same on node {node.label}")
-                if not self._has_noted_file:  # It may be the node's own copy of a model, or a scratch file.
-                    self._has_noted_file = True
-                    detail = f"the function reads {changed} on node {node.label}, and this machine has no such file"
-                    self._operation.note(Action.REBUILT, detail=detail)
+        for line in _inputs_of(folder, piece) if len(seen) < _MOST_INPUTS else ():
+            if len(seen) >= _MOST_INPUTS:
+                break
+            changed = None if line in seen else inputs.changed(line)
+            seen.add(line)
+            if not changed or changed.kind != inputs.FILE:
+                continue
+            if os.path.exists(changed.name):
+                raise NotTransferable(f"the function reads {changed}, which is not the same on node {node.label}")
+            if not self._has_noted_file:  # It may be the node's own copy of a model, or a scratch file.
+                self._has_noted_file = True
+                detail = f"the function reads {changed} on node {node.label}, and this machine has no such file"
+                self._operation.note(Action.REBUILT, detail=detail)
+
+
+def _inputs_of(folder: str, piece: str) -> Iterator[bytes]:
+    """A piece that was thrown away may have lost its files, and one whose node was lost may lack their ends."""
+    for span in journal.read(folder, piece):
+        with contextlib.suppress(FileNotFoundError):
+            lines = journal.content(folder, span.inputs).splitlines(keepends=True) if span.inputs else []
+            yield from (line for line in lines if line.startswith(b"[") and line.endswith(b"]\n"))
 
 
 def _imported_by(walk: Walk) -> set[str]:

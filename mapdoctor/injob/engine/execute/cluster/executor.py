@@ -288,6 +288,8 @@ class ClusterExecutor:
                 worker.node, worker.has_moved = None, True  # Its caller would blame the row.
                 self._unplaced.append(worker)
                 continue
+            if isinstance(worker.task, Piece):
+                self._admission.check_inputs(node, self._config.folder, worker.task.name)
             if worker.number is not None:
                 lost = Lost(f"was lost with node {node.label}", worker.position, with_node=True)
                 self._replies.append((worker.number, Ended(lost)))
