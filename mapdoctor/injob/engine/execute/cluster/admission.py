@@ -76,6 +76,9 @@ class Admission:
             there = yield from self._sample_there()
         if there.failure and len(self._reference) > len(there.results):
             result_of(there.failure, f"the function on node {node.label}")
+        if there.results and not self._reference:
+            detail = "the function's first call fails or hangs on this machine, so no node's results were compared"
+            self._operation.note(Action.REBUILT, detail=detail)
         self._compare(node, there.results, seconds)
 
     def _sample_there(self) -> Generator[Task, Outcome, _Sampled]:

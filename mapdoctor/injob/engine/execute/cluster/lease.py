@@ -191,6 +191,8 @@ class _Relay:
                     self._say(kind, data)
                 elif self.threads != self._told_threads:
                     self._say("threads")
+            if kind not in ("ended", "unfit") and self._worker.status.name == "closing_gracefully":
+                self._say("lost", "its Dask worker was retired")
         except (OSError, EOFError):
             if self._is_wanted(key):
                 self._say("lost", "its agent died")
