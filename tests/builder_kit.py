@@ -1,5 +1,6 @@
 """Builds datasets from files with and without `rebalance`, and compares all that they leave in the cache."""
 
+import contextlib
 import csv
 import json
 import shutil
@@ -7,7 +8,12 @@ import shutil
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from rebalance_kit import rebalanced
+
+from mapdoctor.injob.engine import building
+from mapdoctor.injob.engine.plan import build_schedule
+from mapdoctor.injob.engine.worker import builds
 
 
 def write(path, rows):
@@ -50,6 +56,17 @@ def loader(kind, files, num_proc=2, max_shard_size=None, file_format="arrow", do
         )
 
     return load
+
+
+@contextlib.contextmanager
+def direct(cut_at=None, steal_after=float("inf")):
+    """Every job is written as it is read, however small or uneven, and stops before its file `cut_at`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(building, "direct_jobs", lambda weights: set(range(len(weights))))
+        patch.setattr(build_schedule, "_LEAST_SECONDS_TO_STEAL", steal_after)
+        if cut_at:
+            patch.setattr(builds._DirectJob, "_is_taken", lambda self, file: file == cut_at)
+        yield
 
 
 def contents_of(cache):

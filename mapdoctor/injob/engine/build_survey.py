@@ -1,7 +1,6 @@
 """What the parent finds out about a builder and its files before the first worker starts."""
 
 import os
-import shutil
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,9 +14,6 @@ from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode import identity
 from mapdoctor.injob.usercode.walk import FUNCTION, Walk
 from mapdoctor.wire import debug
-
-NO_ROOM = "the disk has no room to keep each file's rows until its job is written"
-NO_ROOM_REMEDY = "free twice the dataset's size, or move HF_DATASETS_CACHE to a larger disk"
 
 
 @dataclass
@@ -36,6 +32,7 @@ class BuildSurvey:
     obstacle: tuple[str, str] | None = None  # why jobs must stay whole, and what to do about it
     files: list[list[File]] = field(default_factory=list)  # of each job
     parent: str = ""  # of the checkpoint
+    layout: str = ""  # what decides where shards end; empty if no job can be written as it is read
     key: Key | None = None
     no_checkpoint: tuple[str, str] | None = None  # why there is no key, and what to do about it
 
@@ -55,8 +52,8 @@ def survey(operation: Operation, generate: Any, jobs: list[stock.Job]) -> BuildS
         why = "mapdoctor cannot tell how this builder numbers its original shards"
         return BuildSurvey((why, "turn SAVE_ORIGINAL_SHARD_LENGTHS off"))
     found = BuildSurvey(None, _files(jobs, origin), parent)
-    if shutil.disk_usage(parent).free < 2 * sum(file.size or 0 for job in found.files for file in job):
-        return BuildSurvey((NO_ROOM, NO_ROOM_REMEDY))
+    if origin is Origin.PACKAGED:
+        found.layout = stock_builders.layout_of_shards(builder, jobs[0])
     _add_key(found, operation, generate, jobs, origin)
     return found
 

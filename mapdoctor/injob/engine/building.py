@@ -3,9 +3,12 @@
 Any worker may read any file, and saves what the generator yields. Once all files of one of stock's jobs are read, a
 worker runs stock's own loop over them, so types, shards and counts come out as in stock. If anything raises on the
 way, or cannot be saved exactly, the job runs whole as in stock, and its result or its exception is the one that counts.
+
+A packaged builder's job that is no larger than the others is written as it is read, and its shards are its checkpoint.
 """
 
 import itertools
+import shutil
 import time
 from collections import Counter
 from collections.abc import Generator
@@ -16,10 +19,18 @@ from mapdoctor.injob.engine import build_survey, stock, stock_builders
 from mapdoctor.injob.engine.execute.executor import Executor
 from mapdoctor.injob.engine.execute.ladder import Ladder, Sampler
 from mapdoctor.injob.engine.plan import failures
-from mapdoctor.injob.engine.plan.build_schedule import BuildSchedule, weights_of
-from mapdoctor.injob.engine.plan.builds import Build, Progress, ReadFiles, SavedFile, WriteJob
+from mapdoctor.injob.engine.plan.build_schedule import BuildSchedule, direct_jobs, weights_of
+from mapdoctor.injob.engine.plan.builds import (
+    Build,
+    Progress,
+    ReadAndWrite,
+    ReadFiles,
+    SavedFile,
+    WriteJob,
+    WrittenFiles,
+)
 from mapdoctor.injob.engine.plan.messages import Done, Ended, Lost, Outcome, Raised, Unsplittable
-from mapdoctor.injob.engine.store import builds, pieces
+from mapdoctor.injob.engine.store import build_shards, builds, pieces
 from mapdoctor.injob.engine.store.checkpoint import Checkpoint
 from mapdoctor.injob.engine.worker.builds import DISK_FULL
 from mapdoctor.injob.engine.worker.raised import rebuilt
@@ -31,6 +42,8 @@ from mapdoctor.wire.enums import Action
 _BUSY_SECONDS, _IDLE_SECONDS = 0.1, 0.02  # between looks at the workers
 _LIFE_SIGN_SECONDS = 1.0
 _MOST_SIZES = 1000  # that a task reports
+_NO_ROOM = "the disk has no room to keep each file's rows until its job is written"
+_NO_ROOM_REMEDY = "free twice the dataset's size, or move HF_DATASETS_CACHE to a larger disk"
 
 
 def run(operation: Operation, workers: int, generate: Any, jobs: list[stock.Job]) -> Generator[Any, None, None]:
@@ -50,6 +63,9 @@ class _Split:
         self._checkpoint: Checkpoint | None = None
         self._store: pieces.PieceStore | None = None
         self._saved: list[dict[int, SavedFile]] = [{} for _ in jobs]
+        self._beginnings: list[list[WrittenFiles]] = [[] for _ in jobs]
+        self._weights = weights_of([[file.size for file in files] for files in self._files])
+        self._direct = direct_jobs(self._weights) if self._survey.layout else set()
         self._whole: dict[int, str] = {}  # jobs, each with what to say about it if it succeeds
         self._finished: set[int] = set()
         self._losses = Counter[tuple[int, int | None]]()  # by job and file
@@ -67,12 +83,37 @@ class _Split:
         else:
             self._open_store(may_resume)
             stock_builders.remove_shards(self._jobs[0], of_every_job=True)
-            operation.note(Action.HANDED_OUT, range(sum(map(len, self._files))))
-        for job, saved in enumerate(self._saved):
-            for file, each in saved.items():
-                self._check_carried(job, file, each)
-                yield from self._count(job, file, each.rows)
+            if self._bytes_to_write() > shutil.disk_usage(survey.parent).free:
+                self._free_disk()
+            else:
+                operation.note(Action.HANDED_OUT, range(sum(map(len, self._files))))
+                yield from self._tell_resumed()
         yield from self._ladder.run(self._drive)
+
+    def _saved_files(self, job: int) -> set[int]:
+        return {*self._saved[job], *range(self._written_files(job))}
+
+    def _written_files(self, job: int) -> int:
+        return self._beginnings[job][-1].stop if self._beginnings[job] else 0
+
+    def _signatures(self, job: int) -> tuple[str, ...]:
+        """Of its files as they lie in its shards."""
+        return tuple(file.signature and f"{file.signature} {self._survey.layout}" for file in self._files[job])
+
+    def _bytes_to_write(self) -> int:
+        """If the rows are as large as their files."""
+        total = 0
+        for job, files in enumerate(self._files):
+            saved = self._saved_files(job)
+            copies = 1 if job in self._direct and not saved else 2
+            total += sum((file.size or 0) * (1 if index in saved else copies) for index, file in enumerate(files))
+        return total
+
+    def _free_disk(self) -> None:
+        self._operation.note(Action.UNSPLIT, detail=_NO_ROOM, remedy=_NO_ROOM_REMEDY)
+        self._whole = dict.fromkeys(range(len(self._jobs)), "") | self._whole
+        self._operation.close_all(finished=True)  # the earlier splits' checkpoints too
+        self._store = self._checkpoint = None
 
     def _open_store(self, may_resume: bool) -> None:
         """It stays until the builder's last split is done, since stock keeps no split of a builder that did not end."""
@@ -89,23 +130,37 @@ class _Split:
             operation.note(Action.UNSPLIT, detail=survey.no_checkpoint[0], remedy=survey.no_checkpoint[1])
 
     def _resume(self, checkpoint: Checkpoint) -> None:
-        earlier, lines = builds.read_journals(checkpoint.store.folder)
-        changed = inputs.first_change(lines)
+        folder = checkpoint.store.folder
+        earlier = builds.read_journals(folder)
+        changed = inputs.first_change(earlier.inputs)
         if why := checkpoint.refusal or (changed and f"{changed} changed"):
             checkpoint.give_back()
             self._operation.note(Action.NOT_RESUMED, detail=why)
             return
         checkpoint.accept()
-        reader = builds.SpoolReader(checkpoint.store.folder)
+        reader = builds.SpoolReader(folder)
         wanted = {file.signature for files in self._files for file in files if file.signature}
-        good = {each.signature: each for each in earlier if each.signature in wanted and reader.is_intact(each)}
-        for saved, files in zip(self._saved, self._files):
-            saved.update((index, good[file.signature]) for index, file in enumerate(files) if file.signature in good)
-        if kept := [each for saved in self._saved for each in saved.values()]:
-            detail = f"{len(kept):,} of {sum(map(len, self._files)):,} files were not read again"
-            self._operation.note(Action.RESUMED, range(sum(each.rows for each in kept)), detail=detail)
-        elif earlier:
-            self._operation.note(Action.NOT_RESUMED, detail="its files have changed, or its rows are damaged")
+        good = {each.signature: each for each in earlier.files if each.signature in wanted and reader.is_intact(each)}
+        for job, files in enumerate(self._files):
+            self._beginnings[job] = build_shards.longest_beginning(folder, earlier.runs, self._signatures(job))
+            later = itertools.islice(enumerate(files), self._written_files(job), None)
+            self._saved[job] = {index: good[file.signature] for index, file in later if file.signature in good}
+        if (earlier.files or earlier.runs) and not (any(self._saved) or any(self._beginnings)):
+            self._operation.note(Action.NOT_RESUMED, detail="none of its rows fits the files and jobs of this run")
+
+    def _tell_resumed(self) -> Generator[Any, None, None]:
+        for job, saved in enumerate(self._saved):
+            for file, each in saved.items():
+                self._check_carried(job, file, each)
+        kept = [job for job in range(len(self._jobs)) if job not in self._whole]
+        for job in kept:
+            for written in self._beginnings[job]:
+                yield from self._count(job, written.start, written.rows)
+            for file, each in self._saved[job].items():
+                yield from self._count(job, file, each.rows)
+        if files := sum(len(self._saved_files(job)) for job in kept):
+            detail = f"{files:,} of {sum(map(len, self._files)):,} files were not read again"
+            self._operation.note(Action.RESUMED, range(self._made.total()), detail=detail)
 
     def _drive(self, executor: Executor) -> Generator[Any, None, None]:
         if self._ladder.deviation and self._checkpoint:
@@ -113,10 +168,10 @@ class _Split:
         if self._ladder.distrusts_saved_rows and self._store:
             self._ladder.distrusts_saved_rows = False
             builds.clear(self._store.folder)
-            self._saved = [{} for _ in self._jobs]
+            self._saved, self._beginnings = [{} for _ in self._jobs], [[] for _ in self._jobs]
         workers = 1 if executor.in_process else self._workers
-        weights = weights_of([[file.size for file in files] for files in self._files])
-        crew = _Crew(executor, BuildSchedule(weights, workers, self._saved, self._whole, self._finished))
+        saved = [self._saved_files(job) for job in range(len(self._jobs))]
+        crew = _Crew(executor, BuildSchedule(self._weights, workers, saved, self._whole, self._finished, self._direct))
         shown_life = time.monotonic()
         while not crew.schedule.is_done:
             self._start_tasks(crew)
@@ -143,22 +198,30 @@ class _Split:
                 files = self._files[task.index][task.files.start : task.files.stop]
                 sizes = tuple((each.path, each.size) for file in files for each in file.sources)
                 signatures = tuple(file.signature for file in files)
+                signatures = self._signatures(task.index) if isinstance(task, ReadAndWrite) else signatures
                 task = replace(task, folder=folder, signatures=signatures, sizes=sizes * (len(sizes) <= _MOST_SIZES))
                 if assignment.victim is not None:
                     crew.executor.cut(assignment.victim, task.files.start)
             elif isinstance(task, WriteJob):
-                saved = self._saved[task.index]
-                task = replace(task, folder=folder, saved=tuple(saved[file] for file in sorted(saved)))
-            elif self._survey.parent:
+                later = range(self._written_files(task.index), len(self._files[task.index]))
+                saved = tuple(self._saved[task.index][file] for file in later)
+                task = replace(task, folder=folder, beginning=tuple(self._beginnings[task.index]), saved=saved)
+            if self._survey.parent and type(task) is not ReadFiles:
                 stock_builders.remove_shards(self._jobs[task.index])
             crew.start(worker, task)
 
     def _progress(self, crew: "_Crew", worker: int, job: int, progress: Progress) -> Generator[Any, None, None]:
         yield from self._count(job, progress.file, progress.rows)
-        if progress.saved and progress.file is not None:
-            self._saved[job][progress.file] = progress.saved
-            crew.schedule.file_read(worker, progress.file, time.monotonic())
-            if self._check_carried(job, progress.file, progress.saved):
+        if progress.file is None or not progress.is_read:
+            return
+        crew.schedule.file_read(worker, progress.file, time.monotonic())
+        if isinstance(saved := progress.saved, WrittenFiles):
+            self._beginnings[job].append(saved)
+            crew.schedule.saved(job, range(saved.start, saved.stop))
+        elif saved:
+            self._saved[job][progress.file] = saved
+            crew.schedule.saved(job, range(progress.file, progress.file + 1))
+            if self._check_carried(job, progress.file, saved):
                 self._stop_reading(crew, job)
 
     def _count(self, job: int, file: int | None, rows: int) -> Generator[Any, None, None]:
@@ -181,7 +244,7 @@ class _Split:
     def _ended(self, crew: "_Crew", worker: int, task: Build, outcome: Outcome) -> Generator[Any, None, None]:
         job, file, pid = task.index, crew.schedule.present_file(worker), crew.executor.pid_of(worker)
         what = f"job {job}" if file is None else self._files[job][file].name
-        crew.end(worker, isinstance(outcome, Done))
+        crew.end(worker, outcome if isinstance(outcome, Done) else None)
         if isinstance(outcome, Lost):
             self._losses[job, file] += 1
             if self._losses[job, file] > self._operation.options.retries:
@@ -191,8 +254,9 @@ class _Split:
             detail = f"a worker {outcome.how} on {what}, and was replaced"
             self._operation.note(Action.REPLACED, pid=pid, detail=detail)
         elif isinstance(outcome, Done):
-            if not isinstance(task, ReadFiles):
+            if outcome.result:
                 self._finished.add(job)
+                self._stop_reading(crew, job)  # the task may have been cut too late
                 if why := self._whole.get(job):
                     self._operation.note(Action.UNSPLIT, detail=f"job {job} ran whole, because {why}")
                 yield from self._count(job, None, stock_builders.rows_in(outcome.result))
@@ -205,14 +269,11 @@ class _Split:
 
     def _give_up(self, crew: "_Crew", job: int, what: str, outcome: Outcome) -> None:
         if isinstance(outcome, Unsplittable) and outcome.reason == DISK_FULL:
-            self._operation.note(Action.UNSPLIT, detail=build_survey.NO_ROOM, remedy=build_survey.NO_ROOM_REMEDY)
-            for each in set(range(len(self._jobs))) - self._finished:
-                self._whole.setdefault(each, "")
+            for each in range(len(self._jobs)):
                 self._stop_reading(crew, each)
             for worker in [worker for worker, task in crew.tasks.items() if isinstance(task, WriteJob)]:
                 self._discard(crew, worker)
-            self._operation.close_all(finished=True)  # the earlier splits' too
-            self._store = self._checkpoint = None
+            self._free_disk()
             return
         if isinstance(outcome, Raised):
             why = f"{what} raised {type(rebuilt(outcome.error)).__name__}"
@@ -227,7 +288,7 @@ class _Split:
 
     def _discard(self, crew: "_Crew", worker: int) -> None:
         self._operation.note(Action.DISCARDED, pid=crew.executor.pid_of(worker))
-        crew.end(worker, succeeded=False)
+        crew.end(worker, None)
 
 
 class _Crew:
@@ -251,9 +312,9 @@ class _Crew:
         self.tasks[worker] = task
         self.executor.run(worker, task)
 
-    def end(self, worker: int, succeeded: bool) -> None:
-        self.schedule.ended(worker, succeeded)
-        if type(self.tasks.pop(worker)) is not Build and succeeded:
+    def end(self, worker: int, done: Done | None) -> None:
+        self.schedule.ended(worker, finished_job=bool(done and done.result))
+        if type(self.tasks.pop(worker)) is not Build and done:
             self._idle.append(worker)
         else:
             self.executor.retire(worker)

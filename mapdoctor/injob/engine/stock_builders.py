@@ -13,14 +13,14 @@ from typing import Any
 
 import datasets
 
-from mapdoctor.injob.engine.stock import Job
+from mapdoctor.injob.engine.stock import Job, holds_rows
 
 # Each file gives the same tables whichever files came before it, or else `FileReader.carried` says so.
 _PACKAGED = {f"datasets.packaged_modules.{name}.{name}" for name in ("arrow", "csv", "json", "parquet", "text")}
 _GENERATOR = "datasets.packaged_modules.generator.generator"
 _NUMBERED_LIST = "files_iterables"  # JSON treats the first entry of this list differently from the others
 _OF_THIS_RUN = ("config", "config_kwargs", "dl_manager", "info", "_fs")  # attributes of a builder
-_Key = getattr(datasets.builder, "Key", ())
+_Key: Any = getattr(datasets.builder, "Key", ())
 
 Item = tuple[int | None, Any, Any]  # which of the file's own shards if the key tells, the key, and a table or example
 
@@ -47,7 +47,7 @@ def _module_of_generator(builder: Any) -> str:
 
 def origin_of(builder: Any) -> Origin:
     module = _module_of_generator(builder)
-    if builder._prepare_split_single.__module__ != "datasets.builder":
+    if builder._prepare_split_single.__module__ != "datasets.builder" or _method_name(builder) in vars(builder):
         return Origin.UNKNOWN
     if module == _GENERATOR or not module.startswith("datasets."):
         return Origin.USER
@@ -135,6 +135,22 @@ def remove_shards(job: Job, of_every_job: bool = False) -> None:
         os.unlink(path)
 
 
+def shard_files(job: Job, result: Any) -> list[str]:
+    """Where stock looks for the shards of a job that has ended with this item."""
+    path = job["fpath"].replace("JJJJJ", f"{job['job_id']:05d}")
+    return [path.replace("SSSSS", f"{shard:05d}") for shard in range(result[2][3])]
+
+
+def writing_to(job: Job, pattern: str) -> Job:
+    """`SSSSS` in the path stands for a shard's number."""
+    return job | {"fpath": pattern}
+
+
+def layout_of_shards(builder: Any, job: Job) -> str:
+    """What decides where shards and batches end. Empty unless they are Arrow streams."""
+    return f"{job['max_shard_size']} {builder._writer_batch_size}" if job["file_format"] == "arrow" else ""
+
+
 def rows_in(result: Any) -> int:
     """Of the last item that a job yields."""
     return int(result[2][0])
@@ -158,7 +174,8 @@ class FileReader:
         self._generator: Any = None
 
     def pairs(self) -> Iterator[Any]:
-        self._generator = getattr(self._builder, _method_name(self._builder))(**self._arguments)
+        generate = getattr(type(self._builder), _method_name(self._builder))  # `WriterLoop` may hide it on the instance
+        self._generator = generate(self._builder, **self._arguments)
         return iter(self._generator)
 
     def item(self, pair: Any) -> Item:
@@ -202,22 +219,54 @@ class _WatchedList(list[Any]):
         self._look()
 
 
-def write_job(builder: Any, job: Job, files: Iterable[Iterable[Item]]) -> Iterator[Any]:
-    """Stock's own loop, with these items in place of the generator's. So it infers, casts and cuts as it would."""
-    is_counted = _module_of_generator(builder) == _GENERATOR  # older versions refuse a key that they have seen
+class WriterLoop:
+    """Stock's own loop over a job, with other items in place of the generator's."""
 
-    def generate(**_: Any) -> Iterator[Any]:
-        count = 0
-        for file, items in enumerate(files):
-            for shard, key, content in items:
-                yield (count if is_counted else key) if shard is None else _Key(file + shard, key), content  # type: ignore[operator]
-                count += 1
+    def __init__(self, builder: Any, job: Job) -> None:
+        self._builder, self._job = builder, job
+        self._steps: Any = None
 
-    with contextlib.ExitStack() as stack:
-        _shadow(stack, builder, _method_name(builder), generate)
-        if builder.info.features is not None and not makes_tables(builder):
-            _shadow(stack, builder.info.features, "encode_example", lambda encoded: encoded)
-        yield from inspect.unwrap(type(builder)._prepare_split_single)(builder, **job)
+    def run(self, items: Iterable[Item]) -> Iterator[Any]:
+        """The items' shards count from the start of the job. Each is written before the next is asked for."""
+        builder = self._builder
+        is_counted = _module_of_generator(builder) == _GENERATOR  # older versions refuse a key that they have seen
+
+        def generate(**_: Any) -> Iterator[Any]:
+            for count, (shard, key, content) in enumerate(items):
+                if shard is not None:
+                    yield _Key(shard, key), content
+                else:
+                    yield count if is_counted else key, content
+
+        with contextlib.ExitStack() as stack:
+            _shadow(stack, builder, _method_name(builder), generate)
+            if builder.info.features is not None and not makes_tables(builder):
+                _shadow(stack, builder.info.features, "encode_example", lambda encoded: encoded)
+            self._steps = inspect.unwrap(type(builder)._prepare_split_single)(builder, **self._job)
+            yield from self._steps
+
+    @property
+    def _writer(self) -> Any:
+        return self._steps.gi_frame.f_locals["writer"]
+
+    @property
+    def counted(self) -> int:
+        """The bytes of the present shard, by which the loop decides when to begin the next."""
+        return int(self._writer._num_bytes)
+
+    @counted.setter
+    def counted(self, count: int) -> None:
+        self._writer._num_bytes = count
+
+    def has_schema(self, schema: Any) -> bool:
+        """Or none yet, as while it holds its first rows back."""
+        return self._writer._schema is None or bool(self._writer._schema.equals(schema, check_metadata=True))
+
+    def flush(self) -> bool:
+        """Whether all rows so far are now in the shard's file. Tables of one row wait for a full batch."""
+        writer = self._writer
+        writer.stream.flush()
+        return not holds_rows(writer) and os.path.getsize(writer._path) == writer.stream.tell()
 
 
 def _shadow(stack: contextlib.ExitStack, owner: Any, name: str, method: Any) -> None:

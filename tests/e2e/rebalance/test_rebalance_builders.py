@@ -2,6 +2,7 @@
 
 import codecs
 import collections
+import contextlib
 import errno
 import gzip
 import os
@@ -12,10 +13,11 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
-from builder_kit import assert_equals_stock, assert_handed_out, loader, write, write_all
+from builder_kit import assert_equals_stock, assert_handed_out, direct, loader, write, write_all
 from datasets import Dataset
 from rebalance_kit import first_time, rebalanced, wait_until
 
+from mapdoctor.injob.engine.stock_builders import FileReader
 from mapdoctor.injob.engine.store.builds import SpoolWriter
 from mapdoctor.wire.errors import MapdoctorError
 
@@ -42,7 +44,6 @@ def reasons(run):
     return " ".join(each.detail for each in run.did("unsplit"))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("kind", SUFFIXES)
 def test_uneven_files_give_stocks_shards(kind, tmp_path):
     files = write_all(tmp_path, SUFFIXES[kind], map(rows, [3, 1, 1, 250, 1, 120, 2]))
@@ -51,6 +52,28 @@ def test_uneven_files_give_stocks_shards(kind, tmp_path):
     shards = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*-of-*.arrow")}
     load(tmp_path / "cache")
     assert len(shards) > 4 and shards == {path: path.stat().st_mtime_ns for path in shards}
+
+
+@pytest.mark.parametrize("cut_at", [None, 1, pytest.param(3, marks=pytest.mark.core)])
+def test_a_job_that_is_written_as_it_is_read_may_be_cut_anywhere(cut_at, tmp_path):
+    files = write_all(tmp_path, ".parquet", map(rows, [90, 1, 41, 2, 1, 1, 130, 1]))
+    with direct(cut_at):
+        assert_handed_out(assert_equals_stock(loader("parquet", files, max_shard_size=1500), tmp_path))
+
+
+def test_an_idle_worker_takes_files_from_a_slow_job_that_is_written_as_it_is_read(tmp_path, monkeypatch):
+    begin = FileReader.__init__
+
+    def wait_for_a_thief(reader, builder, job, file, is_packaged):
+        (tmp_path / f"began-{job['job_id']}-{file}").touch()
+        if (job["job_id"], file) == (0, 1):
+            wait_until((tmp_path / "began-0-3").exists)
+        begin(reader, builder, job, file, is_packaged)
+
+    monkeypatch.setattr(FileReader, "__init__", wait_for_a_thief)
+    with direct(steal_after=0):
+        files = write_all(tmp_path, ".csv", map(rows, range(2, 10)))
+        assert_handed_out(assert_equals_stock(loader("csv", files), tmp_path))
 
 
 TYPES = {
@@ -129,7 +152,6 @@ def test_a_generator_stays_whole_without_assume_stateless(tmp_path):
     assert not run.did("handed-out") and "assume_stateless=True" in run.did("unsplit")[0].remedy
 
 
-@pytest.mark.core
 def test_a_generators_parts_move_to_idle_workers(tmp_path):
     """Parts 2 and 3 are one job's, and here neither ends before the other has begun."""
 
@@ -266,4 +288,6 @@ def test_random_files_equal_stock(seed, tmp_path):
     options = {"chunksize": draw.choice([70, 5000])} if kind in ("json", "csv", "text") else {}
     options |= {"sample_by": draw.choice(["line", "paragraph", "document"])} if kind == "text" else {}
     load = loader(kind, files, draw.randint(2, 3), draw.choice([None, 2000]), **options)
-    assert_equals_stock(load, tmp_path, any_error=True)
+    with direct(draw.choice([None, 1, 2, 3])) if seed % 2 else contextlib.nullcontext():
+        run = assert_equals_stock(load, tmp_path, any_error=True)
+    assert run.failed or all("json_field_paths" in each.detail for each in run.did("unsplit")), reasons(run)

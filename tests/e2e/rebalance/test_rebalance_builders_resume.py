@@ -6,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from builder_kit import contents_of, loader, stocks_outcome, write, write_all
+from builder_kit import contents_of, direct, loader, stocks_outcome, write, write_all
 from datasets import Dataset
 from datasets.exceptions import DatasetGenerationError
 from rebalance_kit import output_of, rebalanced, script, wait_until
@@ -64,6 +64,22 @@ def test_a_rerun_may_have_other_workers_and_fewer_files(interrupted, tmp_path):
     train = interrupted["train"]
     run = resume(loader("json", {"train": [train[0], *train[2:]]}, num_proc=3), tmp_path)
     assert files_read(run) == ["part-3.jsonl"]  # which is now its job's first
+
+
+@pytest.mark.parametrize(("change", "kept"), [("nothing", 4), ("a file", 3), ("a shard", 2), ("max_shard_size", 0)])
+def test_the_shards_of_a_job_that_was_written_as_it_was_read_are_its_checkpoint(change, kept, tmp_path):
+    files = write_all(tmp_path, ".jsonl", [*map(rows, [5, 60, 7, 8]), b"{oops"])
+    splits = {"train": files[:4], "test": files[4:]}
+    with direct(), pytest.raises(DatasetGenerationError), rebalanced():
+        loader("json", splits, max_shard_size=30)(tmp_path / "cache")
+    assert not list(tmp_path.glob("cache/*/*.spool"))
+    write(tmp_path / "part-4.jsonl", rows(2))
+    if change == "a file":
+        write(tmp_path / "part-1.jsonl", rows(3))
+    elif change == "a shard":
+        os.truncate(next(tmp_path.glob("cache/*/*-00000.shard")), 100)
+    run = resume(loader("json", splits, max_shard_size=99 if change == "max_shard_size" else 30), tmp_path)
+    assert len(files_read(run)) == 5 - kept and not run.did("unsplit")
 
 
 def test_damaged_rows_are_read_again(interrupted, tmp_path):

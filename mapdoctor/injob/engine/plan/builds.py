@@ -5,6 +5,7 @@ entry is. Files count from the start of their job.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,35 @@ class SavedFile:
     digest: str
     rows: int
     carried: str = ""  # a variable of the generator that this file changed, and that the next file would meet
+
+
+class WrittenTable(NamedTuple):
+    original_shard: int | None  # in its job, if its key tells
+    rows: int
+    counted: int  # the bytes that the writer had counted for its shard afterwards
+
+
+class ShardBytes(NamedTuple):
+    shard: int
+    start: int
+    stop: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class WrittenFiles:
+    """Files [start, stop) of a job, whose rows went straight into the shards called `name`."""
+
+    name: str
+    start: int
+    stop: int
+    signature: str
+    tables: tuple[WrittenTable, ...]
+    parts: tuple[ShardBytes, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(table.rows for table in self.tables)
 
 
 @dataclass(frozen=True)
@@ -39,11 +69,17 @@ class ReadFiles(Build):
 
 
 @dataclass(frozen=True)
+class ReadAndWrite(ReadFiles):
+    """Read all files of a job, and write its shards at once. Unless the task is cut short, that finishes the job."""
+
+
+@dataclass(frozen=True)
 class WriteJob(Build):
     """Run stock's loop over the saved files of a job, which makes the job's shards."""
 
     folder: str = ""
-    saved: tuple[SavedFile, ...] = ()
+    beginning: tuple[WrittenFiles, ...] = ()
+    saved: tuple[SavedFile, ...] = ()  # the files after those
 
 
 @dataclass(frozen=True)
@@ -52,4 +88,5 @@ class Progress:
 
     rows: int
     file: int | None = None
-    saved: SavedFile | None = None  # once the file is finished
+    is_read: bool = False  # the file is finished
+    saved: SavedFile | WrittenFiles | None = None  # what need not be read again from now on

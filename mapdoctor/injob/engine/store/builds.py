@@ -2,26 +2,27 @@
 
 Each task has two files. `name.spool` holds blocks: a count, that many lengths, and then the bytes of each, all aligned
 as Arrow wants them. `name.journal` has one line for each finished file, `CHECKSUM JSON`, written after its blocks.
+A task that writes its job as it reads has `name-00000.shard` and so on in place of the spool: see `build_shards`.
 Any change to these files or to `build_items` needs a new `FORMAT`, which is part of a checkpoint's key.
 """
 
 import contextlib
-import dataclasses
 import json
 import os
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pyarrow as pa
 import xxhash
 
-from mapdoctor.injob.engine.plan.builds import SavedFile
+from mapdoctor.injob.engine.plan.builds import SavedFile, ShardBytes, WrittenFiles, WrittenTable
 from mapdoctor.injob.engine.store.build_items import Block
 from mapdoctor.injob.engine.store.journal import JOURNAL
 from mapdoctor.wire import debug
 
 FORMAT = 1
-_SPOOL = ".spool"
+_SPOOL, SHARD = ".spool", ".shard"
 _ALIGNMENT = 64
 _NUMBER = struct.Struct("<Q")
 
@@ -47,9 +48,7 @@ class SpoolWriter:
         saved = SavedFile(signature, name, self._start, length, self._hash.hexdigest(), rows, carried)
         self._start += length
         self._hash.reset()
-        line = json.dumps([dataclasses.asdict(saved), inputs.decode()]).encode() + b"\n"
-        with open(self._path + JOURNAL, "ab") as file:
-            file.write(xxhash.xxh3_64_hexdigest(line).encode() + b" " + line)
+        append(self._path, saved, inputs)
         return saved
 
     def close(self) -> None:
@@ -93,20 +92,40 @@ class SpoolReader:
             yield [take(length) for length in lengths]
 
 
-def read_journals(folder: str) -> tuple[list[SavedFile], list[bytes]]:
-    """The finished files, and the lines that say what else was read for them. Damaged lines are passed over."""
-    files, inputs = [], []
+def append(stem: str, entry: SavedFile | WrittenFiles, inputs: bytes = b"") -> None:
+    line = json.dumps([vars(entry), inputs.decode()]).encode() + b"\n"
+    with open(stem + JOURNAL, "ab") as file:
+        file.write(xxhash.xxh3_64_hexdigest(line).encode() + b" " + line)
+
+
+class Journals(NamedTuple):
+    files: list[SavedFile]
+    runs: list[list[WrittenFiles]]  # one for each task that wrote its job as it read
+    inputs: list[bytes]  # the lines that say what else was read
+
+
+def read_journals(folder: str) -> Journals:
+    """Damaged lines are passed over."""
+    found = Journals([], [], [])
     for name in sorted(name for name in os.listdir(folder) if name.endswith(JOURNAL)):
+        run = []
         with open(os.path.join(folder, name), "rb") as journal:
             for checksum, _, text in (line.partition(b" ") for line in journal):
-                if checksum == xxhash.xxh3_64_hexdigest(text).encode():
-                    fields, lines = json.loads(text)
-                    files.append(SavedFile(**fields))
-                    inputs += lines.encode().splitlines()
-    return files, inputs
+                if checksum != xxhash.xxh3_64_hexdigest(text).encode():
+                    continue
+                fields, lines = json.loads(text)
+                found.inputs.extend(lines.encode().splitlines())
+                if "spool" in fields:
+                    found.files.append(SavedFile(**fields))
+                else:
+                    fields["tables"] = tuple(map(WrittenTable._make, fields["tables"]))
+                    fields["parts"] = tuple(map(ShardBytes._make, fields["parts"]))
+                    run.append(WrittenFiles(**fields))
+        found.runs.extend([run] if run else [])
+    return found
 
 
 def clear(folder: str) -> None:
     for name in os.listdir(folder):
-        if name.endswith((JOURNAL, _SPOOL)):
+        if name.endswith((JOURNAL, _SPOOL, SHARD)):
             os.unlink(os.path.join(folder, name))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from mapdoctor.injob.engine import stock, stock_builders
-from mapdoctor.injob.engine.plan.builds import Build, Progress, ReadFiles, WriteJob
+from mapdoctor.injob.engine.plan.builds import Build, Progress, ReadAndWrite, ReadFiles, WriteJob, WrittenTable
 from mapdoctor.injob.engine.plan.messages import Activity, Reply
-from mapdoctor.injob.engine.stock_builders import FileReader, Item, Origin
-from mapdoctor.injob.engine.store import build_items, build_sources
+from mapdoctor.injob.engine.stock_builders import FileReader, Item, Origin, WriterLoop
+from mapdoctor.injob.engine.store import build_items, build_shards, build_sources
 from mapdoctor.injob.engine.store.builds import SpoolReader, SpoolWriter
 from mapdoctor.injob.engine.store.journal import UnsplittableError
 from mapdoctor.injob.engine.worker.channel import ACTIVITY, STOP, Slots
@@ -46,11 +46,11 @@ def perform(
     if not isinstance(task, ReadFiles | WriteJob):
         steps = _totalled(tasks.Assigned(config.operation, generate)(**job))
     else:
-        steps = _watched(task, generate.__self__, job, config, slots)
+        steps = _watched(task, generate.__self__, job, config, slots, send)
     result = None
     for step in steps:
         if step[1]:
-            result = step
+            result = None if step[2] is None else step
             continue
         if isinstance(step[2], Progress):
             send(step[2])
@@ -66,23 +66,40 @@ def _totalled(steps: Iterator[Any]) -> Iterator[Any]:
 
 
 def _watched(
-    task: ReadFiles | WriteJob, builder: Any, job: stock.Job, config: "WorkerConfig", slots: Slots
+    task: ReadFiles | WriteJob,
+    builder: Any,
+    job: stock.Job,
+    config: "WorkerConfig",
+    slots: Slots,
+    send: Callable[[Reply], None],
 ) -> Iterator[Any]:
     """Steps like those of stock's loop, with a heartbeat. Rows count when they are read, and not again when written."""
     assert state.active is not None
-    try:
-        if isinstance(task, ReadFiles):
-            step = 0 if stock_builders.makes_tables(builder) else 1
-            watch = tasks.Task(state.active, config.operation, shard=task.index, step=step, inputs=list(task.sizes))
-            yield from watch.run(_read(task, builder, job, slots, watch))
+    if isinstance(task, WriteJob):
+        watch = tasks.Task(state.active, config.operation, shard=task.index, step=0)
+        loop = WriterLoop(builder, job)
+        steps = loop.run(_replayed(task, builder, loop, watch))
+    else:
+        step = 0 if stock_builders.makes_tables(builder) else 1
+        watch = tasks.Task(state.active, config.operation, shard=task.index, step=step, inputs=list(task.sizes))
+        if isinstance(task, ReadAndWrite):
+            steps = _DirectJob(task, builder, job, slots, watch, send).run()
         else:
-            watch = tasks.Task(state.active, config.operation, shard=task.index, step=0)
-            yield from watch.run(stock_builders.write_job(builder, job, _replayed(task, builder, watch)))
+            steps = _read(task, builder, job, slots, watch)
+    try:
+        yield from watch.run(steps)
     except Exception as error:
         causes = (error, error.__cause__)
         if any(isinstance(each, OSError) and each.errno in (errno.ENOSPC, errno.EDQUOT) for each in causes):
             raise UnsplittableError(DISK_FULL) from error
+        if isinstance(error.__cause__, UnsplittableError):  # stock's loop has wrapped it
+            raise error.__cause__ from None
         raise
+
+
+def _is_taken(file: int, slots: Slots) -> bool:
+    """By another worker, along with the files after it."""
+    return bool(0 < slots[STOP] <= file)
 
 
 def _read(task: ReadFiles, builder: Any, job: stock.Job, slots: Slots, watch: tasks.Task) -> Iterator[Any]:
@@ -91,7 +108,7 @@ def _read(task: ReadFiles, builder: Any, job: stock.Job, slots: Slots, watch: ta
         spool = stack.enter_context(contextlib.closing(SpoolWriter(task.folder)))
         other_inputs = None if is_packaged else stack.enter_context(contextlib.closing(_OtherInputs(job)))
         for file, signature in zip(task.files, task.signatures):
-            if 0 < slots[STOP] <= file:  # another worker has taken the rest
+            if _is_taken(file, slots):
                 break
             reader = FileReader(builder, job, file, is_packaged)
             encoder = build_items.TableEncoder(spool.add) if tables else build_items.ExampleEncoder(spool.add)
@@ -103,8 +120,69 @@ def _read(task: ReadFiles, builder: Any, job: stock.Job, slots: Slots, watch: ta
                     due = time.monotonic() + _PROGRESS_SECONDS
             encoder.flush()
             saved = spool.commit(signature, rows, reader.carried, other_inputs.take() if other_inputs else b"")
-            yield task.index, False, Progress(rows, file, saved)
+            yield task.index, False, Progress(rows, file, True, saved)
     yield task.index, True, None
+
+
+class _DirectJob:
+    """Only for a packaged builder. Its last step has stock's result, or None if the task was cut short."""
+
+    def __init__(
+        self,
+        task: ReadAndWrite,
+        builder: Any,
+        job: stock.Job,
+        slots: Slots,
+        watch: tasks.Task,
+        send: Callable[[Reply], None],
+    ) -> None:
+        self._task, self._builder, self._job = task, builder, job
+        self._slots, self._watch, self._send = slots, watch, send
+        self._shards = build_shards.ShardJournal(task.folder)
+        self._loop = WriterLoop(builder, stock_builders.writing_to(job, self._shards.pattern))
+        self._is_cut = False
+
+    def run(self) -> Iterator[Any]:
+        try:
+            for step in self._loop.run(self._items()):
+                if not step[1]:
+                    yield step
+        except Exception:
+            if not self._is_cut:  # The loop refuses a job with no rows, but the other files may have some.
+                raise
+        if not self._is_cut:
+            self._shards.publish(stock_builders.shard_files(self._job, step))
+        yield (self._task.index, True, None) if self._is_cut else step
+
+    def _is_taken(self, file: int) -> bool:
+        return _is_taken(file, self._slots)
+
+    def _items(self) -> Iterator[Item]:
+        tables: list[WrittenTable] = []  # since the last commit
+        for file in self._task.files:
+            if self._is_taken(file):
+                self._is_cut = True
+                return
+            reader = FileReader(self._builder, self._job, file, is_packaged=True)
+            rows, due = 0, time.monotonic() + _PROGRESS_SECONDS
+            for pair in self._watch.generated(reader.pairs(), tables=True):
+                shard, _, table = item = _in_job(file, reader.item(pair))
+                yield item
+                tables.append(WrittenTable(shard, len(table), self._loop.counted))
+                rows += len(table)
+                if time.monotonic() >= due:
+                    self._send(Progress(rows, file))
+                    due = time.monotonic() + _PROGRESS_SECONDS
+            if reader.carried and file != self._task.files[-1]:
+                raise UnsplittableError(f"a file changes {reader.carried} in the builder for the files after it")
+            written = None
+            if not reader.carried and self._loop.flush() and any(each.rows for each in tables):
+                written, tables = self._shards.commit(self._task.signatures, file + 1, tables), []
+            self._send(Progress(rows, file, True, written))
+
+
+def _in_job(file: int, item: Item) -> Item:
+    return item if item[0] is None else (file + item[0], item[1], item[2])
 
 
 class _OtherInputs:
@@ -125,12 +203,16 @@ class _OtherInputs:
         self._watch.close()
 
 
-def _replayed(task: WriteJob, builder: Any, watch: tasks.Task) -> Iterator[Iterator[Item]]:
+def _replayed(task: WriteJob, builder: Any, loop: WriterLoop, watch: tasks.Task) -> Iterator[Item]:
+    for written, table in build_shards.tables_in(task.folder, task.beginning) if task.beginning else ():
+        yield written.original_shard, 0, table
+        if not loop.has_schema(table.schema):
+            raise UnsplittableError("its types came out differently from the rows that were already written")
+        loop.counted = written.counted  # a shard does not hold all the bytes that stock counts
+        watch.slots[CALLS] += 1.0
     spool, tables = SpoolReader(task.folder), stock_builders.makes_tables(builder)
-
-    def items(blocks: Iterator[build_items.Block]) -> Iterator[Item]:
-        for block in blocks:
-            yield from build_items.decoded(block, tables)
+    for file, saved in enumerate(task.saved, task.beginning[-1].stop if task.beginning else 0):
+        for block in spool.blocks(saved):
+            for item in build_items.decoded(block, tables):
+                yield _in_job(file, item)
             watch.slots[CALLS] += 1.0
-
-    return (items(spool.blocks(saved)) for saved in task.saved)

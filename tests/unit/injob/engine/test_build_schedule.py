@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from mapdoctor.injob.engine.plan.build_schedule import BuildSchedule, weights_of
-from mapdoctor.injob.engine.plan.builds import Build, ReadFiles, WriteJob
+from mapdoctor.injob.engine.plan.build_schedule import BuildSchedule, direct_jobs, weights_of
+from mapdoctor.injob.engine.plan.builds import Build, ReadAndWrite, ReadFiles, WriteJob
 
 
 def simulate(seconds, sizes, workers, deaths=0.0, seed=0):
@@ -24,7 +24,7 @@ def simulate(seconds, sizes, workers, deaths=0.0, seed=0):
                     break
                 assert sum(job == task.index for job, _ in read) == len(sizes[task.index])
                 written.append(task.index)
-                schedule.ended(worker, succeeded=True)
+                schedule.ended(worker, finished_job=True)
         if not running:
             continue
         worker = min(running, key=lambda each: running[each][2])
@@ -36,9 +36,10 @@ def simulate(seconds, sizes, workers, deaths=0.0, seed=0):
         if not dies:
             read.append((job, files[0]))
             schedule.file_read(worker, files[0], now)
+            schedule.saved(job, files[:1])
         if dies or len(files) == 1:
             del running[worker]
-            schedule.ended(worker, succeeded=not dies)
+            schedule.ended(worker, finished_job=False)
         else:
             running[worker] = job, files[1:], now + seconds[job][files[1]]
     assert sorted(read) == [(job, file) for job, files in enumerate(sizes) for file in range(len(files))]
@@ -86,7 +87,7 @@ def test_a_job_that_must_stay_whole_is_read_no_further():
     assert [schedule.assign(worker, 0).task.index for worker in range(2)] == [0, 0]
     assert schedule.keep_whole(0) == [0, 1]
     for worker in range(2):
-        schedule.ended(worker, succeeded=False)
+        schedule.ended(worker, finished_job=False)
     assert [schedule.assign(worker, 1).task for worker in range(2)] == [Build(0), ReadFiles(1, files=range(1))]
 
 
@@ -94,3 +95,23 @@ def test_fewer_files_are_read_at_once_after_memory_ran_out():
     schedule = BuildSchedule([[5, 5]] * 4, 4, [()] * 4)
     schedule.ran_out_of_memory()
     assert [bool(schedule.assign(worker, 0)) for worker in range(4)] == [True, True, False, False]
+
+
+def test_only_jobs_that_others_can_help_with_are_written_twice():
+    assert direct_jobs([[1e8, 1e8], [1e8, 1.2e8]]) == {0, 1}
+    assert direct_jobs([[1e8, 1e8], [9e8, 9e8], [20e8], [1e8, 1e8]]) == {0, 2, 3}
+    assert direct_jobs([[1e3, 1e3], [1e3, 1e3]]) == set()
+
+
+def test_a_direct_job_is_cut_only_once_that_pays_for_writing_it_again():
+    schedule = BuildSchedule([[1e8] * 4, [1e8]], 2, [(), ()], finished={1}, direct={0})
+    assert schedule.assign(0, 0).task == ReadAndWrite(0, files=range(4))
+    schedule.file_read(0, 0, 1)  # but not saved, since the writer holds its row back
+    assert schedule.assign(1, 2) is None
+    assert schedule.assign(1, 20) == (ReadFiles(0, files=range(3, 4)), 0)
+    for worker, file in [(1, 3), (0, 1), (0, 2)]:
+        schedule.file_read(worker, file, 21)
+    schedule.saved(0, range(3, 4))
+    for worker in range(2):
+        schedule.ended(worker, finished_job=False)
+    assert {schedule.assign(worker, 22).task.files for worker in range(2)} < {range(n, n + 1) for n in range(3)}
