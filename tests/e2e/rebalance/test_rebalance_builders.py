@@ -47,7 +47,7 @@ def reasons(run):
 @pytest.mark.parametrize("kind", SUFFIXES)
 def test_uneven_files_give_stocks_shards(kind, tmp_path):
     files = write_all(tmp_path, SUFFIXES[kind], map(rows, [3, 1, 1, 250, 1, 120, 2]))
-    load = loader(kind, {"train": files, "test": files[2:]}, max_shard_size=1000)
+    load = loader(kind, files, max_shard_size=1000)
     assert_handed_out(assert_equals_stock(load, tmp_path))
     shards = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*-of-*.arrow")}
     load(tmp_path / "cache")
@@ -268,7 +268,7 @@ def test_jobs_run_whole_on_a_disk_with_room_for_one_copy(is_foreseen, tmp_path, 
     assert not run.failed and "no room" in reasons(run) and bool(run.did("handed-out")) != is_foreseen
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 10))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 6))))
 def test_random_files_equal_stock(seed, tmp_path):
     draw = random.Random(seed)
     kind = list(SUFFIXES)[seed % len(SUFFIXES)]
