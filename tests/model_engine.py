@@ -15,13 +15,15 @@ from typing import NamedTuple
 from mapdoctor.injob.engine.plan import messages as m
 from mapdoctor.injob.engine.plan.book import Rules
 from mapdoctor.injob.engine.plan.coordinator import Coordinator
-from mapdoctor.injob.engine.plan.ledger import Claim, Mark, Saved
+from mapdoctor.injob.engine.plan.joining import PAGE
+from mapdoctor.injob.engine.plan.ledger import Claim, Mark, Saved, condensed
 from mapdoctor.injob.engine.plan.messages import Activity, Position
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.state import INITIAL, State
 
 UNREADABLE = "handle"  # a variable of this name makes the state unknown
 _OVERHEAD_SECONDS = 0.005
+_ROW_BYTES = PAGE // 7
 _MAX_STEPS = 20_000
 
 
@@ -36,10 +38,11 @@ class Cluster:
     nodes: int
     slots: int  # of each
     changes: tuple = ()
-    position_lag: tuple = (0.1, 0.5)
+    lag: tuple = (0.1, 0.5)  # the least and the most by which each position and each cut is late
     message_seconds: float = 0.03
     load_seconds: float = 0.1
     zombie_seconds: float = 0.0  # a lost node's workers go on writing for up to this long
+    is_polled_closely: bool = False  # as by the real loop; it takes five times as many steps
 
 
 @dataclass
@@ -98,7 +101,6 @@ class _Worker:
     is_loaded: bool = False
     silent_at: float | None = None  # set when its node is lost
     sent: deque = field(default_factory=deque)  # its positions, each with the time at which it arrives
-    lag: float = 0.0
 
 
 class ModelExecutor:
@@ -109,6 +111,7 @@ class ModelExecutor:
         self.workers, self.store = {}, store
         self._job, self._rng, self._deaths = job, rng, 0 if job.in_process else job.deaths
         self._events, self._order, self._replies = [], itertools.count(), []
+        self._segments, self._pages = {}, {}
         self._gone, self._schemas, self._shared = set(), set(), {}
         self._cluster, self._zombies = job.cluster or Cluster(1, job.rules.workers, (), (0, 0), 0, 0), []
         self._nodes, self._node_numbers = list(range(self._cluster.nodes)), itertools.count(self._cluster.nodes)
@@ -137,6 +140,9 @@ class ModelExecutor:
         self._zombies.append(worker)
         self._gone.add(number)
 
+    def _lag(self):
+        return self._rng.uniform(*self._cluster.lag) if self._job.cluster else 0
+
     def _seen(self, worker):
         while len(worker.sent) > 1 and worker.sent[1][0] <= self.now:
             worker.sent.popleft()
@@ -161,7 +167,6 @@ class ModelExecutor:
         worker.stop, worker.is_thrown_away = getattr(task, "stop", 0), False
         worker.state_wanted = getattr(task, "reports_state", False)
         worker.sent = deque([(self.now, worker.position)])
-        worker.lag = self._rng.uniform(*self._cluster.position_lag) if self._job.cluster else 0
         stuck = sum(each.is_stuck for each in self.workers.values())
         extra = 0 if self.in_process else 1  # for rows that are in turn, when all workers have other work
         if self._job.cluster:
@@ -181,7 +186,7 @@ class ModelExecutor:
             if worker.task is task:
                 worker.stop = min(worker.stop, stop)
 
-        self._after(self._cluster.message_seconds + self._rng.random() * self._job.lag, arrive)
+        self._after(self._lag() + self._rng.random() * self._job.lag, arrive)
 
     def ask_state(self, number):
         self.workers[number].state_wanted = True
@@ -190,10 +195,11 @@ class ModelExecutor:
         assert self._job.cluster or self.workers[number].task is None, "a running task was killed"
         self._abandon(number)
 
-    def forget(self, name, spans):
+    def forget(self, name, stop):
         assert all(getattr(each.task, "name", None) != name for each in self.workers.values()), "it is being written"
-        if spans:
-            del self.store[name][spans:]
+        if stop:
+            self.store[name] = [span for span in _read(self.store, name) if span.stop <= stop]
+            assert self.store[name][-1].stop == stop, "no span ends there"
         else:
             self.store.pop(name, None)
 
@@ -227,7 +233,7 @@ class ModelExecutor:
         except Fault as fault:
             self._on_fault(number, worker, fault)
         else:
-            worker.sent.append((self.now + worker.lag, worker.position))
+            worker.sent.append((self.now + self._lag(), worker.position))
             is_retried_row = isinstance(worker.task, m.RowByRowRetry)  # one death there is taken as proof
             if self._deaths and not is_retried_row and self._rng.random() < 0.03:
                 self._deaths -= 1
@@ -277,7 +283,7 @@ class ModelExecutor:
         return outcome
 
     def _work(self, number, worker, task):
-        if isinstance(task, m.Join):
+        if isinstance(task, m.JoinTask):
             return (yield from self._join(worker, task))
         if task.warm_up_to:
             first = next(row for row in itertools.count() if row not in task.dropped)
@@ -394,20 +400,39 @@ class ModelExecutor:
     def _join(self, worker, join):
         worker.position = Position(Activity.JOINING)
         yield _OVERHEAD_SECONDS
-        if any(name not in self.store for name, _ in join.pieces):
+        if isinstance(join, m.Copy):
+            return m.Done(self._copy(join))
+        if isinstance(join, m.Seal):
+            [target] = {target for target, _ in join.copies}
+            spans = [span for _, segment in join.copies for span in segment]
+            assert set(self._pages[target]) >= set(range(_size(spans) // PAGE + 1)), "a page was not written"
+        elif any(name not in self.store for name, _ in join.pieces):
             return m.Raised(FileNotFoundError("a piece of the join is gone"))
-        self._schemas.add(join.shape.index)
-        if not join.schema_only:
-            written = [getattr(each.task, "name", None) for each in self._zombies]
-            assert not (join.in_place and join.pieces[0][0] in written), "a file with two writers"
+        else:
             spans = [span for name, stop in join.pieces for span in _read(self.store, name) if span.stop <= stop]
-            for before, after in itertools.pairwise(spans):
-                assert (before.stop, before.ended) == (after.start, after.began), "joined pieces do not follow on"
-            results = [each for span in spans for each in span.results]
-            dropped = tuple(row for span in spans for row in span.dropped)
-            errors = tuple(each for span in spans for each in span.errors)
-            self.store[join.name] = [Span(0, spans[-1].stop, "", spans[-1].ended, results, dropped, True, errors)]
+        if isinstance(join, m.Encode):
+            own = self._segments[join.name] = [span for span in spans if span.stop - 1 in join.rows]
+            return m.Done(_size(own) if join.first or _size(own) else None)
+        self._schemas.add(join.shape.index)
+        if isinstance(join, m.Join) and join.schema_only:
+            return m.Done()
+        written = [getattr(each.task, "name", None) for each in self._zombies]
+        assert not (getattr(join, "in_place", False) and join.pieces[0][0] in written), "a file with two writers"
+        for before, after in itertools.pairwise(spans):
+            assert (before.stop, before.ended) == (after.start, after.began), "joined pieces do not follow on"
+        results = [each for span in spans for each in span.results]
+        dropped = tuple(row for span in spans for row in span.dropped)
+        errors = tuple(each for span in spans for each in span.errors)
+        self.store[join.name] = [Span(0, spans[-1].stop, "", spans[-1].ended, results, dropped, True, errors)]
         return m.Done()
+
+    def _copy(self, task):
+        assert task.writes.start % PAGE == task.writes.stop % PAGE == 0, "a page with two writers"
+        pages = self._pages.setdefault(task.target, {})
+        for page in range(task.writes.start // PAGE, task.writes.stop // PAGE):
+            source = task.segments, task.offset
+            assert pages.setdefault(page, source) == source, "a page gets other bytes the second time"
+        return task.target, self._segments[task.segments[0]]
 
 
 def _read(store, name):
@@ -419,11 +444,15 @@ def _read(store, name):
 
 def _summary(spans, last=INITIAL, is_first=False, shape=None):
     """A journal has only the token of a state. The worker's reply has the names of the last one too."""
-    marks = tuple(Mark(span.stop, last if span.ended == last.token else State(span.ended)) for span in spans)
+    marks = condensed(Mark(span.stop, last if span.ended == last.token else State(span.ended)) for span in spans)
     has_schema = bool(is_first and spans and spans[-1].stop >= shape.group_at(0).stop)
     dropped = tuple(row for span in spans for row in span.dropped)
     errors = tuple(each for span in spans for each in span.errors)
-    return Saved(marks, all(span.is_encoded for span in spans), has_schema, dropped, errors)
+    return Saved(marks, all(span.is_encoded for span in spans), has_schema, dropped, errors, _size(spans))
+
+
+def _size(spans):
+    return sum(len(span.results) for span in spans) * _ROW_BYTES
 
 
 def _recover(shape, store):
@@ -467,6 +496,8 @@ def simulate(job, seed=0, store=None, crash_at=float("inf")):
         if coordinator.is_done or executor.now >= crash_at:
             return result
         are_stuck = all(each.is_stuck for each in executor.workers.values() if each.task)
-        for number, reply in executor.poll(4.0 if are_stuck else 0.1):
+        for number, reply in executor.poll(
+            4.0 if are_stuck else 0.02 if job.cluster and job.cluster.is_polled_closely else 0.1
+        ):
             coordinator.receive(number, reply)
     raise AssertionError("the map never ends")

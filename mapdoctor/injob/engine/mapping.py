@@ -22,7 +22,6 @@ from mapdoctor.injob.engine.plan.book import Rules, why_state_forbids
 from mapdoctor.injob.engine.plan.coordinator import Coordinator
 from mapdoctor.injob.engine.plan.ledger import Mark, Saved
 from mapdoctor.injob.engine.plan.messages import Call, Command, Ended, Fail, Lost, Piece, Raised, Reply, Sample, Task
-from mapdoctor.injob.engine.plan.shard import ShardState
 from mapdoctor.injob.engine.store import journal, pieces, receipts, samples
 from mapdoctor.injob.engine.store.checkpoint import Checkpoint
 from mapdoctor.injob.engine.store.journal import Span
@@ -271,17 +270,16 @@ class _Map:
 
     def _collect(self, coordinator: Coordinator, results: dict[int, list[Span]]) -> None:
         """Free the disk of a finished shard's pieces."""
-        for shard in coordinator.book.shards:
-            if shard.state is ShardState.DONE and shard.shape.index not in results:
-                spans = results[shard.shape.index] = journal.read(self._store.folder, shard.result or "")
-                self._store.keep_only(shard.shape.rank, {shard.result or "": spans})
+        for shard in coordinator.newly_finished():
+            results[shard.shape.index] = self._store.free(shard.names(), shard.result or "")
 
     def _completed(self, executor: Executor, worker: int, reply: Reply) -> Reply:
         """Add what the piece's journal holds."""
         if not isinstance(reply, Ended) or not isinstance(task := self._tasks.pop(worker, None), Piece):
             return replace(reply, state=INITIAL) if executor.in_process and isinstance(reply, Ended) else reply
         # A file server may have got a lost node's journal, and not the bytes that it lists.
-        saved = self._store.saved(task.name, verify=isinstance(reply.outcome, Lost) and reply.outcome.with_node)
+        verify = isinstance(reply.outcome, Lost) and reply.outcome.with_node
+        saved = reply.saved or self._store.saved(task.name, verify)
         if executor.in_process:  # there is only one state to go on from, and the fingerprint answers for it
             self._state_in_process = reply.state if reply.state != INITIAL else self._state_in_process
             return Ended(reply.outcome, INITIAL, _with_states(saved, lambda state: INITIAL))
@@ -301,8 +299,8 @@ class _Map:
                 executor.ask_state(worker)
             case messages.Retire(worker):
                 executor.retire(worker)
-            case messages.Forget(name, spans):
-                self._store.forget(name, spans)
+            case messages.Forget(name, stop):
+                self._store.forget(name, stop)
             case messages.Note(action, rows, worker, detail, remedy):
                 pid = None if worker is None else executor.pid_of(worker)
                 self._operation.note(action, rows, pid=pid, detail=detail, remedy=remedy)

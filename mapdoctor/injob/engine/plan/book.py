@@ -1,15 +1,19 @@
 """The coordinator's books: its shards, its workers, and the commands that it has yet to give."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from mapdoctor.injob.engine.plan.ledger import Claim, Mark, Saved, Shape
 from mapdoctor.injob.engine.plan.messages import (
+    Activity,
+    AskState,
     Command,
     Cut,
     Forget,
     Join,
+    JoinTask,
     Note,
     Piece,
     Position,
@@ -21,8 +25,9 @@ from mapdoctor.injob.engine.plan.shard import Shard, ShardState
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.state import INITIAL, Answer, State
 
-ShardTask = Piece | RowByRowRetry | Join
+ShardTask = Piece | RowByRowRetry | JoinTask
 _NAMES_IN_A_NOTE = 3
+_REMOTE_ASKING_SECONDS = 0.5  # between requests for one worker's state, each of which is a message there
 REMOTE = "r"  # ends the name of a piece whose worker may outlive its loss, and even its run
 
 
@@ -38,6 +43,7 @@ class Rules:
     skip_errors: int = 0  # how many rows that raise may be dropped
     in_process: bool = False  # every worker is the job's own process, so a lost state cannot be had again
     remote: bool = False  # workers are on a cluster, whose size changes, and from which news comes late
+    segment_bytes: int = 16 << 20  # the least that is worth a worker of its own, when a cluster joins a shard
 
 
 @dataclass(eq=False)
@@ -48,9 +54,26 @@ class Worker:
     claim: Claim | None = None  # of its piece
     is_discarded: bool = False  # its task no longer counts, and it stops after the present call
     position: Position = Position()  # noqa: RUF009
+    asked_at: float = float("-inf")  # for its state
+
+    @property
+    def is_cuttable(self) -> bool:
+        is_starting = self.position.activity in (Activity.LOADING, Activity.WARMING_UP)
+        return isinstance(self.task, Piece) and not (self.task.plain or self.is_discarded or is_starting)
+
+    @property
+    def row(self) -> int:
+        """The first row of its latest call."""
+        assert self.task
+        return self.task.shape.call_at(self.position.row).start
 
 
 class Book:
+    """There may be thousands of shards and workers, so it keeps indexes, and a step visits only the active shards.
+
+    Dicts without values serve as ordered sets.
+    """
+
     def __init__(self, shapes: Sequence[Shape], rules: Rules) -> None:
         self.rules = rules
         self.shards = [Shard(shape) for shape in shapes]
@@ -58,24 +81,73 @@ class Book:
         self.commands: list[Command] = []
         self.splits = rules.splits and (rules.workers > 1 or rules.remote)
         self.starts = 0  # tasks handed out so far
+        self.active: dict[Shard, None] = {}  # those that have changed, or that have something to start
+        self.awaiting: list[Shard] = []  # those that awaited their state when this step began
+        self.doubtful: dict[Shard, None] = {}  # those in which a guess has left the initial state
+        self.finished = [each for each in self.shards if each.state is ShardState.DONE]
+        self.killed: list[Worker] = []  # while they had a task
+        self._unseen = deque(each for each in self.shards if each.state is not ShardState.DONE)
+        self._busy: dict[Worker, None] = {}
+        self._busy_on: dict[int, dict[Worker, None]] = {shape.index: {} for shape in shapes}
+        self._idle: dict[State, dict[Worker, None]] = {}
+        self._holders: dict[Claim, Worker] = {}
+        self._rows_counted, self._rows_saved = [0] * len(shapes), 0
         self._numbers, self._names = itertools.count(), itertools.count()
         self._said: set[str] = set()
         for shard in self.shards:
             shard.can_warm_up = rules.warms_up
 
     @property
-    def busy(self) -> list[Worker]:
-        return [each for each in self.workers.values() if each.task is not None]
+    def busy(self) -> Collection[Worker]:
+        return self._busy.keys()
 
     @property
-    def idle(self) -> list[Worker]:
-        return [each for each in self.workers.values() if each.task is None]
+    def free_slots(self) -> int:
+        return max(0, self.rules.workers - len(self._busy))
+
+    @property
+    def has_unseen_shards(self) -> bool:
+        return bool(self._unseen)
 
     def idle_in(self, state: State) -> Worker | None:
-        return next((each for each in self.idle if each.state == state), None)
+        return next(iter(self._idle.get(state, ())), None)
 
     def working_on(self, shard: Shard) -> list[Worker]:
-        return [each for each in self.busy if each.task and each.task.shape is shard.shape and not each.is_discarded]
+        return [each for each in self._busy_on[shard.shape.index] if not each.is_discarded]
+
+    def worker_in_turn(self, shard: Shard) -> Worker | None:
+        claim = shard.ledger.at_front
+        return self._holders.get(claim) if claim and shard.ledger.is_in_turn(claim) else None
+
+    def cuttable(self) -> list[Worker]:
+        return [each for each in self._busy if each.is_cuttable]
+
+    def touch(self, shard: Shard) -> None:
+        self.active[shard] = None
+
+    def admit_shards(self) -> None:
+        """Make as many untouched shards active as could start now."""
+        wanted = max(1, self.free_slots) - sum(not each.ledger.claims for each in self.active)
+        while self._unseen and (wanted > 0 or self._unseen[0] in self.active or self._unseen[0].ledger.claims):
+            shard = self._unseen.popleft()
+            wanted -= shard not in self.active and not shard.ledger.claims
+            self.touch(shard)
+
+    def rest_shards(self) -> None:
+        """Set aside those for which there is nothing to do until one of their workers replies."""
+        self.rows_saved()
+        self.active = {each: None for each in self.active if each.ledger.has_holes or each.has_chore}
+
+    def rows_saved(self) -> int:
+        for shard in self.active:
+            self._rows_saved += shard.ledger.rows_saved - self._rows_counted[shard.shape.index]
+            self._rows_counted[shard.shape.index] = shard.ledger.rows_saved
+        return self._rows_saved
+
+    def finish(self, shard: Shard, result: str) -> None:
+        shard.state, shard.result = ShardState.DONE, result
+        self.finished.append(shard)
+        self.doubtful.pop(shard, None)
 
     def new_name(self, shard: Shard) -> str:
         return f"{shard.shape.rank}-{self.rules.name}{next(self._names)}{REMOTE if self.rules.remote else ''}"
@@ -86,22 +158,48 @@ class Book:
             self._make_room()
             worker = Worker(next(self._numbers))
             self.workers[worker.number] = worker
-        row = 0 if isinstance(task, Join) else task.start
+        else:
+            self._unlist(worker)
+        row = 0 if isinstance(task, JoinTask) else task.start
         worker.task, worker.claim, worker.is_discarded = task, claim, False
         worker.position = Position(row=row, oldest=row)
+        self._busy[worker] = self._busy_on[task.shape.index][worker] = None
+        if claim:
+            self._holders[claim] = worker
         self.starts += 1
         self.commands.append(Run(worker.number, task))
         return worker
 
+    def release(self, worker: Worker, state: State) -> None:
+        """Its task has ended, and left it in this state."""
+        self._unlist(worker)
+        worker.task, worker.claim, worker.state = None, None, state
+        self._idle.setdefault(state, {})[worker] = None
+
+    def remove(self, worker: Worker) -> None:
+        self._unlist(worker)
+        del self.workers[worker.number]
+
+    def _unlist(self, worker: Worker) -> None:
+        if worker.task:
+            del self._busy[worker], self._busy_on[worker.task.shape.index][worker]
+            if worker.claim:
+                del self._holders[worker.claim]
+        else:
+            del self._idle[worker.state][worker]
+            if not self._idle[worker.state]:
+                del self._idle[worker.state]
+
     def _make_room(self) -> None:
         """One machine can run a worker more than its limit. A cluster has no slot for one, so another has to go."""
-        excess = len(self.workers) + 1 - self.rules.workers
-        for worker in self.spare()[:excess] if excess > 0 else ():
+        for worker in self.spare(len(self.workers) + 1 - self.rules.workers):
             self.retire(worker)
         while self.rules.remote and len(self.workers) >= self.rules.workers:
             worker = max(self.workers.values(), key=lambda each: (not each.task, each.is_discarded, each.number))
-            if worker.task and worker.claim and not worker.is_discarded:
-                self.discard(self.shards[worker.task.shape.index], [worker.claim])
+            if worker.task:
+                self.killed.append(worker)
+                if worker.claim and not worker.is_discarded:
+                    self.discard(self.shards[worker.task.shape.index], [worker.claim])
             self.retire(worker)
 
     def start_rows(self, shard: Shard, rows: range, state: State) -> Worker:
@@ -120,44 +218,63 @@ class Book:
         piece = replace(piece, errors=tuple(sorted(shard.errors.items())), syncs=self.rules.remote)
         return self.start(piece, worker, claim)
 
-    def spare(self) -> list[Worker]:
-        """The idle workers, less those that alone hold the state from which a shard must go on."""
-        needed = {self.idle_in(each.ledger.front.state) for each in self.shards if self._awaits_its_state(each)}
-        return [each for each in self.idle if each not in needed]
-
-    @staticmethod
-    def _awaits_its_state(shard: Shard) -> bool:
-        front = shard.ledger.front
-        return front.state != INITIAL and any(hole.start == front.row for hole in shard.ledger.holes())
+    def spare(self, most: int) -> list[Worker]:
+        """Idle workers, but none that alone holds the state from which a shard must go on."""
+        if most <= 0:
+            return []
+        needed = {self.idle_in(each.ledger.front.state) for each in self.awaiting if each.awaits_its_state}
+        idle = (each for workers in self._idle.values() for each in workers if each not in needed)
+        return list(itertools.islice(idle, most))
 
     def retire(self, worker: Worker) -> None:
-        del self.workers[worker.number]
+        self.remove(worker)
         self.commands.append(Retire(worker.number))
+
+    def cut(self, worker: Worker, stop: int) -> None:
+        """If the worker has already gone past `stop`, its journal tells, and what overlaps it is thrown away."""
+        assert worker.task and worker.claim
+        if stop < worker.claim.stop:
+            self.touch(shard := self.shards[worker.task.shape.index])
+            shard.ledger.end_at(worker.claim, stop)
+            self.commands.append(Cut(worker.number, stop))
+
+    def cut_short(self, worker: Worker) -> None:
+        """End its piece after the present call."""
+        assert worker.task
+        self.cut(worker, worker.row + worker.task.shape.step)
+
+    def ask_state(self, worker: Worker, now: float) -> None:
+        if not self.rules.remote or now - worker.asked_at >= _REMOTE_ASKING_SECONDS:
+            worker.asked_at = now
+            self.commands.append(AskState(worker.number))
 
     def discard(self, shard: Shard, claims: Iterable[Claim]) -> None:
         """A running piece is never killed for this: its call may hold a lock that the other workers share."""
-        for claim in list(claims):
-            shard.ledger.claims.remove(claim)
-            worker = next((each for each in self.busy if each.claim is claim), None)
+        self.touch(shard)
+        claims = list(claims)
+        for claim in claims:
+            shard.ledger.remove(claim)
+            worker = self._holders.get(claim)
             self.note(Action.DISCARDED, shard, range(claim.start, claim.stop), worker)
             if worker:
                 worker.is_discarded = True
                 self.commands.append(Cut(worker.number, 0))
             else:
                 self.commands.append(Forget(claim.name))
-        for worker in self.working_on(shard):
-            kept = {each.name for each in shard.ledger.claims}
-            if isinstance(worker.task, Join) and any(name not in kept for name, _ in worker.task.pieces):
+        names = {each.name for each in claims if each.saved}
+        for worker in self.working_on(shard) if names else ():
+            if isinstance(worker.task, Join) and any(name in names for name, _ in worker.task.pieces):
                 worker.is_discarded = True
 
     def roll_back(self, shard: Shard, to: Mark) -> None:
         """Give up the rows after a point from which the shard can go on."""
-        self.discard(shard, [each for each in shard.ledger.claims if each.start >= to.row])
-        for claim in shard.ledger.claims:
+        ledger = shard.ledger
+        self.discard(shard, ledger.starting_in(to.row, shard.shape.rows))
+        for claim in ledger.claims[-1:]:
             if claim.saved and claim.stop > to.row:
                 marks = tuple(mark for mark in claim.saved.marks if mark.row <= to.row)
-                claim.stop, claim.saved = to.row, Saved(marks)
-                self.commands.append(Forget(claim.name, len(marks)))
+                ledger.end_at(claim, to.row, Saved(marks, size=claim.saved.size))
+                self.commands.append(Forget(claim.name, to.row))
         shard.trend.latest = to.state
 
     def note(self, action: Action, shard: Shard, rows: range, worker: Worker | None = None, detail: str = "") -> None:

@@ -11,17 +11,20 @@ from dataclasses import replace
 import numpy as np
 
 from mapdoctor.injob.engine.plan import failures, skipping
-from mapdoctor.injob.engine.plan.book import Book, Rules, Worker
+from mapdoctor.injob.engine.plan.book import Book, Rules, ShardTask, Worker
 from mapdoctor.injob.engine.plan.dispatch import Dispatcher
 from mapdoctor.injob.engine.plan.ledger import Claim, Saved, Shape
 from mapdoctor.injob.engine.plan.messages import (
     Activity,
     Command,
+    Copy,
     Done,
+    Encode,
     Ended,
     Fail,
     Forget,
     Join,
+    JoinTask,
     Lost,
     Outcome,
     Piece,
@@ -55,9 +58,10 @@ class Coordinator:
         """`rows` and `sizes` are those of the whole dataset. `saved` has the finished pieces of each shard."""
         self.book = Book(shapes, rules)
         self._dispatcher = Dispatcher(self.book, rows, sizes)
-        self._wrong_guesses = 0
+        self._wrong_guesses = self._reported = 0
         for shard in self.book.shards:
             for claim in (saved or {}).get(shard.shape.index, ()):
+                self.book.touch(shard)
                 shard.ledger.add(claim)
                 shard.dropped += claim.saved.dropped if claim.saved else ()
                 shard.errors.update(claim.saved.errors if claim.saved else ())
@@ -65,14 +69,20 @@ class Coordinator:
 
     @property
     def is_done(self) -> bool:
-        return all(shard.state is ShardState.DONE for shard in self.book.shards)
+        return len(self.book.finished) == len(self.book.shards)
 
     @property
     def rows_done(self) -> int:
-        claims = (claim for shard in self.book.shards for claim in shard.ledger.claims)
-        running = (each for each in self.book.busy if each.claim and not each.is_discarded)
-        finished = sum(claim.stop - claim.start for claim in claims if claim.saved)
-        return finished + sum(max(0, each.position.oldest - each.claim.start) for each in running if each.claim)
+        rows = self.book.rows_saved()
+        for worker in self.book.busy:
+            if (claim := worker.claim) and not worker.is_discarded and worker.position.oldest > claim.start:
+                rows += min(worker.position.oldest, claim.stop) - claim.start
+        return rows
+
+    def newly_finished(self) -> list[Shard]:
+        """Since this was last asked."""
+        shards, self._reported = self.book.finished[self._reported :], len(self.book.finished)
+        return shards
 
     def resize(self, workers: int) -> None:
         """From now on this many tasks can run at once. Those that run already are left to finish."""
@@ -82,12 +92,17 @@ class Coordinator:
         """What to do next, after the replies that were received."""
         book = self.book
         for number, position in positions.items():
-            if number in book.workers:
-                book.workers[number].position = position
+            worker = book.workers.get(number)
+            # A position that comes late may be that of the worker's task before this one.
+            if worker and (not isinstance(task := worker.task, Piece) or task.start <= position.row <= task.stop):
+                worker.position = position
         if not any(isinstance(each, Fail) for each in book.commands):
-            for shard in book.shards:
+            book.admit_shards()
+            for shard in list(book.active):
                 self._advance(shard)
+            book.awaiting = [shard for shard in book.active if shard.awaits_its_state]
             self._dispatcher.dispatch(now, free_memory)
+            book.rest_shards()
         commands, book.commands = book.commands, []
         return commands
 
@@ -95,14 +110,14 @@ class Coordinator:
         book = self.book
         worker = book.workers.get(number)
         if worker is None or worker.task is None:
-            if isinstance(reply, Ended):  # it was lost while it was idle
-                book.workers.pop(number, None)
+            if worker and isinstance(reply, Ended):  # it was lost while it was idle
+                book.remove(worker)
         elif isinstance(reply, StateSeen):
             shard = book.shards[worker.task.shape.index]
             if worker.claim and not worker.is_discarded and shard.ledger.is_in_turn(worker.claim):
                 self._on_state(shard, reply.state)
             elif worker.claim and not worker.is_discarded:
-                _on_state_ahead(shard, worker.claim, reply.state)
+                self._on_state_ahead(shard, worker.claim, reply.state)
         elif isinstance(reply, Ended):
             self._on_ended(worker, reply)
 
@@ -113,19 +128,23 @@ class Coordinator:
         if state.problem:
             book.explain_state(state, ())
             book.stop_splitting()
-        front = shard.ledger.front
-        ahead = [each for each in shard.ledger.claims if each.start > front.row]
         if state != INITIAL:  # those that began without a first-use load need not run to their end
+            ahead = shard.ledger.starting_in(shard.ledger.front.row + 1, shard.shape.rows)
             book.discard(shard, [each for each in ahead if each.began == INITIAL])
+
+    def _on_state_ahead(self, shard: Shard, claim: Claim, state: State) -> None:
+        """If the rows of a guess leave the initial state, it is of no use to guess it for the rows after them."""
+        if claim.began == INITIAL and state != INITIAL and (shard.changes_by is None or claim.stop < shard.changes_by):
+            shard.changes_by = claim.stop
+            self.book.doubtful[shard] = None
 
     def _on_ended(self, worker: Worker, ended: Ended) -> None:
         book, task, claim, outcome = self.book, worker.task, worker.claim, ended.outcome
         assert task
         shard = book.shards[task.shape.index]
-        worker.task = worker.claim = None
-        if not isinstance(task, Join):
-            worker.state = ended.state
-        self._dispatcher.ended(worker, task, outcome.memory if isinstance(outcome, Done) else None)
+        book.touch(shard)
+        book.release(worker, worker.state if isinstance(task, JoinTask) else ended.state)
+        self._dispatcher.ended(worker, outcome.memory if isinstance(outcome, Done) else None)
         if isinstance(task, RowByRowRetry) and not worker.is_discarded:
             shard.state = ShardState.RUNNING
         if not isinstance(outcome, Lost):
@@ -140,7 +159,7 @@ class Coordinator:
         else:
             self._on_trouble(worker, shard, task, outcome)
         if isinstance(outcome, Lost):
-            del book.workers[worker.number]
+            book.remove(worker)
         elif isinstance(outcome, Raised) and skipping.keeps_worker(book, shard, outcome):
             return
         elif not isinstance(outcome, Done | WarmUpFailed) or isinstance(task, RowByRowRetry):
@@ -150,15 +169,15 @@ class Coordinator:
         book, outcome, saved = self.book, ended.outcome, ended.saved or Saved()
         was_in_turn = shard.ledger.is_in_turn(claim)
         if saved.marks:
-            claim.saved, claim.stop = saved, saved.marks[-1].row
+            book.discard(shard, shard.ledger.starting_in(claim.start + 1, saved.marks[-1].row))
+            shard.ledger.end_at(claim, saved.marks[-1].row, saved)
             shard.has_schema |= saved.has_schema
-            book.discard(shard, shard.ledger.overlapping(claim))
             if was_in_turn and claim.stop < shard.shape.rows:
                 self._on_state(shard, saved.marks[-1].state)
             elif not was_in_turn:
-                _on_state_ahead(shard, claim, saved.marks[-1].state)
+                self._on_state_ahead(shard, claim, saved.marks[-1].state)
         else:
-            shard.ledger.claims.remove(claim)
+            shard.ledger.remove(claim)
             book.commands.append(Forget(claim.name))
         if isinstance(outcome, Lost) and outcome.with_node:
             if claim.stop < piece.stop or not saved.marks:
@@ -180,9 +199,10 @@ class Coordinator:
         shard.only_in_turn.update(rows[:: shape.step][:1] if isinstance(outcome, Raised) else rows[:: shape.step])
         shard.ledger.cuts.update((rows.start, rows.stop))
 
-    def _on_chore(self, shard: Shard, task: Piece | RowByRowRetry | Join, done: Done) -> None:
-        if isinstance(task, Join) and not task.schema_only:
-            shard.state, shard.result = ShardState.DONE, task.name
+    def _on_chore(self, shard: Shard, task: ShardTask, done: Done) -> None:
+        if isinstance(task, JoinTask) and shard.join:
+            if shard.join.on_done(task, done.result):
+                self.book.finish(shard, task.name)
         elif isinstance(task, RowByRowRetry) and (suspects := shard.suspects):
             shard.suspects = None
             if suspects.search is not Search.FATAL_ROW:
@@ -190,11 +210,13 @@ class Coordinator:
             elif suspects.cause:
                 self._fail(failures.bad_batch(suspects.cause, shard.shape.in_dataset(suspects.batch)))
 
-    def _on_trouble(self, worker: Worker, shard: Shard, task: Piece | RowByRowRetry | Join, outcome: Outcome) -> None:
+    def _on_trouble(self, worker: Worker, shard: Shard, task: ShardTask, outcome: Outcome) -> None:
         book = self.book
-        if isinstance(outcome, Raised) and isinstance(task, Join):
+        if isinstance(task, JoinTask) and shard.join:
+            shard.join.waiting.append(task)
+        if isinstance(outcome, Raised) and isinstance(task, JoinTask):
             book.commands.append(Fail(outcome, shard.shape))
-        elif isinstance(outcome, Raised) and not isinstance(task, Join):
+        elif isinstance(outcome, Raised) and not isinstance(task, JoinTask):
             skipping.on_raised(book, worker, shard, task, outcome)
         elif isinstance(outcome, Unsplittable):
             book.explain(outcome.reason)
@@ -203,7 +225,7 @@ class Coordinator:
             book.discard(shard, shard.ledger.claims)
             for other in book.working_on(shard):
                 other.is_discarded = True
-            shard.state, shard.plain, shard.suspects = ShardState.RUNNING, True, None
+            shard.state, shard.plain, shard.suspects, shard.join = ShardState.RUNNING, True, None, None
             shard.only_alone = {0} if shard.only_alone else set()
         elif isinstance(outcome, WarmUpFailed):
             shard.can_warm_up = False
@@ -217,22 +239,24 @@ class Coordinator:
         elif isinstance(outcome, Lost):
             self._on_lost(worker, shard, task, outcome)
 
-    def _on_node_lost(self, shard: Shard, task: Piece | RowByRowRetry | Join, lost: Lost, in_turn: bool) -> None:
+    def _on_node_lost(self, shard: Shard, task: ShardTask, lost: Lost, in_turn: bool) -> None:
         """No row is to blame, so the task just runs again, unless that seems to cost one node after another."""
-        shape, call = shard.shape, range(0)
-        if isinstance(task, Join):
-            shard.has_schema &= not task.schema_only
+        shape = shard.shape
+        if isinstance(task, JoinTask):
+            activity, call = Activity.JOINING, _rows_joined(task)
+            shard.has_schema &= not (isinstance(task, Join) and task.schema_only)
         else:
-            call = shape.call_at(min(max(lost.position.oldest, task.start), task.stop - 1))
+            activity, call = Activity.CALLING, shape.call_at(min(max(lost.position.oldest, task.start), task.stop - 1))
             # Positions come late. Each try starts where the last was seen, so that they close in on a fatal call.
             shard.ledger.fences.add(call.start)
-        shard.node_losses[call] += 1
-        if (count := shard.node_losses[call]) >= _MAX_NODE_LOSSES and in_turn:
-            self._fail(failures.nodes_keep_leaving(shape.in_dataset(call or range(shape.rows)), not call, count))
+        shard.node_losses[activity, call] += 1
+        if (count := shard.node_losses[activity, call]) >= _MAX_NODE_LOSSES and in_turn:
+            self._fail(failures.nodes_keep_leaving(shape.in_dataset(call), activity is Activity.JOINING, count))
         elif count >= _MAX_NODE_LOSSES - 1 and not in_turn:  # it may have lacked state that earlier rows set up
             shard.only_in_turn.add(call.start)
+            shard.ledger.cuts.add(call.stop)
 
-    def _on_lost(self, worker: Worker, shard: Shard, task: Piece | RowByRowRetry | Join, lost: Lost) -> None:
+    def _on_lost(self, worker: Worker, shard: Shard, task: ShardTask, lost: Lost) -> None:
         book, shape, activity = self.book, shard.shape, lost.position.activity
         rows = _rows_at_fault(shape, lost)
         if isinstance(task, RowByRowRetry):
@@ -241,7 +265,10 @@ class Coordinator:
         book.note(Action.REPLACED, shard, call, worker, failures.replacement(lost, call and shape.in_dataset(call)))
         first_row = 0 if shard.plain else rows.start  # of the piece that will try again
         if activity is not Activity.CALLING:
-            tries = shard.failures.add(activity, rows if activity is Activity.WRITING else range(1))
+            if isinstance(task, JoinTask) and activity is Activity.JOINING:
+                tries = shard.failures.add(activity, _rows_joined(task))
+            else:
+                tries = shard.failures.add(activity, rows if activity is Activity.WRITING else range(1))
             if tries > book.rules.retries:
                 self._fail(failures.out_of_retries(lost, f"shard {shape.rank}", tries))
         elif isinstance(task, RowByRowRetry) and task.search is Search.HALVES:  # the call may have had many rows
@@ -297,9 +324,11 @@ class Coordinator:
         if front.row == shard.shape.rows:
             [first, *others] = ledger.accepted()
             is_whole = not others and first.saved and first.saved.is_encoded
-            shard.state, shard.result = (ShardState.DONE, first.name) if is_whole else (ShardState.JOINING, None)
+            shard.state = ShardState.JOINING
+            if is_whole:
+                book.finish(shard, first.name)
             return
-        claim = next((each for each in ledger.claims if each.start == front.row), None)
+        claim = ledger.at_front
         if claim and claim.began == front.state:
             return
         if claim:
@@ -320,10 +349,8 @@ class Coordinator:
             self.book.stop_splitting()
 
 
-def _on_state_ahead(shard: Shard, claim: Claim, state: State) -> None:
-    """If the rows of a guess leave the initial state, it is of no use to guess that state for the rows after them."""
-    if claim.began == INITIAL and state != INITIAL and (shard.changes_by is None or claim.stop < shard.changes_by):
-        shard.changes_by = claim.stop
+def _rows_joined(task: JoinTask) -> range:
+    return task.rows if isinstance(task, Encode | Copy) else range(task.shape.rows)
 
 
 def _failed_to_start(outcome: Raised | Lost) -> bool:

@@ -1,57 +1,56 @@
 """Chooses what runs next: the rows that are in turn, and work that may go ahead of its turn."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from mapdoctor.injob.engine.plan import schedule
-from mapdoctor.injob.engine.plan.book import REMOTE, Book, ShardTask, Worker
-from mapdoctor.injob.engine.plan.messages import Activity, AskState, Cut, Join, Piece
-from mapdoctor.injob.engine.plan.schedule import Giant, Running, Weights
+from mapdoctor.injob.engine.plan.book import REMOTE, Book, Worker
+from mapdoctor.injob.engine.plan.guessing import awaits_first_call, state_for
+from mapdoctor.injob.engine.plan.joining import JoinPlan
+from mapdoctor.injob.engine.plan.leveling import Leveler
+from mapdoctor.injob.engine.plan.messages import Join
+from mapdoctor.injob.engine.plan.schedule import Giant, Weights
 from mapdoctor.injob.engine.plan.shard import Shard, ShardState
+from mapdoctor.injob.engine.plan.stealing import Stealer
 from mapdoctor.wire.enums import Action
-from mapdoctor.wire.state import INITIAL, Answer, State
+from mapdoctor.wire.state import INITIAL
 
-_PACE_SECONDS = 0.25  # a pace is taken over one or two stretches this long
-_FIRST_PACE_SECONDS = 0.03
 _GROWTH_MARGIN = 1.5
 _MAX_LOOK_SECONDS_FOR_GIANTS = 0.1  # each giant costs two looks at the state
 _LOOKS_PER_MOVE = 20  # a move has to save the time of this many
 _FIRST_CALL_SECONDS = 0.5  # for which workers are kept free for giants that wait for their shard's first call
 _PATIENCE_SECONDS = 10.0  # for which rows that are in turn wait behind others, which may wait for their state
 
-
-@dataclass
-class _Pace:
-    older: tuple[float, int]  # a time, and the position then
-    newer: tuple[float, int]
+Hole = tuple[Shard, range]
 
 
 class Dispatcher:
     def __init__(self, book: Book, rows: int, sizes: np.ndarray | None) -> None:
         self._book = book
         self._weights = Weights(rows, sizes)
+        self._mover = (Leveler if book.rules.remote else Stealer)(book, self._weights)
         self._started: float | None = None
         self._last_start = (0, 0.0)  # how many tasks had been started, and since when
-        self._paces: dict[Piece, _Pace] = {}
         self._giants: list[Giant] = []
-        self._running_giants: dict[Piece, Giant] = {}
+        self._running_giants: dict[Worker, Giant] = {}
         self._growth: float | None = None
         self._alone: Worker | None = None
-        self._probed: list[Shard] = []  # whose first call runs before their giants
         if book.splits and sizes is not None and book.rules.look_seconds < _MAX_LOOK_SECONDS_FOR_GIANTS:
             shapes = [shard.shape for shard in book.shards]
             giants = schedule.giants(shapes, sizes, max(1, book.rules.workers))
             self._giants = [each for each in giants if self._cut_out(each)]
-        for shard in book.shards:
-            starts = [giant.rows.start for giant in self._giants if giant.shard == shard.shape.index]
-            if starts and 0 not in starts:
-                # The first call shows in which state giants must begin. They cost too much to run on a blind guess.
-                shard.ledger.cuts.add(shard.shape.step)
-                self._probed.append(shard)
+        begin_with_one = {giant.shard for giant in self._giants if giant.rows.start == 0}
+        self._probed = [book.shards[index] for index in {giant.shard for giant in self._giants} - begin_with_one]
+        for shard in self._probed:
+            # The first call shows in which state giants must begin. They cost too much to run on a blind guess.
+            shard.ledger.cuts.add(shard.shape.step)
+            shard.is_probed = True
 
     def _cut_out(self, giant: Giant) -> bool:
         shard = self._book.shards[giant.shard]
+        self._book.touch(shard)
         if len(giant.rows) == shard.shape.rows:
             return False
         shard.ledger.cuts.update((giant.rows.start, giant.rows.stop))
@@ -59,38 +58,43 @@ class Dispatcher:
             shard.ledger.cuts.add(shard.shape.group)  # so that the schema is known as soon as it can be
         return True
 
-    def ended(self, worker: Worker, task: ShardTask, memory: int | None) -> None:
-        if isinstance(task, Piece):
-            self._paces.pop(task, None)
-            if (giant := self._running_giants.pop(task, None)) and memory is not None:
-                self._growth = max(self._growth or 0, _GROWTH_MARGIN * memory / giant.bytes)
+    def ended(self, worker: Worker, memory: int | None) -> None:
+        self._mover.ended(worker)
+        if (giant := self._running_giants.pop(worker, None)) and memory is not None:
+            self._growth = max(self._growth or 0, _GROWTH_MARGIN * memory / giant.bytes)
         if worker is self._alone:
             self._alone = None
 
     def dispatch(self, now: float, free_memory: int) -> None:
         book = self._book
-        self._started = now if self._started is None else self._started
-        self._measure_paces(now)
+        if book.rules.workers and self._started is None:
+            self._started = now
+        self._mover.measure(now)
         if book.rules.workers and not self._alone and not self._run_alone(now):
             self._fill_workers(now, free_memory)
-            self._check_doubtful_guesses()
-        if (excess := len(book.workers) - book.rules.workers) > 0:
-            for worker in book.spare()[:excess]:
-                book.retire(worker)
+            self._check_doubtful_guesses(now)
+        for worker in book.spare(len(book.workers) - book.rules.workers):
+            book.retire(worker)
+        while book.killed:
+            self.ended(book.killed.pop(), None)
         if book.starts != self._last_start[0]:
             self._last_start = (book.starts, now)
 
     def _fill_workers(self, now: float, free_memory: int) -> None:
-        book = self._book
+        book, elapsed = self._book, now - (self._started or 0)
         for shard, rows in self._in_turn():  # first, so that no worker that holds a shard's state gets other work
             state = shard.ledger.front.state
-            if (state != INITIAL and book.idle_in(state)) or (self._awaits_first_call(shard) and self._has_room()):
+            if (state != INITIAL and book.idle_in(state)) or (awaits_first_call(book, shard) and book.free_slots):
                 book.start_rows(shard, rows, state)
-        if now - (self._started or 0) < _FIRST_CALL_SECONDS and any(map(self._awaits_first_call, self._probed)):
+        if elapsed < _FIRST_CALL_SECONDS and any(awaits_first_call(book, shard) for shard in self._probed):
             return
-        while self._has_room():
-            if not (self._start_chore() or self._start_unclaimed(free_memory) or self._steal(now)):
-                break
+        for shard in list(book.active):
+            while book.free_slots and self._start_chore(shard):
+                pass
+        if book.free_slots:
+            self._start_unclaimed(free_memory)
+        if book.free_slots and book.splits:
+            self._mover.move(now, elapsed, _LOOKS_PER_MOVE * book.rules.look_seconds)
         if self._is_held_up(now):
             self._force_a_start(now)
 
@@ -102,30 +106,23 @@ class Dispatcher:
         book, in_turn = self._book, self._in_turn()
         is_patient = book.rules.remote and now - self._last_start[1] < 2 * _PATIENCE_SECONDS
         if is_patient and not any(each.is_discarded for each in book.busy):
-            for worker in self._cuttable()[book.rules.workers - 1 :] if in_turn else ():
-                assert worker.task
-                self._cut(worker, self._row_of(worker) + worker.task.shape.step)
-        elif not self._start_chore():
+            for worker in book.cuttable()[book.rules.workers - 1 :] if in_turn else ():
+                book.cut_short(worker)
+        elif not any(map(self._start_chore, list(book.active))):
             for shard, rows in in_turn[:1]:
                 book.start_rows(shard, rows, shard.ledger.front.state)
 
-    def _has_room(self) -> bool:
-        return len(self._book.busy) < self._book.rules.workers
-
-    def _awaits_first_call(self, shard: Shard) -> bool:
-        return shard in self._probed and self._book.splits and shard.ledger.front.row == 0
-
     def _is_held_up(self, now: float) -> bool:
         """Whether nothing has started for a long time, and nothing that runs is sure to count."""
-        return now - self._last_start[1] > _PATIENCE_SECONDS and not any(map(self._is_useful, self._book.busy))
+        is_quiet = self._book.starts == self._last_start[0] and now - self._last_start[1] > _PATIENCE_SECONDS
+        return is_quiet and not any(map(self._is_useful, self._book.busy))
 
-    def _check_doubtful_guesses(self) -> None:
+    def _check_doubtful_guesses(self, now: float) -> None:
         """Once the rows in turn leave the initial state too, the pieces that began in it can be stopped."""
-        for worker in self._cuttable():
-            assert worker.task
-            shard = self._book.shards[worker.task.shape.index]
-            if shard.changes_by is not None and shard.trend.latest == INITIAL and self._is_useful(worker):
-                self._book.commands.append(AskState(worker.number))
+        book = self._book
+        for shard in book.doubtful:
+            if shard.trend.latest == INITIAL and (worker := book.worker_in_turn(shard)) and worker.is_cuttable:
+                book.ask_state(worker, now)
 
     def _is_useful(self, worker: Worker) -> bool:
         """Whether its task is sure to count."""
@@ -133,16 +130,9 @@ class Dispatcher:
             return False
         return worker.claim is None or self._book.shards[worker.task.shape.index].ledger.is_in_turn(worker.claim)
 
-    def _holes(self, shard: Shard) -> list[range]:
-        if shard.state is not ShardState.RUNNING:
-            return []
-        if shard.plain:
-            return [] if shard.ledger.claims else [range(shard.shape.rows)]
-        return list(shard.ledger.holes())
-
-    def _in_turn(self) -> list[tuple[Shard, range]]:
-        holes = ((shard, hole) for shard in self._book.shards for hole in self._holes(shard)[:1])
-        return [(shard, hole) for shard, hole in holes if hole.start == shard.ledger.front.row]
+    def _in_turn(self) -> list[Hole]:
+        shards = (shard for shard in self._book.active if shard.ledger.has_hole_in_turn)
+        return [(shard, rows) for shard in shards if (rows := next(shard.holes(), None))]
 
     def _run_alone(self, now: float) -> bool:
         """A call that ran out of memory gets all of it. The others stop after their present calls."""
@@ -150,122 +140,86 @@ class Dispatcher:
         waiting = [(shard, rows) for shard, rows in self._in_turn() if rows.start in shard.only_alone]
         if not waiting:
             return False
-        for worker in self._cuttable():
-            assert worker.task
-            self._cut(worker, self._row_of(worker) + worker.task.shape.step)
+        for worker in book.cuttable():
+            book.cut_short(worker)
         if all(each.is_discarded for each in book.busy) or self._is_held_up(now):
             shard, rows = waiting[0]
             self._alone = book.start_rows(shard, rows, shard.ledger.front.state)
-            for worker in book.spare():
+            for worker in book.spare(len(book.workers)):
                 book.retire(worker)
         return True
 
-    def _start_chore(self) -> bool:
-        """Join a shard, or find its schema."""
+    def _start_chore(self, shard: Shard) -> bool:
+        """Start a task that joins the shard, or that finds its schema."""
         book = self._book
-        for shard in book.shards:
-            if shard.state is ShardState.DONE or any(each.claim is None for each in book.working_on(shard)):
-                continue
-            is_whole = shard.state is ShardState.JOINING
-            if is_whole or (not shard.has_schema and shard.ledger.front.row >= shard.shape.group):
-                shard.has_schema = True
-                pieces = tuple((claim.name, claim.stop) for claim in shard.ledger.accepted())
-                in_place = not (book.rules.remote or pieces[0][0].endswith(REMOTE))
-                join = Join(book.new_name(shard), shard.shape, pieces, not is_whole, in_place)
-                book.start(join, next(iter(book.spare()), None))
-                return True
-        return False
-
-    def _state_for(self, shard: Shard, rows: range) -> State | None:
-        """The state in which these rows should begin. None if they must wait for the rows before them."""
-        book, front, trend = self._book, shard.ledger.front, shard.trend
-        if rows.start == front.row:
-            return None if rows.start in shard.only_alone else front.state
-        if not book.splits or self._awaits_first_call(shard) or any(row in rows for row in shard.only_in_turn):
-            return None
-        if trend.latest == INITIAL and shard.changes_by is not None and rows.start >= shard.changes_by:
-            return None
-        has_worker = trend.latest == INITIAL or book.idle_in(trend.latest)
-        if trend.latest.answer is not Answer.CANNOT_TELL and (has_worker or (trend.is_steady and shard.can_warm_up)):
-            return trend.latest
-        if trend.moving or trend.is_steady:
-            book.explain_state(trend.latest, trend.moving or trend.latest.differences(INITIAL))
-        return None
-
-    def _start_unclaimed(self, free_memory: int) -> bool:
-        book = self._book
-        holes = [(shard, rows) for shard in book.shards for rows in self._holes(shard)]
-        ready = {(shard.shape.index, rows): self._state_for(shard, rows) for shard, rows in holes}
-        ready = {hole: state for hole, state in ready.items() if state is not None}
-        giants = [each for each in self._giants if book.splits and (each.shard, each.rows) in ready]
-        running = list(self._running_giants.values())
-        if giants and schedule.fits(giants[0], running, free_memory, self._growth):
-            shard, rows = book.shards[giants[0].shard], giants[0].rows
-            worker = book.start_rows(shard, rows, ready[giants[0].shard, rows] or INITIAL)
-            if isinstance(worker.task, Piece):
-                self._running_giants[worker.task] = giants[0]
-            book.note(Action.GIANT, shard, rows)
-            return True
-        held_back = {(each.shard, each.rows) for each in giants}
-        if not (others := [hole for hole in ready if hole not in held_back]):
+        if not shard.has_chore or (not shard.join and any(each.claim is None for each in book.working_on(shard))):
             return False
-        index, rows = min(others, key=self._urgency)
-        book.start_rows(book.shards[index], rows, ready[index, rows] or INITIAL)
+        if shard.state is ShardState.JOINING:
+            shard.join = shard.join or self._plan_join(shard)
+            task = replace(shard.join.waiting.popleft(), name=book.new_name(shard))
+            shard.join.names.append(task.name)
+        else:
+            task = Join(book.new_name(shard), shard.shape, shard.ledger.pieces(), schema_only=True, in_place=False)
+        shard.has_schema = True
+        book.start(task, next(iter(book.spare(1)), None))
         return True
 
-    def _urgency(self, hole: tuple[int, range]) -> tuple[float, float]:
+    def _plan_join(self, shard: Shard) -> JoinPlan:
+        rules, claims = self._book.rules, shard.ledger.accepted()
+        in_place = not (rules.remote or claims[0].name.endswith(REMOTE))
+        whole = Join("", shard.shape, shard.ledger.pieces(), in_place=in_place)
+        size = sum(each.saved.size for each in claims if each.saved)
+        # Half of a slot's share, since a segment ends only with the piece that takes it past this size.
+        segment_bytes = max(rules.segment_bytes, size // (2 * rules.workers))
+        return JoinPlan(whole, claims, segment_bytes if rules.remote and rules.workers > 1 else None)
+
+    def _start_unclaimed(self, free_memory: int) -> None:
+        book = self._book
+        holes = ((shard, rows) for shard in book.active for rows in shard.holes())
+        ready = {(shard, rows): None for shard, rows in holes if state_for(book, shard, rows) is not None}
+        giants = [each for each in self._giants if (book.shards[each.shard], each.rows) in ready] if book.splits else []
+        for giant in giants:
+            if not (book.free_slots and schedule.fits(giant, self._running_giants.values(), free_memory, self._growth)):
+                break
+            if worker := self._try(shard := book.shards[giant.shard], giant.rows):
+                self._running_giants[worker] = giant
+                book.note(Action.GIANT, shard, giant.rows)
+        for giant in giants:
+            del ready[book.shards[giant.shard], giant.rows]
+        others = sorted(ready, key=self._urgency)
+        for (shard, rows), count in zip(others, self._slots_for(others)):
+            for part in self._parts(shard, rows, count):
+                if not self._try(shard, part):
+                    break
+                if part.start > rows.start:
+                    book.note(Action.MOVED, shard, part)
+
+    def _try(self, shard: Shard, rows: range) -> Worker | None:
+        state = state_for(self._book, shard, rows) if self._book.free_slots else None
+        return None if state is None else self._book.start_rows(shard, rows, state)
+
+    def _urgency(self, hole: Hole) -> tuple[float, float]:
         """With giants, a shard's first write group goes first, since it settles the schema. Then the heaviest."""
-        shard, rows = self._book.shards[hole[0]], hole[1]
+        shard, rows = hole
         if self._giants and not shard.only_in_turn:
             return rows.start >= shard.shape.group, -self._weights.of(shard.shape, rows.start, rows.stop)
         return -(rows.start == shard.ledger.front.row), rows.start
 
-    def _cuttable(self) -> list[Worker]:
-        pieces = (each for each in self._book.busy if isinstance(each.task, Piece) and not each.task.plain)
-        starting = (Activity.LOADING, Activity.WARMING_UP)
-        return [each for each in pieces if not each.is_discarded and each.position.activity not in starting]
+    def _slots_for(self, holes: list[Hole]) -> list[int]:
+        """On a cluster, unclaimed rows get as many slots as is their share of all the work that is left."""
+        book, weight = self._book, self._weights.of
+        if not (holes and book.rules.remote and book.splits) or book.has_unseen_shards:
+            return [1] * len(holes)
+        unclaimed = [weight(shard.shape, rows.start, rows.stop) for shard, rows in holes]
+        running = sum(
+            max(0.0, weight(each.task.shape, each.position.row, each.claim.stop))
+            for each in book.busy
+            if each.task and each.claim and not each.is_discarded
+        )
+        return schedule.apportion(unclaimed, round(book.rules.workers * sum(unclaimed) / (sum(unclaimed) + running)))
 
-    @staticmethod
-    def _row_of(worker: Worker) -> int:
-        assert worker.task
-        return worker.task.shape.call_at(worker.position.row).start
-
-    def _measure_paces(self, now: float) -> None:
-        for worker in self._cuttable():
-            assert isinstance(worker.task, Piece)
-            row = self._row_of(worker)
-            pace = self._paces.setdefault(worker.task, _Pace((now, row), (now, row)))
-            if now - pace.newer[0] > _PACE_SECONDS and row > pace.newer[1]:
-                pace.older, pace.newer = pace.newer, (now, row)
-
-    def _steal(self, now: float) -> bool:
-        """Give an idle worker the back half of the piece that has the most time left."""
-        book, victims, running = self._book, [], []
-        for worker in self._cuttable() if book.splits else ():
-            assert isinstance(worker.task, Piece) and worker.claim
-            shape, row, pace = worker.task.shape, self._row_of(worker), self._paces.get(worker.task)
-            if pace and now - pace.older[0] >= _FIRST_PACE_SECONDS:
-                covered = self._weights.of(shape, pace.older[1], row + shape.step)
-                victims.append(worker)
-                running.append(Running(shape, row, worker.claim.stop, (now - pace.older[0]) / covered))
-        least = _LOOKS_PER_MOVE * book.rules.look_seconds
-        while move := schedule.best_move(running, self._weights, now - (self._started or now), least):
-            victim, piece = victims.pop(move.victim), running.pop(move.victim)
-            shard, rows = book.shards[piece.shape.index], range(move.cut, piece.stop)
-            if shard.state is not ShardState.RUNNING:
-                continue
-            if (state := self._state_for(shard, rows)) is None:
-                book.commands.append(AskState(victim.number))
-                continue
-            self._cut(victim, move.cut)
-            book.note(Action.MOVED, shard, rows, victim)
-            book.start_rows(shard, rows, state)
-            return True
-        return False
-
-    def _cut(self, worker: Worker, stop: int) -> None:
-        """If the worker has already gone past `stop`, its journal tells, and what overlaps it is thrown away."""
-        assert worker.claim
-        if stop < worker.claim.stop:
-            worker.claim.stop = stop
-            self._book.commands.append(Cut(worker.number, stop))
+    def _parts(self, shard: Shard, rows: range, count: int) -> Iterator[range]:
+        shape, later = shard.shape, rows[shard.shape.step :]
+        if count == 1 or not later or shard.plain or state_for(self._book, shard, later) is None:
+            return iter([rows])
+        return schedule.equal_parts(shape, rows, count, self._weights)

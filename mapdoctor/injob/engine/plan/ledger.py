@@ -1,11 +1,15 @@
 """Which rows of a shard are done, under way or still to do. Rows count from the start of the shard."""
 
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from mapdoctor.wire.state import INITIAL, State
+
+_MAX_MARKS = 16  # of one piece
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,23 @@ class Mark(NamedTuple):
     state: State
 
 
+def condensed(marks: Iterable[Mark]) -> tuple[Mark, ...]:
+    """Those to which a shard may go back: the last in each state, of the first and the last few states."""
+    kept = [[*same][-1] for _, same in groupby(marks, attrgetter("state"))]
+    del kept[_MAX_MARKS // 2 : -_MAX_MARKS // 2]
+    return tuple(kept)
+
+
 @dataclass(frozen=True)
 class Saved:
     """What a piece's journal holds."""
 
-    marks: tuple[Mark, ...] = ()  # where each of its spans ends
+    marks: tuple[Mark, ...] = ()  # where some of its spans end, and the last one
     is_encoded: bool = False  # nothing in it waits for a join
     has_schema: bool = False  # it has told the shard's other pieces the schema
     dropped: tuple[int, ...] = ()
     errors: tuple[tuple[int, str], ...] = ()  # the dropped rows that raised, each with the type of its exception
+    size: int = 0  # of its results, in bytes
 
 
 @dataclass(eq=False)
@@ -62,48 +74,105 @@ class Claim:
     saved: Saved | None = None  # None while it runs
 
 
+_BEGINNING = Mark(0, INITIAL)
+_start_of = attrgetter("start")
+
+
 @dataclass
 class Ledger:
+    """A shard may have thousands of claims, so a change costs only a look at its neighbours."""
+
     shape: Shape
-    claims: list[Claim] = field(default_factory=list)
     cuts: set[int] = field(default_factory=set)  # no new piece spans one of these, while work is moved
     fences: set[int] = field(default_factory=set)  # the same for good, around calls that lost their worker
 
-    def add(self, claim: Claim) -> None:
-        self.claims.append(claim)
-        self.claims.sort(key=lambda each: each.start)
+    def __post_init__(self) -> None:
+        self.claims: list[Claim] = []  # in order; they change only through the methods below
+        self.rows_saved = 0
+        self._gaps = {0: self.shape.rows} if self.shape.rows else {}  # the start and the stop of unclaimed rows
+        self._accepted, self._front = 0, _BEGINNING  # so many first claims are known to count, and end here
 
-    def overlapping(self, claim: Claim) -> list[Claim]:
-        return [each for each in self.claims if each is not claim and claim.start <= each.start < claim.stop]
+    def add(self, claim: Claim) -> None:
+        index = self._index(claim.start)
+        self._replace(index, index, [claim])
+
+    def remove(self, claim: Claim) -> None:
+        index = self._index(claim.start)
+        assert self.claims[index] is claim
+        self._replace(index, index + 1, [])
+
+    def end_at(self, claim: Claim, stop: int, saved: Saved | None = None) -> None:
+        """It must not reach into another claim."""
+        self.remove(claim)
+        claim.stop, claim.saved = stop, saved
+        self.add(claim)
+
+    def _replace(self, first: int, last: int, new: list[Claim]) -> None:
+        before = self.claims[first - 1] if first else None
+        start = before.stop if before else 0
+        stop = self.claims[last].start if last < len(self.claims) else self.shape.rows
+        old, self.claims[first:last] = self.claims[first:last], new
+        for row in (start, *(each.stop for each in old if each.stop < stop)) if start < stop else ():
+            self._gaps.pop(row, None)
+        edges = [start, *(row for each in new for row in (each.start, each.stop)), stop]
+        assert edges == sorted(edges), "claims overlap"
+        self._gaps.update(gap for gap in zip(edges[::2], edges[1::2]) if gap[0] < gap[1])
+        self.rows_saved += _rows_saved(new) - _rows_saved(old)
+        if first < self._accepted:
+            self._accepted, self._front = first, before.saved.marks[-1] if before and before.saved else _BEGINNING
+
+    def _index(self, row: int) -> int:
+        return bisect_left(self.claims, row, key=_start_of)
+
+    def starting_in(self, start: int, stop: int) -> list[Claim]:
+        return self.claims[self._index(start) : self._index(stop)]
+
+    @property
+    def has_holes(self) -> bool:
+        return bool(self._gaps)
+
+    @property
+    def has_hole_in_turn(self) -> bool:
+        return self.front.row in self._gaps
 
     def holes(self) -> Iterator[range]:
         """The unclaimed rows, in order."""
-        position = 0
-        for claim in (*self.claims, Claim("", self.shape.rows, self.shape.rows)):
-            if position < claim.start:
-                inner = sorted(cut for cut in self.cuts | self.fences if position < cut < claim.start)
-                yield from (range(*pair) for pair in pairwise([position, *inner, claim.start]))
-            position = claim.stop
-
-    def accepted(self) -> list[Claim]:
-        """The finished claims that count. Each began at the row and in the state at which the one before it ended."""
-        found, front = [], Mark(0, INITIAL)
-        for claim in self.claims:
-            if claim.saved is None or Mark(claim.start, claim.began) != front:
-                break
-            found.append(claim)
-            front = claim.saved.marks[-1]
-        return found
-
-    def marks(self) -> list[Mark]:
-        """Every point from which the shard could go on, in order."""
-        return [Mark(0, INITIAL), *(mark for claim in self.accepted() if claim.saved for mark in claim.saved.marks)]
+        cuts = sorted(self.cuts | self.fences) if self._gaps else []
+        for start, stop in sorted(self._gaps.items()):
+            inner = cuts[bisect_right(cuts, start) : bisect_left(cuts, stop)]
+            yield from (range(*pair) for pair in pairwise([start, *inner, stop]))
 
     @property
     def front(self) -> Mark:
         """Where the accepted rows end. A piece that starts here is in turn, and any later one is ahead of its turn."""
-        accepted = self.accepted()
-        return accepted[-1].saved.marks[-1] if accepted and accepted[-1].saved else Mark(0, INITIAL)
+        while (claim := self._after_accepted()) and claim.saved and (claim.start, claim.began) == self._front:
+            self._accepted, self._front = self._accepted + 1, claim.saved.marks[-1]
+        return self._front
+
+    def _after_accepted(self) -> Claim | None:
+        return self.claims[self._accepted] if self._accepted < len(self.claims) else None
+
+    @property
+    def at_front(self) -> Claim | None:
+        """The claim that starts there, in whatever state."""
+        row, claim = self.front.row, self._after_accepted()
+        return claim if claim and claim.start == row else None
+
+    def accepted(self) -> list[Claim]:
+        """The finished claims that count. Each began at the row and in the state at which the one before it ended."""
+        return self.starting_in(0, self.front.row)
+
+    def pieces(self) -> tuple[tuple[str, int], ...]:
+        """The name of each of those, and the row at which it ends."""
+        return tuple((claim.name, claim.stop) for claim in self.accepted())
+
+    def marks(self) -> list[Mark]:
+        """Every point from which the shard could go on, in order."""
+        return [_BEGINNING, *(mark for claim in self.accepted() if claim.saved for mark in claim.saved.marks)]
 
     def is_in_turn(self, claim: Claim) -> bool:
         return Mark(claim.start, claim.began) == self.front
+
+
+def _rows_saved(claims: list[Claim]) -> int:
+    return sum(each.stop - each.start for each in claims if each.saved)

@@ -74,6 +74,45 @@ class Join:
     in_place: bool = True  # the stream may grow in the first piece's file, because nobody else can be writing there
 
 
+@dataclass(frozen=True)
+class Encode:
+    """List the Arrow messages of these rows, and encode those that are missing. The result is their length in bytes.
+
+    It is None if these are the shard's first rows, and they do not settle its schema.
+    """
+
+    name: str
+    shape: Shape
+    pieces: tuple[tuple[str, int], ...]
+    rows: range
+    first: str = ""  # the name of the shard's first segment, unless this is it
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Write the bytes `writes` of the file `target`. The result says what the first of `segments` has put there."""
+
+    name: str
+    shape: Shape
+    rows: range
+    segments: tuple[str, ...]  # its own, and those that reach into its last page
+    target: str
+    offset: int  # at which its own segment begins, in the last page of the one before it
+    writes: range
+
+
+@dataclass(frozen=True)
+class Seal:
+    """Write the journal of a joined file, from the results of its copies."""
+
+    name: str
+    shape: Shape
+    copies: tuple[Any, ...]
+
+
+JoinTask = Join | Encode | Copy | Seal
+
+
 class Call(NamedTuple):
     shape: Shape
     rows: range
@@ -92,7 +131,7 @@ class Describe:
     """Return the digest of each variable that the function reaches."""
 
 
-Task = Piece | RowByRowRetry | Join | Sample | Describe | Build
+Task = Piece | RowByRowRetry | JoinTask | Sample | Describe | Build
 
 
 @dataclass(frozen=True)
@@ -152,7 +191,7 @@ class Ended:
 
     outcome: Outcome
     state: State = INITIAL  # in which the worker is now
-    saved: Saved | None = None  # added by the parent, from the journal
+    saved: Saved | None = None  # from the journal; the parent adds it unless a remote worker has
 
 
 @dataclass(frozen=True)
@@ -190,10 +229,10 @@ class Retire(NamedTuple):
 
 
 class Forget(NamedTuple):
-    """Keep only the first `spans` of a piece's journal."""
+    """Keep a piece's journal only up to this row."""
 
     name: str
-    spans: int = 0
+    stop: int = 0
 
 
 class Note(NamedTuple):

@@ -1,6 +1,8 @@
 """What to run first and what to move. Pure: ranges and weights in, moves out."""
 
-from collections.abc import Iterable, Sequence
+import heapq
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ _LEAST_SECONDS = 0.1  # a piece costs some 10 ms to start and to join
 _LEAST_SHARE = 0.01  # of the time so far: less is the jitter of even work
 _ASSUMED_GROWTH = 500  # bytes of memory per byte of input, until a giant has shown its own
 _MEMORY_SHARE = 0.8
+_SLACK_SHARE = 0.01  # of a part, by which it may differ so as to end with a write group
 
 
 class Weights:
@@ -25,17 +28,22 @@ class Weights:
         block = -(-rows // _MAX_BLOCKS) if sizes is not None else rows
         self._edges = np.append(np.arange(0, rows, block), rows).astype(float)
         self._before = self._edges / rows
-        if sizes is not None and sizes.any():
+        self._rows, self._is_even = rows, sizes is None or not sizes.any()
+        if sizes is not None and not self._is_even:
             before = np.append(0, np.cumsum(np.add.reduceat(sizes, np.arange(0, rows, block))))
             self._before = _BYTES_SHARE * before / before[-1] + (1 - _BYTES_SHARE) * self._before
 
-    def of(self, shape: Shape, start: int, stop: int) -> float:
-        first, last = np.interp([shape.offset + start, shape.offset + stop], self._edges, self._before)
-        return float(last - first)
+    def before(self, shape: Shape, row: int) -> float:
+        """The place of a row: the weight from the start of the dataset up to it."""
+        if self._is_even:
+            return min(1.0, (shape.offset + row) / self._rows)
+        return float(np.interp(shape.offset + row, self._edges, self._before))
 
-    def row_after(self, shape: Shape, start: int, weight: float) -> float:
-        target = np.interp(shape.offset + start, self._edges, self._before) + weight
-        return float(np.interp(target, self._before, self._edges)) - shape.offset
+    def of(self, shape: Shape, start: int, stop: int) -> float:
+        return self.before(shape, stop) - self.before(shape, start)
+
+    def row_at(self, shape: Shape, place: float) -> float:
+        return float(np.interp(place, self._before, self._edges)) - shape.offset
 
 
 class Giant(NamedTuple):
@@ -66,7 +74,7 @@ def _call_sizes(shape: Shape, sizes: np.ndarray) -> np.ndarray:
     return own if shape.step == 1 else np.add.reduceat(own, np.arange(0, shape.rows, shape.step))
 
 
-def fits(giant: Giant, running: Sequence[Giant], available: int, growth: float | None) -> bool:
+def fits(giant: Giant, running: Collection[Giant], available: int, growth: float | None) -> bool:
     """Whether there is memory for one more giant. One at a time always runs."""
     needed = (giant.bytes + sum(each.bytes for each in running)) * (_ASSUMED_GROWTH if growth is None else growth)
     return not running or needed <= available * _MEMORY_SHARE
@@ -95,9 +103,40 @@ def best_move(running: Iterable[Running], weights: Weights, elapsed: float, leas
 
 def _middle(shape: Shape, position: int, stop: int, weights: Weights) -> int:
     left = weights.of(shape, position, stop)
-    middle = weights.row_after(shape, position, left / 2)
+    middle = weights.row_at(shape, weights.before(shape, position) + left / 2)
     # A cut between write groups is cheaper: both sides can encode their own results.
     cut = round(middle / shape.group) * shape.group
     if position < cut < stop and 0.3 < weights.of(shape, position, cut) / left < 0.7:
         return cut
     return min(max(round(middle / shape.step) * shape.step, position + shape.step), shape.call_at(stop - 1).start)
+
+
+def apportion(weights: Sequence[float], slots: int) -> list[int]:
+    """How many slots each range gets, and at least one, so that the heaviest part is as light as it can be."""
+    counts, heaviest = [1] * len(weights), [(-weight, index) for index, weight in enumerate(weights)]
+    heapq.heapify(heaviest)
+    for _ in range(slots - len(weights)):
+        index = heaviest[0][1]
+        counts[index] += 1
+        heapq.heapreplace(heaviest, (-weights[index] / counts[index], index))
+    return counts
+
+
+def equal_parts(shape: Shape, rows: range, count: int, weights: Weights) -> Iterator[range]:
+    """There are fewer if the rows have too few calls."""
+    start, share = weights.before(shape, rows.start), weights.of(shape, rows.start, rows.stop) / count
+    places = [start + share * number for number in range(1, count)]
+    cuts = cuts_near(shape, rows[shape.step :], places, share * _SLACK_SHARE, weights)
+    return (range(*pair) for pair in pairwise([rows.start, *cuts, rows.stop]))
+
+
+def cuts_near(shape: Shape, rows: range, places: Iterable[float], slack: float, weights: Weights) -> list[int]:
+    """The first rows of the calls at these places. A write group's first row is preferred if it is within `slack`."""
+    cuts = set()
+    for place in places if rows else ():
+        row = weights.row_at(shape, place)
+        cut = round(row / shape.group) * shape.group
+        if cut not in rows or abs(weights.before(shape, cut) - place) > slack:
+            cut = shape.call_at(min(max(round(row), rows.start), rows[-1])).start
+        cuts.add(cut)
+    return sorted(cuts)

@@ -2,11 +2,13 @@
 
 import enum
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mapdoctor.injob.engine.plan.failures import FailureCounts
+from mapdoctor.injob.engine.plan.joining import JoinPlan
 from mapdoctor.injob.engine.plan.ledger import Ledger, Shape
-from mapdoctor.injob.engine.plan.messages import Lost, Raised, Search
+from mapdoctor.injob.engine.plan.messages import Activity, Lost, Raised, Search
 from mapdoctor.wire.state import INITIAL, Answer, State
 
 
@@ -36,8 +38,10 @@ class Shard:
         self.result: str | None = None  # once DONE: the journal that holds all of its rows
         self.plain = False  # its results cannot be put together from pieces
         self.has_schema = False
+        self.join: JoinPlan | None = None
+        self.is_probed = False  # its first call runs before its giants
         self.failures = FailureCounts()
-        self.node_losses: Counter[range] = Counter()  # by the call that was under way; the empty range is the join
+        self.node_losses: Counter[tuple[Activity, range]] = Counter()  # by the call or the part of the join under way
         self.dropped: list[int] = []
         self.errors: dict[int, str] = {}  # the dropped rows that raised, each with the type of its exception
         self.unexplained: set[int] = set()  # first rows of batches that raised, although none of their rows does
@@ -47,6 +51,29 @@ class Shard:
         self.trend = Trend()
         self.can_warm_up = True
         self.changes_by: int | None = None  # a piece ahead of its turn had left the initial state by this row
+
+    def holes(self) -> Iterator[range]:
+        """The rows that can be handed out now."""
+        if self.state is ShardState.RUNNING and not self.plain:
+            yield from self.ledger.holes()
+        elif self.state is ShardState.RUNNING and not self.ledger.claims:
+            yield range(self.shape.rows)
+
+    def names(self) -> list[str]:
+        """Under which its pieces and its join have files."""
+        return [*(claim.name for claim in self.ledger.claims), *(self.join.names if self.join else ())]
+
+    @property
+    def awaits_its_state(self) -> bool:
+        """Whether the next rows need a worker that is no longer in the initial state."""
+        return self.ledger.has_hole_in_turn and self.ledger.front.state != INITIAL
+
+    @property
+    def has_chore(self) -> bool:
+        """Whether a task could start that joins it, or that finds its schema."""
+        if self.state is ShardState.JOINING:
+            return not self.join or bool(self.join.waiting)
+        return self.state is not ShardState.DONE and not self.has_schema and self.ledger.front.row >= self.shape.group
 
 
 class Trend:

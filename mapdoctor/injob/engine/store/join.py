@@ -5,9 +5,11 @@ Where it may, the stream grows at the end of the first piece's file, so that thi
 
 import contextlib
 import functools
+from dataclasses import replace
 from itertools import takewhile
 
 from mapdoctor.injob.engine import stock
+from mapdoctor.injob.engine.plan.ledger import Shape
 from mapdoctor.injob.engine.plan.messages import Join
 from mapdoctor.injob.engine.store import journal, results
 from mapdoctor.injob.engine.store.encoding import Encoder, Header
@@ -21,9 +23,9 @@ from mapdoctor.injob.engine.store.journal import (
 )
 
 
-class _Stream:
-    def __init__(self, folder: str, task: Join, output: Output | None, header: Header | None) -> None:
-        self._folder, self._shape, self._output = folder, task.shape, output
+class Stream:
+    def __init__(self, folder: str, shape: Shape, output: Output | None, header: Header | None) -> None:
+        self._folder, self._shape, self._output = folder, shape, output
         self.header = header
         self._encoder: Encoder | None = None
         self._group: list[results.Calls] = []
@@ -40,9 +42,12 @@ class _Stream:
             self._encoder = None  # it would not know of the dictionaries in between
             if self.header is None or self.header.digest != part.schema:
                 raise UnsplittableError("the function gave other types when its first rows ran again")
-            if self._output is not None:
-                for block in journal.blocks(self._folder, part.extent):
-                    self._output.write(block)
+            self._add_encoded(part)
+
+    def _add_encoded(self, part: Part) -> None:
+        if self._output is not None:
+            for block in journal.checked_blocks(self._folder, part.extent):
+                self._output.write(block)
 
     def end_group(self) -> None:
         parts, self._group = self._group, []
@@ -63,24 +68,21 @@ class _Stream:
 def join(folder: str, task: Join) -> None:
     pieces = [journal.read_to(folder, name, stop) for name, stop in task.pieces]
     spans = [span for piece in pieces for span in piece]
-    method = functools.reduce(agreed_method, (span.method for span in spans), "")
+    functools.reduce(agreed_method, (span.method for span in spans), "")  # before the writer meets a mixture
     parts = journal.parts_of(spans)
-    # Calls that come before the first piece's header gave no rows.
-    head = journal.parts_of(pieces[0])
-    first = next((n for n, part in enumerate(head) if part.kind is PartKind.HEADER), None)
-    kept = [] if first is None else list(takewhile(lambda part: part.kind is not PartKind.CALLS, head[first:]))
-    header = Header.loads(journal.content(folder, kept[0].extent)) if kept else None
-    kept = kept if task.in_place else []
-    rest = parts[(first or 0) + len(kept) :]
+    header, first = header_in(folder, head := journal.parts_of(pieces[0]))
+    in_place = header and task.in_place
+    kept = list(takewhile(lambda part: part.kind is not PartKind.CALLS, head[first:])) if in_place else []
+    rest = parts[first + len(kept) :]
     if task.schema_only:
-        _announce_schema(folder, task, _Stream(folder, task, None, header), rest)
+        _announce_schema(folder, task, Stream(folder, task.shape, None, header), rest)
         return
     last = kept[-1].extent if kept else None
     output = (
         Output(folder, last.file, last.offset + last.length) if last else Output(folder, task.name + journal.ARROWS)
     )
     with contextlib.closing(output), contextlib.closing(Output(folder, task.name + journal.PICKLES)) as pickles:
-        stream = _Stream(folder, task, output, header)
+        stream = Stream(folder, task.shape, output, header)
         for part in rest:
             stream.add(part)
         stream.finish()
@@ -89,19 +91,40 @@ def join(folder: str, task: Join) -> None:
                 pickles.write(stream.header.dumps())
                 kept.append(Part(PartKind.HEADER, pickles.take()))
             kept.append(Part(PartKind.ARROW, output.take(), schema=stream.header.digest))
-        for extent in (span.inputs for span in spans if span.inputs):
-            pickles.write(journal.content(folder, extent))
-        inputs = pickles.take() if any(span.inputs for span in spans) else None
+        whole = merged(folder, range(task.shape.rows), spans, pickles)
         if not task.in_place:
             output.sync()
             pickles.sync()
-    dropped = [row for span in spans for row in span.dropped]
-    errors = [error for span in spans for error in span.errors]
-    whole = Span(0, task.shape.rows, kept, method, dropped, ended=spans[-1].ended, inputs=inputs, errors=errors)
-    journal.append(folder, task.name, whole)
+    journal.append(folder, task.name, replace(whole, parts=kept))
 
 
-def _announce_schema(folder: str, task: Join, stream: _Stream, parts: list[Part]) -> None:
+def merged(folder: str, rows: range, spans: list[Span], pickles: Output) -> Span:
+    """One span with all that these say, apart from their parts."""
+    extents = {span.inputs.digest: span.inputs for span in spans if span.inputs}
+    lines = (line for extent in extents.values() for line in journal.content(folder, extent).splitlines(keepends=True))
+    for line in dict.fromkeys(lines):
+        pickles.write(line)
+    inputs = pickles.take() if extents else None
+    return Span(
+        rows.start,
+        rows.stop,
+        method=functools.reduce(agreed_method, (span.method for span in spans), ""),
+        dropped=[row for span in spans for row in span.dropped],
+        ended=spans[-1].ended if spans else "",
+        inputs=inputs,
+        errors=[error for span in spans for error in span.errors],
+    )
+
+
+def header_in(folder: str, parts: list[Part]) -> tuple[Header | None, int]:
+    """The header among a shard's first parts, and its index. Calls that come before it gave no rows."""
+    for index, part in enumerate(parts):
+        if part.kind is PartKind.HEADER:
+            return Header.loads(journal.content(folder, part.extent)), index
+    return None, 0
+
+
+def _announce_schema(folder: str, task: Join, stream: Stream, parts: list[Part]) -> None:
     if stream.header is None:
         for part in takewhile(lambda part: part.kind is PartKind.CALLS and part.stop <= task.shape.group, parts):
             stream.add(part)

@@ -21,6 +21,8 @@ from mapdoctor.wire.errors import MapdoctorError
 
 FORMAT = 2
 JOURNAL, ARROWS, PICKLES = ".journal", ".arrows", ".pickles"
+SEGMENT = ".segment"  # like a journal, but only for the join that is under way: no later run reads it
+SUFFIXES = JOURNAL, ARROWS, PICKLES, SEGMENT
 _BLOCK = 1 << 22
 
 
@@ -125,16 +127,16 @@ class Output:
                 self._stream.close()
 
 
-def append(folder: str, name: str, span: Span) -> None:
+def append(folder: str, name: str, span: Span, suffix: str = JOURNAL) -> None:
     line = codec.encode(span)
-    with open(os.path.join(folder, name + JOURNAL), "ab") as file:
+    with open(os.path.join(folder, name + suffix), "ab") as file:
         file.write(xxhash.xxh3_64_hexdigest(line).encode() + b" " + line)
 
 
-def read(folder: str, name: str, verify: bool = False) -> list[Span]:
+def read(folder: str, name: str, verify: bool = False, suffix: str = JOURNAL) -> list[Span]:
     """A piece's spans, up to the first that is damaged. With `verify`, their data is checked too."""
     spans: list[Span] = []
-    with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, name + JOURNAL), "rb") as file:
+    with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, name + suffix), "rb") as file:
         for line in file:
             checksum, _, text = line.partition(b" ")
             if checksum != xxhash.xxh3_64_hexdigest(text).encode():
@@ -179,6 +181,17 @@ def blocks(folder: str, extent: Extent) -> Iterator[bytes]:
 
 def content(folder: str, extent: Extent) -> bytes:
     return b"".join(blocks(folder, extent))
+
+
+def checked_blocks(folder: str, extent: Extent) -> Iterator[bytes]:
+    """For bytes that another node wrote. A short block is never yielded, since all after it would be misplaced."""
+    digest, left = xxhash.xxh3_64(), extent.length
+    for block in blocks(folder, extent):
+        digest.update(block)
+        left -= len(block)
+        if digest.hexdigest() != extent.digest if left == 0 else len(block) < _BLOCK:
+            raise damaged(folder, extent.file)
+        yield block
 
 
 def _is_intact(folder: str, extent: Extent) -> bool:

@@ -11,12 +11,12 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import xxhash
 
-from mapdoctor.injob.engine.plan.ledger import Claim, Mark, Saved
+from mapdoctor.injob.engine.plan.ledger import Claim, Mark, Saved, condensed
 from mapdoctor.injob.engine.store import journal
 from mapdoctor.injob.engine.store.journal import JOURNAL, PartKind, Span
 from mapdoctor.wire import debug, kernel
@@ -35,7 +35,7 @@ class PieceStore:
         self.lasting = lasting
 
     def saved(self, name: str, verify: bool = False) -> Saved:
-        return _summary(journal.read(self.folder, name, verify))
+        return saved_in(self.folder, name, verify)
 
     def pieces_of(self, rank: int, rows: int, admits: Callable[[Span], bool]) -> dict[str, list[Span]]:
         """The pieces of a shard, as far as they are good and do not overlap."""
@@ -64,11 +64,21 @@ class PieceStore:
         needed.update(extent.file for spans in pieces.values() for extent in journal.extents_of(spans))
         self._remove([file for file in self._files_of(rank) if file not in needed])
 
-    def forget(self, name: str, spans: int = 0) -> None:
-        if spans:
-            journal.shorten(self.folder, name, spans)
+    def free(self, names: Iterable[str], result: str) -> list[Span]:
+        """Remove the files of these names that a shard's result does not need, and return its spans.
+
+        The folder is not listed, since it may hold the files of thousands of other shards.
+        """
+        spans = journal.read(self.folder, result)
+        needed = {result + JOURNAL, *(extent.file for extent in journal.extents_of(spans))}
+        self._remove([name + suffix for name in names for suffix in journal.SUFFIXES if name + suffix not in needed])
+        return spans
+
+    def forget(self, name: str, stop: int = 0) -> None:
+        if stop:
+            journal.shorten(self.folder, name, len(journal.read_to(self.folder, name, stop)))
         else:
-            self._remove([name + suffix for suffix in (JOURNAL, journal.ARROWS, journal.PICKLES)])
+            self._remove([name + suffix for suffix in journal.SUFFIXES])
 
     def _files_of(self, rank: int) -> list[str]:
         return [file for file in os.listdir(self.folder) if file.startswith(f"{rank}-")]
@@ -105,12 +115,17 @@ def claims_of(pieces: dict[str, list[Span]]) -> list[Claim]:
     ]
 
 
+def saved_in(folder: str, name: str, verify: bool = False) -> Saved:
+    return _summary(journal.read(folder, name, verify))
+
+
 def _summary(spans: list[Span], announced: bool = True) -> Saved:
-    kinds = {part.kind for part in journal.parts_of(spans)}
-    marks = tuple(Mark(span.stop, State(span.ended)) for span in spans)
+    parts = journal.parts_of(spans)
+    kinds, size = {part.kind for part in parts}, sum(part.extent.length for part in parts)
+    marks = condensed(Mark(span.stop, State(span.ended)) for span in spans)
     dropped = tuple(row for span in spans for row in span.dropped)
     errors = tuple(error for span in spans for error in span.errors)
-    return Saved(marks, PartKind.CALLS not in kinds, announced and PartKind.HEADER in kinds, dropped, errors)
+    return Saved(marks, PartKind.CALLS not in kinds, announced and PartKind.HEADER in kinds, dropped, errors, size)
 
 
 def scratch(parent: str | None = None) -> PieceStore:

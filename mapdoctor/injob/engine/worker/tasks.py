@@ -14,10 +14,13 @@ from mapdoctor.injob.engine.plan.builds import Build
 from mapdoctor.injob.engine.plan.ledger import Shape
 from mapdoctor.injob.engine.plan.messages import (
     Activity,
+    Copy,
     Describe,
     Done,
+    Encode,
     Ended,
     Join,
+    JoinTask,
     Outcome,
     Piece,
     Raised,
@@ -30,9 +33,10 @@ from mapdoctor.injob.engine.plan.messages import (
     Unsplittable,
     WarmUpFailed,
 )
-from mapdoctor.injob.engine.store import journal, results
+from mapdoctor.injob.engine.store import journal, results, segments
 from mapdoctor.injob.engine.store.join import join
 from mapdoctor.injob.engine.store.journal import UnsplittableError
+from mapdoctor.injob.engine.store.pieces import saved_in
 from mapdoctor.injob.engine.worker import builds
 from mapdoctor.injob.engine.worker.channel import ACTIVITY, Slots
 from mapdoctor.injob.engine.worker.piece import PieceRun
@@ -99,7 +103,9 @@ class TaskRunner:
             outcome = Unsplittable(str(error))
         except (Exception, tripwires.Tripped) as error:
             outcome = self._failure(error)
-        return Ended(outcome, self._tracker.state if self._tracker else INITIAL)
+        # One parent could not read the journals of a whole cluster as quickly as they are written.
+        saved = saved_in(self._config.folder, task.name) if isinstance(task, Piece) and task.syncs else None
+        return Ended(outcome, self._tracker.state if self._tracker else INITIAL, saved)
 
     def close(self) -> None:
         if self._tracker:
@@ -108,10 +114,10 @@ class TaskRunner:
     def _perform(self, task: Task, workload: Workload) -> Generator[None, None, Outcome]:
         if isinstance(task, Describe):
             return Done(identity.of_copy(workload.roots))
-        if isinstance(task, Join):
+        if isinstance(task, JoinTask):
             self._slots[ACTIVITY] = Activity.JOINING
-            join(self._config.folder, task)
-        elif isinstance(task, Build):
+            return Done(_join(self._config.folder, task))
+        if isinstance(task, Build):
             track = functools.partial(self._track, workload)
             return Done((yield from builds.perform(task, workload.code, self._config, self._slots, self._send, track)))
         elif isinstance(task, Sample):
@@ -191,6 +197,17 @@ class TaskRunner:
             error = journal.explained(error, os.path.dirname(self._config.folder))
         row_error = self._work.row_error if self._work else None
         return Raised(SentError(error) if self._in_worker else error, rows, row_error)
+
+
+def _join(folder: str, task: JoinTask) -> Any:
+    match task:
+        case Join():
+            return join(folder, task)
+        case Encode():
+            return segments.encode(folder, task)
+        case Copy():
+            return segments.copy(folder, task)
+    return segments.seal(folder, task)
 
 
 def _peak_memory() -> int:

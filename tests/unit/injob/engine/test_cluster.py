@@ -23,7 +23,8 @@ def on_a_cluster(kind, seed):
     arrivals = [*(at + rng.choice([0.01, 1, 15]) for at in losses), *(rng.uniform(0, 2) for _ in range(2))]
     changes = (*((at, -1) for at in losses), *((at, 1) for at in arrivals))
     cluster = Cluster(rng.randrange(3), rng.randint(1, 3), changes, zombie_seconds=rng.choice([0, 1, 30]))
-    return replace(job, cluster=cluster, in_process=False, costs=[cost * 5 for cost in job.costs])
+    rules = replace(job.rules, segment_bytes=rng.choice([1, 1, job.rules.segment_bytes]))
+    return replace(job, rules=rules, cluster=cluster, in_process=False, costs=[cost * 5 for cost in job.costs])
 
 
 def run_and_check(kind, seed):

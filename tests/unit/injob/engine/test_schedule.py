@@ -66,5 +66,4 @@ def test_a_claim_that_grows_voids_those_in_its_way():
     ledger.add(second)
     ledger.add(first)
     assert list(ledger.holes()) == [range(5), range(5, 10), range(20, 30), range(40, 80), range(80, 100)]
-    first.stop = 31
-    assert ledger.overlapping(first) == [second] and ledger.front.row == 0
+    assert ledger.starting_in(11, 31) == [second] and ledger.front.row == 0
