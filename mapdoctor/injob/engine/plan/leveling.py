@@ -5,7 +5,6 @@ slot would need if the remaining work were shared equally. Free slots take what 
 """
 
 import math
-from collections import deque
 from itertools import pairwise
 
 from mapdoctor.injob.engine.plan import schedule
@@ -21,50 +20,57 @@ _LEAST_LEVEL = 0.5  # seconds of work that a piece keeps, so that its cut arrive
 _MOVE_SECONDS = 0.07  # from the end of one piece to the first call of the next
 _LEAST_SECONDS = 0.1  # above the level
 _LEAST_SHARE = 0.005  # of the time so far: less is the jitter of even work
-_SAMPLE_SECONDS, _SAMPLES = 0.5, 8  # a pace is taken over this many positions, which lie at least so far apart
-_FIRST_PACE_SECONDS = 0.6
+_SAMPLE_SECONDS, _SAMPLES = 0.5, 16  # so many positions of a piece are kept, at least so far apart
+_BLUR_SECONDS, _BLUR_SHARE = 0.3, 0.02  # by which the time of a stretch may differ at one pace
+_INHERITED_SECONDS = 4.0  # until then, the pace of the piece that it came from is the better guess
 _LEAST_BITE = 1 / 8  # of a piece that is far above the level, whose pace may be that of one slow call
 
 
 class _Progress:
-    """When a piece was seen where. Places are weights from the start of the dataset."""
+    """When a piece was seen where. Places are weights from the start of the dataset, and paces seconds per weight."""
 
     def __init__(self, now: float, pace: float | None) -> None:
+        """`pace` is that of the piece from which it was taken."""
         self.row = -1
-        self._expected_pace, self._began = pace, now
-        self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)
-        self._since = self._place = self._call = 0.0
+        self._pace = self._inherited = pace
+        self._samples: list[tuple[float, float]] = []  # times and places; the older, the further apart
+        self._since, self._place, self._call = now, 0.0, 0.0
 
     def add(self, now: float, row: int, place: float, call: float) -> None:
         """`call` is the weight of the call that begins there."""
         self.row, self._since, self._place, self._call = row, now, place, call
-        if not self._samples or now - self._samples[-1][0] >= _SAMPLE_SECONDS:
-            self._samples.append((now, place))
+        samples = self._samples
+        if not samples or now - samples[-1][0] >= _SAMPLE_SECONDS:
+            self._measure(now, place)
+            samples.append((now, place))
+            if len(samples) > _SAMPLES:
+                del samples[1 : _SAMPLES // 2 : 2]
+
+    def _measure(self, now: float, place: float) -> None:
+        """The lags blur a short stretch, so take the longest one that no later part of it contradicts."""
+        low, high, pace, stretch = 0.0, math.inf, None, 0.0
+        for time, earlier in reversed(self._samples):
+            seconds, weight = now - time, place - earlier
+            blur = _BLUR_SECONDS + _BLUR_SHARE * seconds
+            if weight <= 0 or seconds - blur > high * weight or seconds + blur < low * weight:
+                break
+            low, high = max(low, (seconds - blur) / weight), min(high, (seconds + blur) / weight)
+            pace, stretch = min(max(seconds / weight, low), high), seconds
+        if self._inherited and not (low <= self._inherited <= high and stretch < _INHERITED_SECONDS):
+            self._inherited = None
+        self._pace = self._inherited or pace or self._pace
 
     def outlook(self, now: float, start: float, stop: float) -> tuple[float, float] | None:
-        """The seconds that are left by now, and the seconds per weight."""
-        pace = self._measured_pace(now) or self._expected_pace
+        """The seconds that are left by now, and the pace."""
+        pace, waited = self._pace, now - self._since
+        if not self._samples:
+            return (pace * (stop - start) + _MOVE_SECONDS - min(waited, _LONGEST_LAG), pace) if pace else None
+        if waited > 2 * _LONGEST_LAG + (pace or 0) * self._call:  # this call is slower than those before it
+            time, place = self._samples[max(-2, -len(self._samples))]
+            pace = max(pace or 0, (now - _LONGEST_LAG - time) / (self._place + self._call - place))
         if pace is None:
             return None
-        if not self._samples:
-            return pace * (stop - start) + _MOVE_SECONDS - min(now - self._began, 2 * _LONGEST_LAG), pace
-        unseen = min(now - self._since + _USUAL_LAG, pace * self._call + _LONGEST_LAG)
-        return pace * (stop - self._place) - unseen, pace
-
-    def _measured_pace(self, now: float) -> float | None:
-        if not self._samples:
-            return None
-        time, place = self._samples[0]
-        at_least = (now - _LONGEST_LAG - time) / (self._place + self._call - place)  # since no later call was seen
-        seconds = self._since - time
-        if self._expected_pace and now - time < _SAMPLES * _SAMPLE_SECONDS:
-            # The lags blur a short stretch, so the pace of the piece that it came from holds until it is refuted.
-            expected = self._expected_pace * (self._place - place)
-            if abs(expected - seconds) < _LONGEST_LAG and at_least < self._expected_pace:
-                return None
-        if seconds >= _FIRST_PACE_SECONDS and self._place > place:
-            return max(at_least, seconds / (self._place - place))
-        return at_least if now - time >= _FIRST_PACE_SECONDS + _LONGEST_LAG else None
+        return pace * (stop - self._place) - min(waited + _USUAL_LAG, pace * self._call + _LONGEST_LAG), pace
 
 
 class Leveler:
