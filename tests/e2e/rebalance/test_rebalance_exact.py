@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import random
 import time
+from dataclasses import replace
 
 import datasets
 import numpy as np
@@ -11,7 +12,10 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from datasets import Dataset, Features, Value
-from rebalance_kit import assert_equals_stock, first_time, on_disk, rebalanced, wait_until
+from rebalance_kit import assert_equals_stock, cut_at, first_time, on_disk, rebalanced, wait_until
+
+from mapdoctor.injob.engine.plan.book import Book
+from mapdoctor.injob.engine.plan.messages import Seal
 
 ROWS = 60
 CUTS = (3, 13, 14, 29, 30, 47)
@@ -152,9 +156,6 @@ def test_a_split_filter_equals_stock(function, options, tmp_path, where):
     assert run.did("giant") and not run.did("unsplit") and not isinstance(run.expected, type)
 
 
-del MAPS, FILTERS  # Every look at the state goes through this module's globals.
-
-
 @pytest.mark.core
 @pytest.mark.parametrize("view", VIEWS)
 def test_views_of_a_dataset_in_memory(view, where):
@@ -244,3 +245,55 @@ def test_a_renamed_private_name_falls_back_to_stock(monkeypatch):
     run = assert_equals_stock(lambda data: data.map(lambda row: {"out": 1}, num_proc=2), table(), cuts=CUTS)
     [note] = run.did("stock")
     assert "pa_writer" in note.detail and not run.did("giant")
+
+
+@pytest.fixture
+def shared_joins(monkeypatch):
+    """Local workers under a cluster's rules, by which even a small shard is joined in segments. Lists the seals."""
+    seals, create, start = [], Book.__init__, Book.start
+
+    def with_a_clusters_rules(book, shapes, rules):
+        create(book, shapes, replace(rules, workers=3, remote=True, segment_bytes=1))
+
+    def noting_seals(book, task, *more):
+        seals.extend([task] * isinstance(task, Seal))
+        return start(book, task, *more)
+
+    monkeypatch.setattr(Book, "__init__", with_a_clusters_rules)
+    monkeypatch.setattr(Book, "start", noting_seals)
+    return seals
+
+
+IS_SEALED = {  # The others fail or start again on the way, or have no rows to settle the schema.
+    **dict.fromkeys(["packing", "int in the first group", "dictionaries", "kept in memory"], True),
+    **dict.fromkeys(["None, then numbers", "first batches empty", "always None", "None for the last row"], False),
+}
+
+
+@pytest.mark.parametrize("case, is_sealed", [(MAPS[name], IS_SEALED[name]) for name in IS_SEALED], ids=list(IS_SEALED))
+def test_a_map_that_several_workers_join_equals_stock(case, is_sealed, shared_joins, tmp_path):
+    function, options = case
+    options = {"num_proc": 2, "writer_batch_size": 5} | options
+    assert_equals_stock(lambda data: data.map(function, **options), on_disk(table(), tmp_path), tmp_path, CUTS)
+    assert shared_joins or not is_sealed
+
+
+def test_a_join_of_many_pages_gives_stocks_bytes(shared_joins, tmp_path):
+    def widen(row):
+        return {"wide": str(row["n"]) * 9_001}
+
+    def cache_files():
+        return {path.name: path.read_bytes() for path in tmp_path.glob("cache-*")}
+
+    dataset = on_disk(table(), tmp_path)
+    dataset.map(widen, num_proc=2, writer_batch_size=4)
+    expected = cache_files()
+    for name in expected:
+        (tmp_path / name).unlink()
+    with cut_at(*CUTS), rebalanced():
+        dataset.map(widen, num_proc=2, writer_batch_size=4)
+    assert cache_files() == expected
+    assert len(shared_joins) == 2
+
+
+del MAPS, FILTERS  # Every look at the state goes through this module's globals.

@@ -176,15 +176,15 @@ class Dispatcher:
     def _start_unclaimed(self, free_memory: int) -> None:
         book = self._book
         holes = ((shard, rows) for shard in book.active for rows in shard.holes())
-        ready = {(shard, rows): True for shard, rows in holes if state_for(book, shard, rows) is not None}
-        giants = [each for each in self._giants if book.splits and ready.pop((book.shards[each.shard], each.rows), 0)]
-        for giant in giants:
+        ready = {(shard, rows): None for shard, rows in holes if state_for(book, shard, rows) is not None}
+        giants = {(book.shards[each.shard], each.rows): each for each in self._giants} if book.splits else {}
+        for giant in (giants[hole] for hole in giants if hole in ready):
             if not (book.free_slots and schedule.fits(giant, self._running_giants.values(), free_memory, self._growth)):
                 break
             if worker := self._try(shard := book.shards[giant.shard], giant.rows):
                 self._running_giants[worker] = giant
                 book.note(Action.GIANT, shard, giant.rows)
-        others = sorted(ready, key=self._urgency)
+        others = sorted((hole for hole in ready if hole not in giants), key=self._urgency)
         for (shard, rows), count in zip(others, self._slots_for(others)):
             for part in self._parts(shard, rows, count):
                 if not self._try(shard, part):

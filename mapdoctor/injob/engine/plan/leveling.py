@@ -17,9 +17,10 @@ from mapdoctor.wire.enums import Action
 
 _USUAL_LAG, _LONGEST_LAG = 0.3, 0.5  # seconds, of a position or a cut
 _LEAST_LEVEL = 0.5  # seconds of work that a piece keeps, so that its cut arrives in time
+_HEADROOM_SECONDS, _HEADROOM_SHARE = 0.3, 0.1  # so that free slots reach the last pieces while those can still be cut
 _MOVE_SECONDS = 0.07  # from the end of one piece to the first call of the next
-_LEAST_SECONDS = 0.1  # above the level
-_LEAST_SHARE = 0.005  # of the time so far: less is the jitter of even work
+_LEAST_SECONDS = 0.05  # above the level
+_LEAST_SHARE = 0.003  # of the time so far: less is the jitter of even work
 _SAMPLE_SECONDS, _SAMPLES = 0.5, 16  # so many positions of a piece are kept, at least so far apart
 _BLUR_SECONDS, _BLUR_SHARE = 0.3, 0.02  # by which the time of a stretch may differ at one pace
 _INHERITED_SECONDS = 4.0  # until then, the pace of the piece that it came from is the better guess
@@ -101,7 +102,8 @@ class Leveler:
                 if outlook := progress.outlook(now, before(shape, claim.start), before(shape, claim.stop)):
                     pieces.append((max(0.0, outlook[0]), outlook[1], worker))
         work = sum(seconds for seconds, _, _ in pieces) + book.free_slots * _MOVE_SECONDS
-        level = max(work / (len(pieces) + book.free_slots), _LEAST_LEVEL, least)
+        level = work / (len(pieces) + book.free_slots)
+        level = max(level + min(_HEADROOM_SECONDS, level * _HEADROOM_SHARE), _LEAST_LEVEL, least)
         limit = level + max(least, _LEAST_SECONDS, _LEAST_SHARE * elapsed)
         for seconds, pace, worker in sorted((each for each in pieces if each[0] > limit), key=lambda each: -each[0]):
             if not book.free_slots:
@@ -117,7 +119,7 @@ class Leveler:
         book, shape, stop = self._book, victim.task.shape, victim.claim.stop
         shard, rows = book.shards[shape.index], range(victim.row + shape.step, stop)
         count = max(1, math.ceil((seconds - _LEAST_SECONDS) / share))
-        end, slack = self._weights.before(shape, stop), max(_LEAST_SECONDS / 2, share / 100) / pace
+        end, slack = self._weights.before(shape, stop), max(_LEAST_SECONDS, share / 100) / pace
         places = [end - min(seconds, share * number) / pace for number in range(count, 0, -1)]
         cuts = schedule.cuts_near(shape, rows, places, slack, self._weights)
         if not cuts or shard.state is not ShardState.RUNNING:

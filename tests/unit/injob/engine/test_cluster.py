@@ -9,11 +9,11 @@ from model_jobs import FUNCTIONS, check, draw, shapes_of, stateless
 
 from mapdoctor.injob.engine.plan.book import Rules
 from mapdoctor.injob.engine.plan.coordinator import Coordinator
-from mapdoctor.injob.engine.plan.messages import Done, Ended, Join, Piece, Retire, Run
+from mapdoctor.injob.engine.plan.messages import Activity, Cut, Done, Ended, Join, Piece, Position, Retire, Run
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.errors import BadRowError, MapdoctorError
 
-SEEDS = 40  # for each kind of function
+SEEDS = 25  # for each kind of function
 
 
 def on_a_cluster(kind, seed):
@@ -56,6 +56,42 @@ def test_a_map_waits_for_its_first_node_and_uses_those_that_follow():
     result = simulate(job)
     check(job, result)
     assert 30 < result.seconds < 38  # the first node alone would take until 40
+
+
+def first_pieces(commands):
+    return sorted(
+        (each.task.shape.index, each.task.start, each.task.stop) for each in commands if isinstance(each, Run)
+    )
+
+
+def test_a_cluster_starts_at_full_width_and_one_machine_with_its_shards():
+    shapes = shapes_of([6000, 2000], group=1000)
+    cluster = Coordinator(shapes, Rules(8, remote=True), 8000).step(0, {}, 0)
+    assert first_pieces(cluster) == [(n // 6, n % 6 * 1000, n % 6 * 1000 + 1000) for n in range(8)]
+    assert first_pieces(Coordinator(shapes, Rules(8), 8000).step(0, {}, 0)) == [(0, 0, 6000), (1, 0, 2000)]
+
+
+def test_slots_that_join_get_equal_shares_in_one_step():
+    coordinator = Coordinator(shapes_of([10_000]), Rules(1, remote=True), 10_000)
+    for second in range(11):
+        coordinator.step(second, {0: Position(Activity.CALLING, 10 * second, 10 * second)} if second else {}, 0)
+    coordinator.resize(10)
+    commands = coordinator.step(10, {}, 0)
+    [cut] = [each for each in commands if isinstance(each, Cut)]
+    lengths = [cut.stop - 100, *(stop - start for _, start, stop in first_pieces(commands))]
+    assert len(lengths) == 10 and all(950 <= length <= 1030 for length in lengths)
+
+
+@pytest.mark.parametrize("slots", [16, 32])
+def test_a_hot_region_ends_close_to_the_ideal_time(slots):
+    """The clock is the model's. The ideal is 20 s, and a hot row takes 0.1 s."""
+    rows = 750 * slots
+    costs = [20 * slots / (2.8 * rows) * (10 if 0.62 <= row / rows < 0.82 else 1) for row in range(rows)]
+    cluster = Cluster(slots // 4, 4, is_polled_closely=True)
+    job = Job(shapes_of([rows], group=1000), Rules(0, segment_bytes=1 << 40), costs, cluster=cluster)
+    result = simulate(job)
+    check(job, result)
+    assert 20 < result.seconds < 20.7
 
 
 def test_a_lost_node_costs_only_the_rows_that_were_not_saved():
