@@ -113,7 +113,8 @@ class Cluster:
 
     def assert_clear(self):
         wait_until(lambda: not self.children(), "the end of the workers' children", 15)
-        wait_until(lambda: self.ask("len(dask_scheduler.tasks)") == "0", "the end of the tasks", 15)
+        left = "[*dask_scheduler.tasks, *dask_scheduler.extensions['queues'].queues]"
+        wait_until(lambda: self.ask(left) == "[]", "the end of the tasks and queues", 15)
         assert not [each for name in self.living() for each in (self.folder / name).glob("mapdoctor-*")]
 
     def __exit__(self, *error):

@@ -208,6 +208,8 @@ def finished_unseen(operation: Operation) -> int:
 
 
 def rows_done(operation: Operation) -> int:
+    if operation.succeeded and operation.nodes:  # A lost node may have saved more than it told.
+        return operation.started.rows or 0
     done = operation.rows_done_by_tasks
     done += finished_unseen(operation) * (operation.started.rows or 0) // (operation.started.num_proc or 1)
     return min(done, operation.started.rows or done)

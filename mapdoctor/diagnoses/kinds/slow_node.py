@@ -7,14 +7,13 @@ from mapdoctor.diagnoses.finding import Confidence, Explanation, Finding, Severi
 from mapdoctor.record.run import Operation, Run
 
 EXPLANATIONS: dict[str, Explanation] = {}
-_LEAST_SHARE, _LEAST_SECONDS = 0.05, 1.0  # lost, for a warning
+_LEAST_SECONDS = 1.0  # lost. The pace of shorter work is mostly noise
+_LEAST_SHARE = 0.05  # of the operation's time, for a warning
 _CROWDED_SHARE = 0.3  # of a worker's time, in which it waits for a core
 
 
 def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
     slow = sorted((each for each in node_pace.paces(operation) if each.is_slow), key=lambda each: -each.ratio)
-    if not slow:
-        return
     evidence, lost, is_crowded = [], 0.0, False
     for pace in slow:
         tasks = [task for task in operation.tasks if task.process.node is pace.node]
@@ -30,12 +29,14 @@ def of_operation(run: Run, operation: Operation) -> Iterator[Finding]:
                 f"its workers waited for a core {units.share(waited, seconds)} of the time; it has "
                 f"{units.count(joined.threads, 'thread')} and {units.count(joined.cores, 'core')}"
             )
+    if lost < _LEAST_SECONDS:
+        return
     labels = phrases.listed(each.node.label for each in slow)
     subject = f"node {labels} is" if len(slow) == 1 else f"nodes {labels} are"
     fix = "look for other load on it, an older processor, or a slower way to the files; or retire it"
     yield Finding(
         "straggler",
-        Severity.WARNING if lost >= max(_LEAST_SECONDS, _LEAST_SHARE * operation.seconds) else Severity.NOTE,
+        Severity.WARNING if lost >= _LEAST_SHARE * operation.seconds else Severity.NOTE,
         Confidence.LIKELY,
         f"{subject} slower than the others at {operation.name}, and not because of its rows",
         operation.site,

@@ -75,7 +75,13 @@ class _Link:
             asynchronous=True,
         )
         self._client = await asyncio.wait_for(client, ANSWER_SECONDS)
-        self._queue = await distributed.Queue(self._name, self._client)
+        self._queue = await self._open_queue(self._name)
+
+    async def _open_queue(self, name: str) -> Any:
+        """Awaiting the queue itself would open it twice, and the scheduler would then keep it for ever."""
+        queue = distributed.Queue(name, self._client)
+        await getattr(queue, "_started", queue)
+        return queue
 
     async def _serve(self) -> None:
         self._loops = [asyncio.create_task(each()) for each in (self._obey, self._watch_members, self._pass_up)]
@@ -140,7 +146,7 @@ class _Link:
 
     async def _pass_down(self, waiting: "asyncio.Queue[bytes | None]", name: str) -> None:
         with contextlib.suppress(OSError):  # the other loops notice a scheduler that is gone
-            queue = await distributed.Queue(name, self._client)
+            queue = await self._open_queue(name)
             while (data := await waiting.get()) is not None:
                 await queue.put(data)
             queue.close()
