@@ -1,30 +1,28 @@
 """One round of observing: the job's events, its processes, its heartbeats, and the snapshots that are due."""
 
-import os
 import time
 
-from mapdoctor.diagnoses.analysis import deaths, stalls
+from mapdoctor.diagnoses.analysis import deaths
 from mapdoctor.injob import origins
 from mapdoctor.record import observations as seen
 from mapdoctor.record.entities import BRIEF_SECONDS
 from mapdoctor.record.run import Operation, Process
-from mapdoctor.supervisor.collect import fallback, procfs
+from mapdoctor.supervisor.collect import fallback
 from mapdoctor.supervisor.collect.dumps import Sample
 from mapdoctor.supervisor.collect.pyspy import PySpy
 from mapdoctor.supervisor.collect.tree import Tree
-from mapdoctor.supervisor.collect.unhooked import Unhooked
 from mapdoctor.supervisor.from_nodes import FromNodes
 from mapdoctor.supervisor.outside_profiler import OutsideProfiler
 from mapdoctor.supervisor.profiler import Profiler
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.supervisor.snapshot_scheduler import SnapshotScheduler
+from mapdoctor.supervisor.unhooked_sampler import Sink, UnhookedSampler
 from mapdoctor.supervisor.watchdogs import LoopWatchdog, OperationWatchdog, TaskWatchdog
 from mapdoctor.wire import debug, events, heartbeat, limits, nodes
 from mapdoctor.wire.enums import EntryPoint, OperationKind, Phase
 from mapdoctor.wire.mailbox import Mailbox, Settings
 
 _URGENT = (events.Exited, events.Rebalanced, events.Limitation, events.Captured)
-_UNHOOKED_AFTER_SECONDS = 4.0
 _CALM_AGE_SECONDS = 8.0
 _CALM_CALL_SECONDS = 0.3
 _CALM_BRIEF_OPERATIONS = 20  # in a row
@@ -35,9 +33,6 @@ _SCAN_SECONDS = 1.0
 _SCAN_PAUSE_RATIO = 300  # to the CPU time of the last scan
 _MEMORY_SECONDS = (2.0, 60.0)  # the least and the most between two readings
 _MEMORY_STEP = 0.02  # of the limit
-_UNHOOKED_ROUND_SECONDS = 1.5
-_UNHOOKED_PAUSE_SECONDS, _ATTACHED_PAUSE_SECONDS = 1.0, 0.3
-_UNHOOKED_PAUSE_RATIO = 15  # to the time that the last round took
 
 
 class Observer:
@@ -57,11 +52,11 @@ class Observer:
         self._from_nodes = FromNodes(recorder)
         self._tasks: dict[str, TaskWatchdog] = {}
         self._operations: dict[str, OperationWatchdog] = {}
-        self._unhooked: dict[int, Unhooked] = {}
-        self._first_seen: dict[int, float] = {}
+        sink = Sink(self._take, self._take_sample, self._read_events)
+        self._unhooked = UnhookedSampler(settings, mailbox, recorder, spy, self.tree, sink)
         self._previews: dict[tuple[str, int], str] = {}
         self._oom_kills = limits.oom_kills()
-        self._scan_due = self._memory_due = self._unhooked_due = self._last_end = 0.0
+        self._scan_due = self._memory_due = self._last_end = 0.0
         self._brief_in_a_row = 0
 
     def observe(self) -> None:
@@ -72,8 +67,7 @@ class Observer:
         self._read_heartbeats()
         self._follow_memory_closely()
         now = self._run.now = time.monotonic()
-        if self._unhooked and now >= self._unhooked_due:
-            self._sample_unhooked(now)
+        self._unhooked.sample_if_due(now)
         tasks = list(self._tasks.values())
         busy = {each.operation for each in tasks if each.reading.phase != Phase.YIELDED}
         busy |= {each.operation for each in self._loops() if not each.is_waiting}
@@ -232,7 +226,7 @@ class Observer:
         for found in self.tree.scan():
             self._recorder.keep(found)
         self._notice_ends()
-        self._find_unhooked(now)
+        self._unhooked.find(now)
         # Finding children means reading every process of the machine.
         self._scan_due = now + max(_SCAN_SECONDS, _SCAN_PAUSE_RATIO * (time.process_time() - cpu))
         if self._tasks and now >= self._memory_due:
@@ -269,7 +263,7 @@ class Observer:
             crash_stack = fallback.crash_stack(self._mailbox, pid)
             oom_kill = None if kills is None or self._oom_kills is None else kills > self._oom_kills
         if not (failed or crash_stack or oom_kill or self._run.signalled):
-            for ended in [event for unhooked in self._unhooked.values() for event in unhooked.ended_with(pid)]:
+            for ended in self._unhooked.ended_with(pid):
                 self._take(ended)
         for watchdog in [each for each in self._tasks.values() if each.pid == pid]:
             self._drop_watchdog(watchdog, None)
@@ -280,8 +274,7 @@ class Observer:
         self._recorder.keep(seen.ProcessGone(pid, crash_stack, oom_kill, sigterm_stack))
         for kind in ("started", "stacks", "terminated", "Replace"):
             self._mailbox.discard(kind, pid)
-        for known in (self._unhooked, self._first_seen):
-            known.pop(pid, None)
+        self._unhooked.forget(pid)
         self.tree.forget(pid)
         self._snapshot_scheduler.forget(pid)
 
@@ -325,57 +318,6 @@ class Observer:
                 if reading.preview and now - watchdog.since > _PREVIEW_AFTER_SECONDS:
                     self._note_preview(watchdog)
 
-    def _find_unhooked(self, now: float) -> None:
-        """Python processes that use Arrow and have no hooks, as under `python -I` or `attach`."""
-        attached = self._settings.entry_point == EntryPoint.ATTACH
-        for pid in self.tree:
-            process = self._run.process(pid)
-            if process.hooked:
-                self._unhooked.pop(pid, None)
-                continue
-            if not process.python or pid in self._unhooked or self._leader_of(process) is not None:
-                continue
-            if process.checked_in and "datasets" not in process.checked_in.versions:
-                continue
-            waited = now - self._first_seen.setdefault(pid, now)
-            if attached or process.checked_in or (waited > _UNHOOKED_AFTER_SECONDS and self._lacks_hooks(pid)):
-                debug.log(f"process {pid} has no hooks, so its operations are read from its stacks")
-                self._unhooked[pid] = Unhooked(pid, self._spy, self._settings.options, bool(process.checked_in))
-
-    def _lacks_hooks(self, pid: int) -> bool:
-        # A process checks in only once it has imported datasets, which can take long.
-        return not os.path.exists(self._mailbox.path("started", pid)) and procfs.has_mapped(pid, "libarrow")
-
-    def _leader_of(self, process: Process) -> Unhooked | None:
-        """Ranks stand on their own; any other Python child is followed with its ancestor."""
-        parent = self._run.processes.get(process.parent or 0)
-        if parent is None or not parent.python or parent.rank != process.rank or stalls.is_rank(self._run, process):
-            return None
-        return self._unhooked.get(parent.pid) or self._leader_of(parent)
-
-    def _sample_unhooked(self, now: float) -> None:
-        family = [each for pid in self.tree if (each := self._run.process(pid)).python]
-        for unhooked in list(self._unhooked.values()):
-            children = [each.pid for each in family if self._leader_of(each) is unhooked]
-            sampled = list(unhooked.sample(children, time.monotonic() + _UNHOOKED_ROUND_SECONDS))
-            if any(isinstance(each, events.OperationStarted) for each in sampled):
-                self._read_events()  # its hooks may have gone in since, and then they report the operation
-            if self._run.process(unhooked.pid).hooked:
-                self._unhooked.pop(unhooked.pid, None)
-                continue
-            for found in sampled:
-                if isinstance(found, Sample):
-                    self._take_sample(found)
-                    continue
-                self._take(found)
-                if isinstance(found, events.OperationStarted) and not self._run.process(found.pid).checked_in:
-                    self._recorder.keep(_NO_HOOKS[self._settings.entry_point == EntryPoint.ATTACH])
-        spent = time.monotonic() - now
-        if self._settings.entry_point == EntryPoint.ATTACH:
-            self._unhooked_due = now + max(_ATTACHED_PAUSE_SECONDS, spent)
-        else:
-            self._unhooked_due = now + max(_UNHOOKED_PAUSE_SECONDS, _UNHOOKED_PAUSE_RATIO * spent)
-
     def _take_sample(self, sample: Sample) -> None:
         if isinstance(loop := self._operations.get(sample.task), LoopWatchdog):
             loop.follow(sample.reading, time.monotonic())
@@ -391,16 +333,3 @@ class Observer:
             if sample.stack:
                 stacks = [(sample.stack, seen.ONE_SAMPLE_SECONDS)]
                 self._recorder.keep(seen.Profile(sample.task, stacks, None if moved else watchdog.row))
-
-
-_UNKNOWN = "so rows come from stacks, and row sizes, the time breakdown and the threads at fork are unknown"
-_NO_HOOKS = {
-    True: events.Limitation(
-        f"the job started without mapdoctor and was seen for a few seconds, {_UNKNOWN}",
-        "start it with `mapdoctor run`",
-    ),
-    False: events.Limitation(
-        f"a Python process of the job did not load mapdoctor's hooks, {_UNKNOWN}",
-        "start it without -I, -E or -S, and leave PYTHONPATH in its environment",
-    ),
-}

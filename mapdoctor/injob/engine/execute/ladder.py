@@ -45,7 +45,7 @@ from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode import identity
 from mapdoctor.injob.usercode.walk import Walk
 from mapdoctor.wire.enums import Action, EndReason
-from mapdoctor.wire.errors import ClusterError, HangError, MapdoctorError
+from mapdoctor.wire.errors import HangError, MapdoctorError
 from mapdoctor.wire.mailbox import Replace
 from mapdoctor.wire.state import INITIAL
 
@@ -58,7 +58,6 @@ _MAX_REFORKS = 2
 _DRAIN_SECONDS = 5.0  # for the healthy workers to end their calls
 _LOCK_SECONDS = 5.0
 _TRIAL_SECONDS = 60.0
-_MOST_LOST_SECONDS = 60.0  # of a cluster's work. Past them, this machine alone would be too slow to do it again
 
 
 class _Unfit(Exception):
@@ -80,8 +79,6 @@ class Ladder:
         self._method = "fork" if self._choice == "fork" else multiprocess.get_start_method(allow_none=True) or "fork"
         self._fork_is_at_fault = self._on_server = self._tried_server = False
         self._cluster: ClusterExecutor | None = None
-        self._cluster_since = 0.0
-        self._confirmed: set[str] = set()  # the types of the cluster's exceptions that were raised here too
         self._reforks = 0
         self._suspicion = Suspicion(operation.options)
         self._needs_device = self._is_fork_unsafe = False
@@ -159,7 +156,7 @@ class Ladder:
     def confirm(self, task: Task, kind: str) -> None:
         """A worker has raised this kind of error. Unless one of stock's does too, the server or cluster is to blame."""
         if self._cluster:
-            self._confirm_clusters(self._cluster, task, kind)
+            self._cluster.confirm(task, kind)
         elif self._on_server:
             reference = self._in_process() if self._fork_is_at_fault else self._stocks_way()
             with contextlib.closing(reference):
@@ -168,17 +165,6 @@ class Ladder:
                 self.deviation = "a check of the function in the main process may have changed its state there"
             if not isinstance(ended.outcome, Raised):
                 raise _Unfit("the function raised there, and not here")
-
-    def _confirm_clusters(self, cluster: "ClusterExecutor", task: Task, kind: str) -> None:
-        """A call that passes on a second try there has failed by chance, as it might have here."""
-        if kind in self._confirmed:
-            return
-        with contextlib.closing(self._stocks_way()) as reference:
-            outcome = self._check(reference, task, self._operation.options.row_timeout or _TRIAL_SECONDS).outcome
-        if not isinstance(outcome, Done):
-            self._confirmed.add(kind)
-        elif isinstance(cluster.run_aside(task), Raised):
-            raise _Unfit(f"the function raised {kind} there, and not here")
 
     def _drain(self, executor: Executor) -> None:
         deadline = time.monotonic() + _DRAIN_SECONDS
@@ -196,9 +182,7 @@ class Ladder:
 
     def _next(self, why: str, order: Replace | None) -> Executor:
         if self._cluster:
-            if time.monotonic() - self._cluster_since > _MOST_LOST_SECONDS:
-                remedy = "make the nodes like this machine, or leave out --scheduler; the checkpoint stays"
-                raise ClusterError(f"the map cannot go on on the cluster: {why}", remedy)
+            self._cluster.give_up(why)
             self._cluster, self.distrusts_saved_rows = None, order is None
             self._operation.note(Action.KEPT_LOCAL, detail=why)
             return self._first_here()
@@ -242,7 +226,7 @@ class Ladder:
                 operation.note(Action.KEPT_LOCAL, detail=str(why))
                 return None
             undo.pop_all()
-        self._cluster, self._cluster_since = cluster, time.monotonic()
+        self._cluster = cluster
         return cluster
 
     def _first_here(self) -> Executor:

@@ -27,6 +27,7 @@ from mapdoctor.wire.errors import ClusterError
 
 _SAMPLE_SECONDS = 0.3  # for the calls after the first. Those that take longer here are left out on the nodes too
 _HEAD_START_SECONDS = 2.0  # for the calls here, while the nodes start
+_TRIAL_SECONDS = 60.0
 _MOST_INPUTS = 3000  # files and variables that are compared for each node
 
 
@@ -48,6 +49,7 @@ class Admission:
         self._reference: list[Columns] = []
         self._is_complete = False  # more time would not make the reference any longer
         self._random: set[str] = set()
+        self._raised_here: set[str] = set()
         self._has_noted_file = False
         self._inputs: dict[Node, set[bytes]] = {}
 
@@ -111,6 +113,17 @@ class Admission:
             self._random |= differing_columns(self._reference, self._sample_here(len(results), seconds))
         if unexplained := differing_columns(results, self._reference) - self._random:
             raise NotTransferable(f"the column `{min(unexplained)}` comes out differently on node {node.label}")
+
+    def passes_here(self, task: Task, kind: str) -> bool:
+        """Whether a task that raised this kind of error on a node does not raise here. Each kind is shown only once."""
+        if kind in self._raised_here:
+            return False
+        with contextlib.closing(self._here()) as executor:
+            outcome = run_and_wait(executor, task, self._operation.options.row_timeout or _TRIAL_SECONDS).outcome
+            self._operation.note(Action.DISCARDED, pid=executor.pid_of(CHECKER))
+        if not isinstance(outcome, Done):
+            self._raised_here.add(kind)
+        return isinstance(outcome, Done)
 
     def check_inputs(self, node: Node, folder: str, piece: str) -> None:
         """Raises if a file that the function has read on the node is not the one that it would have read here."""

@@ -12,6 +12,7 @@ from mapdoctor.injob.engine.execute.cluster.admission import Admission
 from mapdoctor.injob.engine.execute.cluster.messages import End, Order, Ready, Report
 from mapdoctor.injob.engine.execute.cluster.nodes import Gone, Node, Nodes, Stage
 from mapdoctor.injob.engine.execute.cluster.setup import Setup
+from mapdoctor.injob.engine.execute.cluster.waiting import Waiting
 from mapdoctor.injob.engine.execute.executor import Executor, Room
 from mapdoctor.injob.engine.execute.forkserver import NotTransferable, shipping
 from mapdoctor.injob.engine.plan.messages import (
@@ -24,6 +25,7 @@ from mapdoctor.injob.engine.plan.messages import (
     Outcome,
     Piece,
     Position,
+    Raised,
     Reply,
     Retire,
     RowByRowRetry,
@@ -35,15 +37,13 @@ from mapdoctor.injob.engine.store import pieces
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.injob.usercode.walk import Walk
-from mapdoctor.wire import events, limits, nodes
+from mapdoctor.wire import limits, nodes
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.errors import ClusterError
 from mapdoctor.wire.mailbox import Replace
 
-_NO_NODE_SECONDS = 20.0
 _OTHERS_SECONDS = 10.0  # for which the first row waits for the other nodes' versions, once one has passed
-_WAITING_NOTE_SECONDS = 10.0
-_UNWATCHED_SECONDS = 3.0  # until a new node's own supervisor can tell whether it is at work
+_MOST_LOST_SECONDS = 60.0  # of the cluster's work. Past them, this machine alone would be too slow to do it again
 _ENDING_SECONDS = 3.0
 _ORDERS_SECONDS = 0.2
 _POLL_SECONDS = 0.05
@@ -79,10 +79,9 @@ class ClusterExecutor:
         self._unplaced: list[_Worker] = []
         self._replies: list[tuple[int, Reply]] = []
         self._first_nodes: set[Node] | None = None  # those that had come by the first row
-        self._last_trouble = ""
+        self._waiting = Waiting(operation, self._nodes)
         self._orders_due = 0.0
-        self._has_noted_wait = False
-        self._began = self._had_nodes = self._waited_until = time.monotonic()
+        self._opened = time.monotonic()
 
     def open(self, workload: Workload, walk: Walk, calls: Iterable[Call], here: Callable[[], Executor]) -> None:
         """Returns once nodes have passed their checks. What one of the first nodes fails is raised."""
@@ -94,7 +93,6 @@ class ClusterExecutor:
         Setup(operation.announced, *parts).write(self._shared.folder, admission.libraries)
         while self._nodes.members is None:
             self._pump(_POLL_SECONDS)
-        self._had_nodes = time.monotonic()
         admission.begin()
         while not any(node.stage is Stage.ADMITTED for node in self._nodes):
             self._pump(_POLL_SECONDS)
@@ -102,6 +100,7 @@ class ClusterExecutor:
         while any(node.stage is Stage.STARTING for node in self._nodes) and time.monotonic() < deadline:
             self._pump(_POLL_SECONDS)
         self._first_nodes = {node for node in self._nodes if node.stage is not Stage.ASKED}
+        self._opened = time.monotonic()
         for sentence in notes:
             operation.note(Action.REBUILT, detail=sentence)
 
@@ -140,7 +139,21 @@ class ClusterExecutor:
     def pid_of(self, worker: int) -> int | None:
         return self._pids.get(worker)
 
-    def run_aside(self, task: Task) -> Outcome:
+    def confirm(self, task: Task, kind: str) -> None:
+        """A worker has raised this kind of error in the task. Raises if it does so only on the cluster.
+
+        A call that passes there on a second try has failed by chance, as it might have here.
+        """
+        if self._admission.passes_here(task, kind) and isinstance(self._run_aside(task), Raised):
+            raise NotTransferable(f"the function raised {kind} there, and not here")
+
+    def give_up(self, why: str) -> None:
+        """Raises if it is too late to start again on this machine."""
+        if time.monotonic() - self._opened > _MOST_LOST_SECONDS:
+            remedy = "make the nodes like this machine, or leave out --scheduler; the checkpoint stays"
+            raise ClusterError(f"the map cannot go on on the cluster: {why}", remedy)
+
+    def _run_aside(self, task: Task) -> Outcome:
         """For a check while other tasks run. Their replies wait for the next `poll`."""
         self.run(_ASIDE, task)
         while not (ended := [each for worker, each in self._replies if worker == _ASIDE and isinstance(each, Ended)]):
@@ -222,7 +235,7 @@ class ClusterExecutor:
             self._orders_due = now + _ORDERS_SECONDS
             self._pass_on_orders()
             self._end_late_checks(now)
-            self._mind_the_wait(now)
+            self._waiting.update(now)
         self._nodes.flush()
 
     def _take(self, node: Node, report: Report) -> None:
@@ -275,14 +288,14 @@ class ClusterExecutor:
         """A map that is under way goes on without a node that came late."""
         if self._first_nodes is None or node in self._first_nodes:
             raise objection
-        self._last_trouble = objection.message if isinstance(objection, ClusterError) else str(objection)
-        self._operation.note(Action.NODE_REFUSED, detail=self._last_trouble)
+        self._waiting.last_trouble = objection.message if isinstance(objection, ClusterError) else str(objection)
+        self._operation.note(Action.NODE_REFUSED, detail=self._waiting.last_trouble)
         for ticket in list(node.workers):
             self._forget(self._by_ticket[ticket])
         self._nodes.drop(node, for_good=True)
 
     def _lose(self, node: Node, why: str) -> None:
-        self._last_trouble = f"node {node.label} {why}"
+        self._waiting.last_trouble = f"node {node.label} {why}"
         for worker in [self._by_ticket[ticket] for ticket in node.workers]:
             if isinstance(worker.task, Sample) and worker.number is not None and not worker.has_moved:
                 worker.node, worker.has_moved = None, True  # Its caller would blame the row.
@@ -303,26 +316,3 @@ class ClusterExecutor:
             if worker.node and worker.pid in ordered and (order := mailbox.fetch(Replace, worker.pid)):
                 mailbox.discard(Replace.__name__, worker.pid)
                 worker.node.outbox.append(Order(nodes.own_id(worker.pid), order))
-
-    def _mind_the_wait(self, now: float) -> None:
-        if self._nodes or self._nodes.members is None:
-            self._had_nodes = now
-        elif now - self._had_nodes > _NO_NODE_SECONDS:
-            raise self._no_nodes()
-        if not any(node.stage >= Stage.CHECKING for node in self._nodes):
-            self._waited_until = now
-            if self._nodes and not self._has_noted_wait and now - self._began > _WAITING_NOTE_SECONDS:
-                self._has_noted_wait = True
-                is_starting = any(node.stage is Stage.STARTING for node in self._nodes)
-                why = "the nodes were starting" if is_starting else "other tasks had all of Dask's threads"
-                self._operation.note(Action.WAITED, detail=f"the map had to wait, because {why}")
-        if now - self._waited_until < _UNWATCHED_SECONDS:
-            self._operation.mailbox.emit(events.AwaitsNodes(self._operation.id))
-
-    def _no_nodes(self) -> ClusterError:
-        cluster = f"the Dask cluster at {self._connection.scheduler}"
-        if self._last_trouble:
-            remedy = "start more Dask workers and rerun the job, which goes on from its checkpoint"
-            return ClusterError(f"{cluster} has no workers left that can be used: {self._last_trouble}", remedy)
-        remedy = "start some with `dask worker`; if they wait in a batch queue, call client.wait_for_workers(1) first"
-        return ClusterError(f"{cluster} has no workers", remedy)
