@@ -15,7 +15,7 @@ from mapdoctor.cli import flags, run
 from mapdoctor.injob import boot
 from mapdoctor.record import folder as run_folder
 from mapdoctor.supervisor import process
-from mapdoctor.wire import kernel, options
+from mapdoctor.wire import kernel, options, signals
 from mapdoctor.wire.enums import EntryPoint
 from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Mailbox, Settings
@@ -56,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
     finally:
         process.remove_mailbox(mailbox)
     if result is None and status < 0:
-        print(f"the job was killed by {signal.Signals(-status).name} before the replay had a result")
+        print(f"the job was killed by {signals.name_of(-status)} before the replay had a result")
         return 128 - status
     return replaying.checked(result, target, "the job").status
 

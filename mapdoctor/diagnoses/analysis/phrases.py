@@ -1,12 +1,12 @@
 """Phrases that several findings share: for workers, rows, exit statuses and `rebalance`."""
 
 import os
-import signal
 from collections.abc import Iterable
 
 from mapdoctor.diagnoses.analysis import timing, units
 from mapdoctor.diagnoses.finding import FORK_KINDS
 from mapdoctor.record.run import Operation, Task
+from mapdoctor.wire import signals
 from mapdoctor.wire.enums import OperationKind
 from mapdoctor.wire.failures import Failure
 
@@ -22,8 +22,7 @@ def status(code: int) -> str:
     """How a process ended."""
     if code >= 0:
         return f"exited with status {code}"
-    names = {each.value: each.name for each in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
+    return f"was killed by {signals.name_of(-code)}"
 
 
 def _in_main_process(operation: Operation, tasks: list[Task]) -> bool:

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from mapdoctor.injob.replay import display
 from mapdoctor.injob.replay.matching import flush
-from mapdoctor.wire import kernel
+from mapdoctor.wire import kernel, signals
 
 Call = Callable[[range], None]
 _INDEX, _STEP = 0, 1
@@ -157,7 +157,7 @@ class Isolated:
         ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         assert ended
         has_exited = ended.si_code == os.CLD_EXITED
-        how = f"with status {ended.si_status}" if has_exited else f"by {signal.Signals(ended.si_status).name}"
+        how = f"with status {ended.si_status}" if has_exited else f"by {signals.name_of(ended.si_status)}"
         return Fault(Ending.DIED, f"ended its process {how}")
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from mapdoctor import MapdoctorError
-from mapdoctor.wire import limits, options
+from mapdoctor.wire import limits, options, signals
 
 
 def test_a_flag_wins_over_its_variable(monkeypatch):
@@ -42,6 +42,10 @@ def test_a_scheduler_that_cannot_be_meant_is_refused(given):
 
 def test_a_block_can_leave_the_cluster_of_its_run():
     assert not options.resolve({"rebalance": False}, options.resolve({"scheduler": "a:1"})).rebalance
+
+
+def test_a_signal_without_a_name_has_its_number():
+    assert (signals.name_of(9), signals.name_of(40)) == ("SIGKILL", "signal 40")
 
 
 def test_a_containers_limits_count(tmp_path):

@@ -17,7 +17,7 @@ from mapdoctor.injob.engine.store import pieces
 from mapdoctor.injob.engine.worker import channel
 from mapdoctor.injob.engine.worker.process import Startup
 from mapdoctor.injob.engine.worker.tasks import WorkerConfig, Workload
-from mapdoctor.wire import kernel, limits
+from mapdoctor.wire import kernel, limits, signals
 from mapdoctor.wire.channel import Channel
 from mapdoctor.wire.enums import EndReason
 from mapdoctor.wire.mailbox import Mailbox, Replace
@@ -206,5 +206,4 @@ def _ending(status: int | None, for_memory: bool) -> str:
         return "closed its connection"
     if status >= 0:
         return f"exited with status {status}"
-    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
-    return f"was killed by {name}" + (", probably for memory" if for_memory else "")
+    return f"was killed by {signals.name_of(-status)}" + (", probably for memory" if for_memory else "")
