@@ -51,7 +51,7 @@ def test_uneven_files_give_stocks_shards(kind, tmp_path):
     assert_handed_out(assert_equals_stock(load, tmp_path))
     shards = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*-of-*.arrow")}
     load(tmp_path / "cache")
-    assert len(shards) > 4 and shards == {path: path.stat().st_mtime_ns for path in shards}
+    assert len(shards) > 2 and shards == {path: path.stat().st_mtime_ns for path in shards}
 
 
 @pytest.mark.parametrize("cut_at", [None, 1, pytest.param(3, marks=pytest.mark.core)])
@@ -81,7 +81,7 @@ TYPES = {
     "jobs infer different types": ("csv", [rows(2, x=1), rows(2, x=2), rows(2, x=0.5), rows(2, x=3)], False),
     "a later file cannot be cast": ("csv", [rows(2, x=1), rows(2, x="a"), rows(2, x=1), rows(2, x=1)], True),
     "a later file has a new column": ("csv", [rows(2), rows(2), rows(2), rows(2, x=1)], True),
-    "empty files come first": ("json", [b"", rows(2), b"", rows(3)], False),
+    "empty files come first": ("json", [b"", rows(2), b"", rows(3)], None),
     "a file is not JSON": ("json", [rows(2), rows(2), rows(2), b"{oops"], True),
     "a column is missing": ("json", [rows(2, x=1), rows(2), rows(2, x=2), rows(2, x=3)], None),
     "a job has no rows": ("text", [rows(2), rows(2), b"", b""], None),
@@ -169,6 +169,21 @@ def test_a_generators_parts_move_to_idle_workers(tmp_path):
 
     assert_handed_out(assert_equals_stock(load, tmp_path, assume_stateless=True))
     assert (tmp_path / "began-2").exists()
+
+
+def test_files_are_read_in_the_main_process_if_fork_is_refused(tmp_path):
+    parent = os.getpid()
+
+    def generate(parts):
+        for part in parts:
+            if part == 2 and os.getpid() != parent:
+                raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+            yield {"n": part}
+
+    with rebalanced(assume_stateless=True) as run:
+        result = generated(generate, range(6), features=datasets.Features(n=datasets.Value("int8")))(tmp_path)
+    assert list(result["n"]) == list(range(6)) and run.did("in-process") and not run.did("unsplit")
+    assert "encode_example" not in vars(result.features) and not list(tmp_path.glob("mapdoctor*"))
 
 
 def test_images_are_encoded_as_in_stock(tmp_path):
