@@ -85,9 +85,11 @@ class InputWatch:
 
     def take(self) -> bytes:
         """What was read since the last time, as lines of JSON. A temporary file that is gone again is left out."""
-        for name, module in known.own_modules().items():
-            if name not in self._modules and (file := globals_of(module).get("__file__")):
-                self.add(FILE, file)
+        if not self._modules.issuperset(loaded := list(sys.modules)):  # listing the user's own takes milliseconds
+            for name, module in known.own_modules().items():
+                if name not in self._modules and (file := globals_of(module).get("__file__")):
+                    self.add(FILE, file)
+            self._modules.update(loaded)
         entries, self._pending = self._pending, []
         lasting = (each for each in entries if each[0] == VARIABLE or each[2] == _MISSING or os.path.exists(each[1]))
         return "".join(json.dumps(each) + "\n" for each in lasting).encode()

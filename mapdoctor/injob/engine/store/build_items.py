@@ -11,7 +11,7 @@ import io
 import pickle
 import types
 import zoneinfo
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -102,10 +102,6 @@ class TableEncoder:
 
 
 class _ExamplePickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, 3)  # the last protocol that asks about sets, whose order a pickle does not keep
-        self.fast = True  # no memo, so equal examples have equal bytes
-
     def reducer_override(self, value: Any) -> Any:
         is_set = value is set or value is frozenset
         is_known = type(value) in _FAITHFUL or isinstance(value, (np.generic, np.dtype, *_CONSTRUCTORS))
@@ -116,41 +112,33 @@ class _ExamplePickler(pickle.Pickler):
 
 
 class ExampleEncoder:
+    """Stock's writer holds on to examples, so it would see a change that the generator makes after the yield."""
+
     def __init__(self, save: Callable[[Block], None]) -> None:
         self._save = save
         self._items: list[Item] = []
-        self._file = io.BytesIO()
-        self._dump = _ExamplePickler(self._file).dump
+        self._as_yielded: list[bytes] = []
+        self._bytes = 0
 
     def add(self, item: Item) -> int:
-        if len(self._items) >= _EXAMPLES_PER_BLOCK or self._file.tell() >= _BYTES_PER_BLOCK:
+        if len(self._items) >= _EXAMPLES_PER_BLOCK or self._bytes >= _BYTES_PER_BLOCK:
             self.flush()
-        self._dump(item)
         self._items.append(item)
+        self._as_yielded.append(data := pickle.dumps(item))
+        self._bytes += len(data)
         return 1
 
     def flush(self) -> None:
-        """Stock's writer holds on to examples, so it would see a change that the generator makes after the yield."""
-        as_yielded = self._take()
-        for item in self._items:
-            self._dump(item)
-        if self._take() != as_yielded:
+        # Protocol 3 is the last that asks about sets, whose order a pickle does not keep.
+        _ExamplePickler(file := io.BytesIO(), 3).dump(self._items)
+        if list(map(pickle.dumps, self._items)) != self._as_yielded:
             raise UnsplittableError("the generator changes an example after it has yielded it")
-        self._items.clear()
-        self._save([as_yielded])
-
-    def _take(self) -> bytes:
-        data = self._file.getvalue()
-        self._file.truncate(self._file.seek(0))
-        return data
+        self._items, self._as_yielded, self._bytes = [], [], 0
+        self._save([file.getvalue()])
 
 
-def decoded(block: Block, is_table: bool) -> Iterator[Item]:
-    if is_table:
-        shard, key, schema, layouts = pickle.loads(block[0], buffers=block[1:])
-        yield shard, key, _table_of(pa.ipc.read_schema(schema), layouts)
-        return
-    file = io.BufferedReader(io.BytesIO(block[0]))
-    load = pickle.Unpickler(file).load
-    while file.peek(1):
-        yield load()
+def decoded(block: Block, is_table: bool) -> list[Item]:
+    if not is_table:
+        return list(pickle.loads(block[0]))
+    shard, key, schema, layouts = pickle.loads(block[0], buffers=block[1:])
+    return [(shard, key, _table_of(pa.ipc.read_schema(schema), layouts))]
