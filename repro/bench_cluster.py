@@ -2,12 +2,13 @@
 
     python repro/bench_cluster.py [hot]
 
-Sleeping rows stand in for the cores of many machines. Each time is the best of `--repeat` runs, and includes
+Sleeping rows stand in for the cores of many machines. Each time is the median of `--repeat` runs. A first map's includes
 connecting, starting the agents and checking the nodes. Run it on an idle machine.
 """
 
 import contextlib
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -56,32 +57,36 @@ def hot(folder, repeat):
     datasets.Dataset.from_list(rows).save_to_disk(folder / "data")
     dataset = datasets.load_from_disk(folder / "data")
 
-    def ours(client, num_proc):
-        with mapdoctor.watch(scheduler=client, out=folder / "out"):
-            started = time.monotonic()
-            dataset.map(sleep, num_proc=num_proc)
-            seconds = time.monotonic() - started
+    def one_map(num_proc):
+        started = time.monotonic()
+        dataset.map(sleep, num_proc=num_proc)
+        seconds = time.monotonic() - started
         dataset.cleanup_cache_files()
         return seconds
 
-    def bag(client, partitions):
+    def ours(client, *num_procs):
+        """The time of the last map."""
+        with mapdoctor.watch(scheduler=client, out=folder / "out"):
+            return [one_map(num_proc) for num_proc in num_procs][-1]
+
+    def bag(client):
         started = time.monotonic()
-        dask.bag.from_sequence(rows, npartitions=partitions).map(sleep).compute(scheduler=client)
+        dask.bag.from_sequence(rows).map(sleep).compute(scheduler=client)
         return time.monotonic() - started
 
-    for nodes, threads in ((4, 4), (4, 8), (8, 4)):
+    for nodes, threads in ((2, 8), (2, 16), (4, 4), (4, 8)):
         ideal = SLOT_SECONDS / (nodes * threads)
         print(f"{nodes} nodes of {threads} threads; the ideal is {ideal:.0f} s")
         with cluster(folder / f"{nodes}x{threads}", nodes, threads) as client:
-            for name, run, argument, times in [
-                ("mapdoctor, num_proc=16", ours, 16, repeat),
-                ("mapdoctor, no num_proc", ours, None, repeat),
-                ("bag.map, its default partitions", bag, None, 1),
-                ("bag.map, 800 partitions", bag, 800, 1),
+            for name, run, arguments, times in [
+                ("first map, num_proc=16", ours, [16], repeat),
+                ("first map, no num_proc", ours, [None], 1),
+                ("second map, num_proc=16", ours, [16, 16], 1),
+                ("bag.map", bag, [], 1),
             ]:
-                seconds = min(run(client, argument) for _ in range(times))
+                seconds = statistics.median(run(client, *arguments) for _ in range(times))
                 print(f"  {name:32} {seconds:5.1f} s  {seconds / ideal:5.2f}x", flush=True)
 
 
 if __name__ == "__main__":
-    main(__doc__, by_name(hot), repeat=2)
+    main(__doc__, by_name(hot), repeat=3)

@@ -105,7 +105,8 @@ def _overdue(operation: Operation, overdue: Rebalanced) -> Finding:
 
 
 def _done(operation: Operation) -> Iterator[Finding]:
-    deeds, evidence = _on_cluster(operation)
+    deeds, of_nodes = _on_cluster(operation)
+    evidence: list[str] = []
     if moves := _kept(operation, Action.MOVED, Action.GIANT):
         texts = {Action.MOVED: "moved {} to idle workers", Action.GIANT: "ran {} first for being so large"}
         for action, text in texts.items():
@@ -119,6 +120,7 @@ def _done(operation: Operation) -> Iterator[Finding]:
         took, stock = units.duration(operation.seconds), units.duration(operation.seconds + saved)
         evidence.append(f"it took {took}; with stock's shards it would take about {stock}")
         deeds.append(f"saved about {units.duration(saved)}")
+    evidence += of_nodes
     if resumed := sum(each.stop - each.start for each in _kept(operation, Action.RESUMED)):
         deeds.append(f"took {units.count(resumed, 'row')} from a checkpoint")
         evidence += [each.detail for each in operation.actions(Action.RESUMED) if each.detail]

@@ -37,6 +37,7 @@ class Mark(bytes, enum.Enum):
     TUPLE = b"\2"
     END = b"\3"
     SEEN = b"\4"
+    TRIPWIRE = b"\5"
 
 
 class Hasher:

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from mapdoctor.injob.usercode import contents, definitions, known, libraries
+from mapdoctor.injob.usercode import contents, definitions, known, libraries, tripwires
 from mapdoctor.injob.usercode.callables import home_of
 from mapdoctor.injob.usercode.hashing import OBJECT_COST, Buffers, Hasher, Mark, TooLarge
 from mapdoctor.injob.usercode.ownership import Owner, globals_of
@@ -109,6 +109,8 @@ class Walk:
                         self._reach.texts.add(value)
                 elif kind is Memory:
                     hasher.add_memory(value)
+                elif kind is tripwires.MapdoctorTripwire:  # a worker on a node may have hundreds, all empty
+                    hasher.add_mark(Mark.TRIPWIRE)
                 elif kind is Shares:
                     hasher.add_atom(self._sharer_of(value.block))
                 elif kind is not tuple and kind is not Items and id(value) in self._seen:

@@ -30,7 +30,7 @@ from mapdoctor.wire.mailbox import Mailbox
 
 _LIFE_SIGN_SECONDS = 2.0
 _MEMORY_SECONDS = 1.0
-_UNWATCHED_SECONDS = 1.5  # at a map's start, when the workers need the cores more than a supervisor does
+_UNWATCHED_SECONDS = 3.0  # at a map's start, when the workers need the cores more than a supervisor does
 _SETTLING_SECONDS, _SETTLING_SECONDS_AFTER_LOSS = 0.2, 2.0
 
 

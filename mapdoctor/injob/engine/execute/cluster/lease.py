@@ -143,13 +143,18 @@ class _Relay:
     def run(self) -> None:
         from distributed import Queue, get_client
 
+        try:
+            agent: _Agent | _Unfit = self._agent()  # first, so that it imports while a client connects
+        except _Unfit as unfit:
+            agent = unfit
         client, name = get_client(), f"{self._order['queue']}-{os.urandom(8).hex()}"
         self._up, down = Queue(self._order["queue"], client), Queue(name, client)
         try:
             self._say("joined", [name, socket.gethostname(), str(self._worker.name)])
-            self._serve(self._agent(), down)
-        except _Unfit as unfit:
-            self._say("unfit", list(unfit.args))
+            if isinstance(agent, _Unfit):
+                self._say("unfit", list(agent.args))
+            else:
+                self._serve(agent, down)
         finally:
             down.close()
             self._up.close()
