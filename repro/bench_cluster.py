@@ -1,12 +1,13 @@
 """Time a map on a Dask cluster on this machine, beside Dask's own `bag.map`.
 
-    python repro/bench_cluster.py [hot]
+    python repro/bench_cluster.py [2x8] [2x16] [4x4] [4x8]
 
-Sleeping rows stand in for the cores of many machines. Each time is the median of `--repeat` runs. A first map's includes
-connecting, starting the agents and checking the nodes. Run it on an idle machine.
+Each part is a cluster of so many nodes by so many threads. Sleeping rows stand in for the cores of many machines. A first
+map's time includes connecting, starting the agents and checking the nodes. Run it on an idle machine.
 """
 
 import contextlib
+import functools
 import os
 import statistics
 import subprocess
@@ -16,7 +17,7 @@ import time
 import dask.bag
 import datasets
 import distributed
-from benchmarks import by_name, main
+from benchmarks import main
 
 import mapdoctor
 
@@ -50,7 +51,7 @@ def sleep(row):
     return {"length": len(row["text"])}
 
 
-def hot(folder, repeat):
+def hot(nodes, threads, folder, repeat):
     """A sixteenth of the rows, in the middle and of ordinary size, cost 22 times as much as the others."""
     costs = [1] * (ROWS // 2) + [22] * (ROWS // 16) + [1] * (ROWS * 7 // 16)
     rows = [{"text": "x" * 100, "seconds": cost * SLOT_SECONDS / sum(costs)} for cost in costs]
@@ -74,19 +75,24 @@ def hot(folder, repeat):
         dask.bag.from_sequence(rows).map(sleep).compute(scheduler=client)
         return time.monotonic() - started
 
-    for nodes, threads in ((2, 8), (2, 16), (4, 4), (4, 8)):
-        ideal = SLOT_SECONDS / (nodes * threads)
-        print(f"{nodes} nodes of {threads} threads; the ideal is {ideal:.0f} s")
-        with cluster(folder / f"{nodes}x{threads}", nodes, threads) as client:
-            for name, run, arguments, times in [
-                ("first map, num_proc=16", ours, [16], repeat),
-                ("first map, no num_proc", ours, [None], 1),
-                ("second map, num_proc=16", ours, [16, 16], 1),
-                ("bag.map", bag, [], 1),
-            ]:
-                seconds = statistics.median(run(client, *arguments) for _ in range(times))
-                print(f"  {name:32} {seconds:5.1f} s  {seconds / ideal:5.2f}x", flush=True)
+    ideal = SLOT_SECONDS / (nodes * threads)
+    print(f"{nodes} nodes of {threads} threads; the ideal is {ideal:.0f} s", flush=True)
+    with cluster(folder, nodes, threads) as client:
+        for name, run, arguments, times in [
+            ("first map, num_proc=16", ours, [16], repeat),
+            ("first map, no num_proc", ours, [None], 1),
+            ("second map, num_proc=16", ours, [16, 16], 1),
+            ("bag.map", bag, [], 1),
+        ]:
+            runs = [run(client, *arguments) for _ in range(times)]
+            seconds = statistics.median(runs)
+            print(
+                f"  {name:26} {seconds:5.1f} s {seconds / ideal:5.2f}x ", *(f"{each:.1f}" for each in runs), flush=True
+            )
 
 
 if __name__ == "__main__":
-    main(__doc__, by_name(hot), repeat=3)
+    layouts = [(2, 8), (2, 16), (4, 4), (4, 8)]
+    main(
+        __doc__, {f"{nodes}x{threads}": functools.partial(hot, nodes, threads) for nodes, threads in layouts}, repeat=3
+    )
