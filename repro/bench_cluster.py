@@ -2,8 +2,8 @@
 
     python repro/bench_cluster.py [2x8] [2x16] [4x4] [4x8]
 
-Each part is a cluster of so many nodes by so many threads. Sleeping rows stand in for the cores of many machines. A first
-map's time includes connecting, starting the agents and checking the nodes. Run it on an idle machine.
+Each part is a cluster of so many nodes by so many threads. Sleeping rows stand in for the cores of many machines.
+A first map's time includes connecting, starting the agents and checking the nodes. Run it on an idle machine.
 """
 
 import contextlib
