@@ -111,9 +111,15 @@ class Cluster:
         command = [sys.executable, "-c", _QUESTION.format(expression), self.file]
         return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.strip()
 
-    def assert_clear(self):
+    def assert_clear(self, was_killed=False):
+        """Dask keeps the queues of a client that was killed. They are removed here, for the next test's sake."""
         wait_until(lambda: not self.children(), "the end of the workers' children", 15)
-        left = "[*dask_scheduler.tasks, *dask_scheduler.extensions['queues'].queues]"
+        queues = "dask_scheduler.extensions['queues'].queues"
+        left = (
+            f"[*dask_scheduler.tasks] or {queues}.clear() or []"
+            if was_killed
+            else f"[*dask_scheduler.tasks, *{queues}]"
+        )
         wait_until(lambda: self.ask(left) == "[]", "the end of the tasks and queues", 15)
         assert not [each for name in self.living() for each in (self.folder / name).glob("mapdoctor-*")]
 

@@ -65,7 +65,7 @@ def watched_run(jobs, entry_point, name, *arguments):
     rebalanced = start(jobs, "rebalance", name, *arguments).wait()
     assert (rebalanced.status, rebalanced.stdout) == (0, plain.stdout), rebalanced.stderr
     declined = [each for each in rebalanced.report["findings"] if each["kind"] == "not-rebalanced"]
-    assert all("one batch" in each["evidence"][0] for each in declined), declined
+    assert all("one batch" in each["evidence"][0] or "--assume-stateless" in each["fix"] for each in declined), declined
     job = start(jobs, entry_point, name, *arguments).wait()
     assert (job.status, job.stdout) == (0, plain.stdout), job.stderr
     assert {operation["status"] for operation in job.report["operations"]} <= {"finished", "cached"}

@@ -47,7 +47,7 @@ data.map(tag, num_proc=2)
     assert replay.status == 1 and "row 27" in replay.stdout
 
 
-def test_a_crash_names_its_row_line_and_node_and_a_killed_job_leaves_nothing(jobs, cluster):
+def test_a_crash_names_its_row_line_and_node_and_a_killed_job_leaves_no_task_or_process(jobs, cluster):
     body = """
 import ctypes
 def tag(row):
@@ -69,7 +69,7 @@ except RuntimeError:
     assert finding["rows"] == [27] and finding["where"]["function"] == "tag" and "/n" in finding["headline"]
     wait_until((jobs.folder / "waiting").exists, "the second map")
     job.kill()
-    cluster.assert_clear()
+    cluster.assert_clear(was_killed=True)
     assert cluster.living() == ["n0", "n1"]
 
 
