@@ -100,3 +100,18 @@ def test_a_job_that_fails_has_one_error(jobs, source, kind, line):
     assert job.status != 0 and "no problems" not in job.stderr
     assert ("in loads (json/__init__.py:" in job.stderr) == ("json.loads" in source)
     assert not ("Pool(" in source and "pdb" in finding["fix"])
+
+
+def test_an_empty_first_file_and_a_file_of_one_row_blame_neither_features_nor_the_next_file(jobs):
+    program = """
+        import contextlib, datasets
+        with contextlib.suppress(datasets.exceptions.DatasetGenerationError):
+            datasets.load_dataset("csv", data_files=["empty.csv", "good.csv"])
+        with contextlib.suppress(datasets.exceptions.DatasetGenerationError):
+            datasets.load_dataset("csv", data_files=["good.csv", "one-row.csv", "innocent.csv"])
+    """
+    for name, rows in {"empty": "", "good": "1,2\n3,4\n", "one-row": "1,x\n", "innocent": "1,2\n3,4\n"}.items():
+        (jobs.folder / f"{name}.csv").write_text("a,b\n" + rows)
+    empty, held = jobs.run(jobs.script(program), env=NO_TORCH).wait().report["findings"]
+    assert "were passed" not in scripts.text_of(empty) and empty["fix"].count("int64") == 2
+    assert held["kind"] == "write-failed" and "innocent" not in held["headline"] and "one-row" in scripts.text_of(held)

@@ -9,7 +9,7 @@ import pytest
 from jobs import NO_TORCH, PLAIN_START
 
 PROBE = """
-import hashlib, json, os, signal, sys, threading
+import functools, hashlib, io, json, os, signal, sys, threading
 from pathlib import Path
 import datasets, multiprocess
 from datasets import Dataset, DatasetDict, load_dataset, load_from_disk
@@ -35,6 +35,10 @@ if __name__ == "__main__":
     results = [made, loaded, made.map(double, num_proc=2), loaded.map(lambda rows: rows, batched=True, batch_size=7)]
     results.append(DatasetDict(train=made).shuffle(1).filter(lambda row: row["n"] % 3)["train"])
     results.append(made.filter(lambda n, index: n + index > 9, input_columns="n", with_indices=True))
+    # Asking these for their `__dict__` would change their pickles.
+    objects = [io.BytesIO(), io.StringIO(), KeyError(), functools.partial(len)]
+    held = functools.partial(lambda row, held: True, held=objects)
+    results += [made.filter(held), made.filter(held, batch_size=9), made.cast_column("n", datasets.Value("int32"))]
     if int(datasets.__version__.split(".")[0]) >= 4:
         results.append(made.map(triple))
     results[2].save_to_disk("saved", num_shards=2)

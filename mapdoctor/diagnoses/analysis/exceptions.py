@@ -81,7 +81,7 @@ def _write_failed(failure: Failure, subject: str, place: str) -> Account:
     column, misfit = f'column "{failure.column}"', failure.misfit
     at = (f" at {place}" if place else "") + (f" from {failure.file}" if failure.file else "")
     if misfit is None:
-        fix = "pass features= with the type of each column, and check what the function returns"
+        fix = "pass features= with the type of each column, and check that all rows have those types"
         return Account("write-failed", f"{subject} raised {failure.type} while writing{at}", fix, facts(failure))
     what, evidence, fix = _misfit(misfit, failure.column, is_from_file=bool(failure.file))
     whose = "its result" if misfit.kind is MisfitKind.LENGTH else column

@@ -210,9 +210,23 @@ def finished_unseen(operation: Operation) -> int:
 def rows_done(operation: Operation) -> int:
     if operation.succeeded and operation.nodes:  # A lost node may have saved more than it told.
         return operation.started.rows or 0
-    done = operation.rows_done_by_tasks
+    spans = _done_once(operation)
+    done = operation.rows_done_by_tasks if spans is None else sum(stop - start for start, stop in spans)
     done += finished_unseen(operation) * (operation.started.rows or 0) // (operation.started.num_proc or 1)
     return min(done, operation.started.rows or done)
+
+
+def bytes_done(operation: Operation) -> float:
+    if (spans := _done_once(operation)) is None:
+        return sum(sizes[0] for task in operation.tasks if (sizes := task_bytes(operation, task)))
+    return sum(bytes_between(operation, *each) or 0.0 for each in spans)
+
+
+def _done_once(operation: Operation) -> list[tuple[int, int]] | None:
+    """The rows that are done, where checks and retries may have run some twice. None where the tasks add up."""
+    if operation.succeeded or operation.kind.makes_rows or not operation.actions(Action.DISCARDED):
+        return None
+    return union((task.started.start, task.started.start + task.progress.done) for task in operation.tasks)
 
 
 def typical_call(operation: Operation) -> float | None:

@@ -150,7 +150,8 @@ def _on_cluster(operation: Operation) -> tuple[list[str], list[str]]:
             rows[task.process.node.label] += task.progress.done
     if not rows.total() or operation.actions(Action.KEPT_LOCAL):
         return [], []
-    deeds = [f"used {units.count(operation.slots, 'thread')} of {units.count(len(rows), 'node')}"]
+    slots = min(operation.slots, sum(node.threads for node in operation.nodes.values() if node.label in rows))
+    deeds = [f"used {units.count(slots, 'thread')} of {units.count(len(rows), 'node')}"]
     shares = (f"{label} {units.share(count, rows.total())}" for label, count in rows.most_common())
     evidence = [f"rows by node: {phrases.listed(shares, _MAX_DETAILS)}"]
     if lost := [each for each in operation.nodes_left if each.why and each.node in operation.nodes]:
@@ -170,7 +171,8 @@ def _on_cluster(operation: Operation) -> tuple[list[str], list[str]]:
 def _kept(operation: Operation, *actions: Action) -> list[Rebalanced]:
     """Less those whose rows were thrown away later."""
     discarded = {each.start: each.t for each in operation.actions(Action.DISCARDED) if each.stop}
-    return [each for each in operation.actions(*actions) if discarded.get(each.start, -1) < each.t]
+    restart = max((each.t for each in operation.actions(Action.KEPT_LOCAL, Action.STOCK)), default=-1)
+    return [each for each in operation.actions(*actions) if max(discarded.get(each.start, -1), restart) < each.t]
 
 
 def _merged(moves: Iterable[Rebalanced]) -> list[range]:

@@ -15,6 +15,8 @@ from mapdoctor.injob.usercode import identity
 from mapdoctor.injob.usercode.walk import FUNCTION, Walk
 from mapdoctor.wire import debug
 
+_MOST_ENTRIES = 20_000  # that name no file
+
 
 @dataclass
 class File:
@@ -46,6 +48,9 @@ def survey(operation: Operation, generate: Any, jobs: list[stock.Job]) -> BuildS
         option = "assume_stateless=True" if operation.probe.blocks else "--assume-stateless"
         why = "your code may keep state from one file to the next, which mapdoctor cannot see"
         return BuildSurvey((why, f"pass {option} if each file gives the same rows whichever files came before it"))
+    if origin is Origin.USER and _has_rows_for_entries(jobs):
+        why = f"its list has over {_MOST_ENTRIES:,} entries that are not files, and each costs time to hand out"
+        return BuildSurvey((why, "group the entries into fewer lists"))
     if parent is None:
         return BuildSurvey(("its output folder is not on this machine", ""))
     if not stock_builders.can_number_original_shards(builder, jobs):
@@ -58,9 +63,18 @@ def survey(operation: Operation, generate: Any, jobs: list[stock.Job]) -> BuildS
     return found
 
 
+def _has_rows_for_entries(jobs: list[stock.Job]) -> bool:
+    lists = [stock_builders.lists_of(job) for job in jobs]
+    count = sum(max(map(len, each.values()), default=0) for each in lists)
+    return count > _MOST_ENTRIES and not _finder(jobs).of([each[:1] for each in lists[0].values()])
+
+
+def _finder(jobs: list[stock.Job]) -> SourceFinder:
+    return SourceFinder([path for path in paths_in(stock_builders.shared_arguments(jobs[0])) if os.path.isdir(path)])
+
+
 def _files(jobs: list[stock.Job], origin: Origin) -> list[list[File]]:
-    roots = [path for path in paths_in(stock_builders.shared_arguments(jobs[0])) if os.path.isdir(path)]
-    finder, number = SourceFinder(roots), 0
+    finder, number = _finder(jobs), 0
     files: list[list[File]] = []
     for job in jobs:
         files.append([])
@@ -98,7 +112,8 @@ def _add_key(found: BuildSurvey, operation: Operation, generate: Any, jobs: list
         walk = Walk(_users_objects(generate, jobs), portable=True, ignore=ignore)
         if problem := walk.problem:
             why = f"`{problem.name}` {problem.problem}, so no checkpoint is kept"
-            found.no_checkpoint = (why, "name it in --ignore-state if it is the same in every run")
+            remedy = "name it in --ignore-state if it is the same in every run"
+            found.no_checkpoint = (why, "" if " " in problem.name else remedy)
             return
         command = [] if operation.probe.settings.notebook else [*map(os.path.basename, sys.argv[:1]), *sys.argv[1:]]
         parts |= {"the command line": identity.digest(command)} | identity.of_walk(walk) | identity.of_sources()

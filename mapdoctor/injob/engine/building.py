@@ -160,6 +160,8 @@ class _Split:
                 yield from self._count(job, file, each.rows)
         if files := sum(len(self._saved_files(job)) for job in kept):
             detail = f"{files:,} of {sum(map(len, self._files)):,} files were not read again"
+            if unseen := sum(not self._files[job][file].sources for job in kept for file in self._saved_files(job)):
+                detail += f"; {unseen:,} of them name no path, so only what Python opened was checked for changes"
             self._operation.note(Action.RESUMED, range(self._made.total()), detail=detail)
 
     def _drive(self, executor: Executor) -> Generator[Any, None, None]:

@@ -64,9 +64,14 @@ def run(
     """Yields what stock's pool would. How the result differs from stock's is added to `operation.deviations`."""
     target = stock.cache_file(jobs[0])
     parent = os.path.dirname(os.path.abspath(target)) if target else None
+    running = None
     try:
         with contextlib.closing(_Map(operation, workers, jobs, parent, may_resume, place)) as running:
             results = yield from running.work()
+    except NeedsMainProcess:
+        if running:
+            operation.closers.append(running.remove_checkpoint)
+        raise
     except ClusterError as error:
         operation.note(Action.CLUSTER_FAILED, detail=error.message, remedy=error.remedy)
         if operation.probe.settings.entry_point == EntryPoint.RUN:
@@ -128,6 +133,11 @@ class _Map:
             self._checkpoint.close(self._is_finished)
         else:
             self._store.close()
+
+    def remove_checkpoint(self, finished: bool) -> None:
+        """Once the map has been done in another way."""
+        if finished and self._checkpoint:
+            self._checkpoint.close(finished)
 
     def work(self) -> Generator[Any, None, list[Any]]:
         if earlier := self._dropped.earlier_result(self._jobs, self._shapes, self._survey.key):

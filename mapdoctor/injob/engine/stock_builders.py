@@ -151,6 +151,11 @@ def layout_of_shards(builder: Any, job: Job) -> str:
     return f"{job['max_shard_size']} {builder._writer_batch_size}" if job["file_format"] == "arrow" else ""
 
 
+def examples_held(builder: Any) -> int:
+    """The most that stock's writer keeps as they were yielded, before it converts them."""
+    return int(builder._writer_batch_size or datasets.config.DEFAULT_MAX_BATCH_SIZE)
+
+
 def rows_in(result: Any) -> int:
     """Of the last item that a job yields."""
     return int(result[2][0])

@@ -11,6 +11,7 @@ from mapdoctor.injob.probe import budget
 from mapdoctor.injob.probe.libraries import is_user_file
 from mapdoctor.injob.usercode import code
 from mapdoctor.injob.usercode.callables import inner_function
+from mapdoctor.injob.usercode.parts import dict_of
 from mapdoctor.injob.usercode.walk import FUNCTION, Walk
 from mapdoctor.wire.frames import Frame
 
@@ -64,8 +65,8 @@ def estimated_bytes(value: Any, depth: int = 4) -> int:
     if type(value).__module__.split(".")[0] in ("numpy", "torch", "pyarrow") and hasattr(value, "nbytes"):
         return int(value.nbytes)
     size = sys.getsizeof(value, 0)
-    items = value if isinstance(value, dict | list | tuple | set | frozenset) else getattr(value, "__dict__", None)
-    if not depth or not isinstance(items, dict | list | tuple | set | frozenset) or not items:
+    items = value if isinstance(value, dict | list | tuple | set | frozenset) else dict_of(value)
+    if not depth or not items:
         return size
     sample = list(itertools.islice(items.items() if isinstance(items, dict) else zip(items), _SAMPLE))
     inside = sum(estimated_bytes(part, depth - 1) for item in sample for part in item)

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from mapdoctor.injob.probe.libraries import is_user_file
+from mapdoctor.injob.usercode.parts import dict_of
 from mapdoctor.wire.events import ThreadAtFork
 from mapdoctor.wire.frames import stack_of
 
@@ -61,7 +62,7 @@ def named_values(frame: FrameType) -> Iterator[tuple[str, Any]]:
     if is_user_file(code.co_filename):
         scopes = [frame.f_globals, locals_of(frame)]
         if "self" in scopes[1]:
-            scopes.append(_attributes(scopes[1]["self"]))
+            scopes.append(dict_of(scopes[1]["self"]))
         for name in (code.co_names + code.co_varnames + code.co_freevars)[:_MOST_NAMES]:
             for scope in scopes:
                 yield name, scope.get(name)
@@ -78,13 +79,6 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
         for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             stored.pop(name, None)
     return found
-
-
-def _attributes(owner: Any) -> dict[str, Any]:
-    try:
-        return dict(object.__getattribute__(owner, "__dict__"))
-    except (AttributeError, TypeError):
-        return {}
 
 
 def _futex_address(lock: Any) -> int:

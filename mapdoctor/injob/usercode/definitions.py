@@ -9,7 +9,7 @@ from typing import Any
 from mapdoctor.injob.usercode import code, contents, known
 from mapdoctor.injob.usercode.callables import parameters_of
 from mapdoctor.injob.usercode.ownership import Owner
-from mapdoctor.injob.usercode.parts import ATOMS
+from mapdoctor.injob.usercode.parts import ATOMS, dict_of
 from mapdoctor.injob.usercode.reach import BOOKKEEPING, FUNCTION, NAMED_LEVELS, Reach, loaded
 
 _HEAP_TYPE = 1 << 9  # a flag of the classes that can be changed
@@ -23,7 +23,7 @@ def named_parts(reach: Reach, value: Any) -> list[tuple[str, Any]] | None:
     if kind is functools.partial:
         parameters = parameters_of(value.func) if type(value.func) is types.FunctionType else ()
         names = itertools.chain(parameters, (f"argument{number}" for number in itertools.count(1)))
-        added = [(f"partial.{key}", each) for key, each in vars(value).items() if not key.startswith("__")]
+        added = [(f"partial.{key}", each) for key, each in dict_of(value).items() if not key.startswith("__")]
         return [(name, value.func), *zip(names, value.args), *value.keywords.items(), *added]
     is_plain = kind is types.SimpleNamespace or contents.has_only_attributes(kind)
     is_own = reach.is_followed_class(kind) or kind.__name__.endswith("Namespace")

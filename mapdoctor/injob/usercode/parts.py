@@ -1,5 +1,8 @@
 """The forms in which a reader hands an object's data to the walk."""
 
+import functools
+import gc
+import io
 import os
 import types
 from collections.abc import Callable, Iterable
@@ -7,6 +10,9 @@ from typing import Any, NamedTuple
 
 ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 Reader = Callable[[Any, bool], Any]
+# These get a `__dict__` when it is first asked for. Their pickles show even an empty one, and so would a fingerprint.
+_DICT_ON_DEMAND = (functools.partial, BaseException, io.BytesIO, io.StringIO)
+_KEYWORDS = vars(functools.partial)["keywords"]
 
 
 class Opaque(Exception):
@@ -35,12 +41,22 @@ class Shares(NamedTuple):
     block: int
 
 
+def dict_of(value: Any) -> dict[str, Any]:
+    """The object's own `__dict__`, read without running its code and without changing its pickle."""
+    if issubclass(type(value), _DICT_ON_DEMAND):
+        keywords = _KEYWORDS.__get__(value) if issubclass(type(value), functools.partial) else None
+        if not any(type(each) is dict and each is not keywords for each in gc.get_referents(value)):
+            return {}
+    try:
+        found = object.__getattribute__(value, "__dict__")
+        return found if type(found) is dict else dict(found)
+    except (AttributeError, TypeError):
+        return {}
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     """Read directly, because a class's own way to pickle may leave out the very state that we look for."""
-    try:
-        found = dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        found = {}
+    found = dict(dict_of(value))
     for slot in slots_of(type(value)):
         try:
             found[slot.__name__] = slot.__get__(value)

@@ -24,6 +24,12 @@ def _pair(getter: str, setter: str, changes_results: bool = True) -> _Setting:
     return _Setting(lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value), changes_results)
 
 
+def _umask(module: Any) -> int:
+    """It can be read only by setting it. Meanwhile the files of other threads are at worst too private."""
+    module.umask(mask := module.umask(0o077))
+    return int(mask)
+
+
 def _decimal_context(decimal: Any) -> dict[str, Any]:
     return {name: getattr(decimal.getcontext(), name) for name in ("prec", "rounding", "Emin", "Emax", "clamp")}
 
@@ -58,6 +64,7 @@ def _pandas_options(pandas: Any) -> dict[str, Any]:
 _SETTINGS: dict[str, _Setting] = {
     "sys:argv": _Setting(lambda m: m.argv, lambda m, value: setattr(m, "argv", value), False),
     "sys:recursion limit": _pair("getrecursionlimit", "setrecursionlimit", False),
+    "os:umask": _Setting(_umask, lambda m, value: m.umask(value), False),
     "socket:timeout": _pair("getdefaulttimeout", "setdefaulttimeout", False),
     "csv:field size": _pair("field_size_limit", "field_size_limit"),
     "decimal:context": _Setting(_decimal_context, lambda m, value: m.setcontext(m.Context(**value))),

@@ -107,5 +107,5 @@ def _bytes(operation: Operation) -> tuple[float, float]:
     whole = operation.sizes.cumulative[-1] if operation.sizes else 0
     if operation.succeeded:
         return whole, whole
-    done = sum(sizes[0] for task in operation.tasks if (sizes := timing.task_bytes(operation, task)))
+    done = timing.bytes_done(operation)
     return min(done + whole * _taken_as_done(operation) / (operation.started.rows or 1), whole), whole

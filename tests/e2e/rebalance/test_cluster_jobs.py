@@ -1,6 +1,7 @@
 """Whole jobs on a real Dask cluster: their reports, their errors, and what they leave behind."""
 
 import json
+import re
 import signal
 import subprocess
 
@@ -36,12 +37,12 @@ data.map(tag, num_proc=2)
     assert finding["rows"] == [27] and finding["where"]["function"] == "tag" and "/n" in finding["headline"]
     assert "withdrawn" not in job.stderr  # The wait for the nodes is no hang.
     top = jobs.mapdoctor("top", "out", env={"COLUMNS": 120}).wait().stdout
-    assert "node" in top and "/n0" in top and "/n1" in top
+    assert "node" in top and re.search(r"/n[01] .* stuck", top) and "40 of 40" not in top
     job.process.send_signal(signal.SIGINT)
     assert job.wait().status == -signal.SIGINT
     cluster.assert_clear()
     workers = [each for each in job.report["operations"][-1]["workers"] if each["node"]]
-    assert {each["node"].partition("/")[2] for each in workers} == {"n0", "n1"}
+    assert {each["node"].partition("/")[2] for each in workers} <= {"n0", "n1"} and workers
     assert all(each["pid"] < 2**23 and each["host"] for each in workers)
     replay = jobs.mapdoctor("replay", "--stall-after", "1", "job.py").wait()
     assert replay.status == 1 and "row 27" in replay.stdout

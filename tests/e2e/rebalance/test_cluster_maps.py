@@ -1,10 +1,12 @@
 """Maps on a real Dask cluster, from this process and with no supervisor."""
 
+import functools
 import os
 import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -84,6 +86,29 @@ def test_state_keeps_shards_whole_on_the_cluster_and_a_map_with_no_num_proc_here
     with rebalanced(scheduler=cluster.address) as run:
         assert list(data.map(counting)["out"]) == list(range(1, ROWS + 1))
     assert seen == list(range(ROWS)) and "`seen`" in run.did("kept-local")[0].detail
+    assert not list(tmp_path.glob("data/mapdoctor*"))
+
+
+def test_maps_in_two_threads_both_run_there_and_their_files_have_the_jobs_umask(cluster, data):
+    def modes(by):
+        result = data.map(lambda row: {"out": row["n"] * by}, num_proc=2)
+        return {os.stat(each["filename"]).st_mode & 0o777 for each in result.cache_files}
+
+    before = os.umask(0o077)
+    try:
+        with rebalanced(scheduler=cluster.address) as run, ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(modes, [2, 3])) == [{0o600}] * 2
+    finally:
+        os.umask(before)
+    assert run.nodes() and not run.did("kept-local")
+
+
+def test_a_partial_keeps_its_fingerprint(cluster, data, tmp_path):
+    def transform(each):
+        function = functools.partial(doubled)
+        return each.map(function).map(function, batch_size=5)
+
+    assert_equals_stock(transform, data, tmp_path / "data", scheduler=cluster.address)
 
 
 def only_here(row):

@@ -17,6 +17,7 @@ from builder_kit import assert_equals_stock, assert_handed_out, direct, loader, 
 from datasets import Dataset
 from rebalance_kit import first_time, rebalanced, wait_until
 
+from mapdoctor.injob.engine import build_survey
 from mapdoctor.injob.engine.stock_builders import FileReader
 from mapdoctor.injob.engine.store.builds import SpoolWriter
 from mapdoctor.wire.errors import MapdoctorError
@@ -206,6 +207,14 @@ def reuses_its_example(parts):
             yield example
 
 
+def changes_an_example_much_later(parts):
+    for _ in parts:
+        examples = [{"n": 0} for _ in range(1500)]
+        yield from examples[:1200]
+        examples[900]["n"] = 7
+        yield from examples[1200:]
+
+
 def yields_a_set(parts):
     yield from ({"tags": {part, 8, 16}} for part in parts)
 
@@ -220,11 +229,27 @@ def yields_an_object(parts):
 
 @pytest.mark.parametrize(
     ("generate", "why"),
-    [(reuses_its_example, "changes an example"), (yields_a_set, "type set"), (yields_an_object, "type Text")],
+    [
+        (reuses_its_example, "changes an example"),
+        (changes_an_example_much_later, "changes an example"),
+        (yields_a_set, "type set"),
+        (yields_an_object, "type Text"),
+    ],
 )
 def test_examples_that_cannot_be_saved_exactly_keep_their_job_whole(generate, why, tmp_path):
     run = assert_equals_stock(generated(generate, range(4)), tmp_path, assume_stateless=True)
     assert not run.failed and why in reasons(run)
+
+
+def test_a_long_list_of_rows_is_not_handed_out(tmp_path, monkeypatch):
+    def generate(parts):
+        yield from ({"n": part} for part in parts)
+
+    monkeypatch.setattr(build_survey, "_MOST_ENTRIES", 5)
+    assert "not files" in reasons(assert_equals_stock(generated(generate, range(6)), tmp_path, assume_stateless=True))
+    files = write_all(tmp_path, ".txt", [b""] * 6)
+    shutil.rmtree(tmp_path / "cache")
+    assert_handed_out(assert_equals_stock(generated(generate, files), tmp_path, assume_stateless=True))
 
 
 class Tables(datasets.ArrowBasedBuilder):

@@ -1,5 +1,6 @@
 """A builder that was killed or failed reads only the files that it had not finished, or that have changed."""
 
+import contextlib
 import json
 import os
 import signal
@@ -133,6 +134,27 @@ def test_a_generator_resumes_only_if_its_code_and_what_it_opens_are_the_same(cha
         assert list(build()["text"]) == [f"{part * module.FACTOR} {unit}" for part in range(4)]
     assert bool(run.did("resumed")) == (change == "nothing") and not list(tmp_path.glob("hf/mapdoctor*"))
     assert [change in each.detail for each in run.did("not-resumed")] == [True] * (change != "nothing")
+
+
+def test_a_file_whose_path_a_generator_puts_together_is_read_again_if_it_has_changed(tmp_path, load):
+    module = load("""
+        import os, pyarrow.parquet
+        def generate(names, root):
+            for name in names:
+                yield from pyarrow.parquet.read_table(os.path.join(root, name + ".parquet")).to_pylist()
+    """)
+
+    def build(cache):
+        arguments = {"names": [f"part-{number}" for number in range(4)], "root": str(tmp_path)}
+        with rebalanced(assume_stateless=True) as run, contextlib.suppress(DatasetGenerationError):
+            run.rows = len(Dataset.from_generator(module.generate, gen_kwargs=arguments, num_proc=2, cache_dir=cache))
+        return run
+
+    write_all(tmp_path, ".parquet", [rows(5), rows(5), rows(5), b"oops"])
+    build(str(tmp_path / "hf"))
+    write(tmp_path / "part-2.parquet", rows(1))
+    write(tmp_path / "part-3.parquet", rows(5))
+    assert build(str(tmp_path / "hf")).rows == 16
 
 
 KILLED = """

@@ -43,6 +43,10 @@ CARRIED = {
         "import dataclasses, enum\nclass E(enum.Enum): A = 1\n@dataclasses.dataclass\nclass D: e: E\nd = D(E.A)\n"
         "def f(n): return n + (isinstance(d, D) and d.e is E.A)"
     ),
+    "named tuples": (
+        "import collections, typing\nA = collections.namedtuple('A', 'x')\nclass B(typing.NamedTuple): y: int = 1\n"
+        "def f(n): return A(0)._replace(x=n).x + B().y"
+    ),
     "a frozen dataclass": (
         "import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass C: x: int\nc = C(1)\ndef f(n): return n + c.x"
     ),

@@ -2,6 +2,7 @@ import pytest
 from records import CALL, DEFINITION, PARENT
 
 from mapdoctor.diagnoses import diagnose
+from mapdoctor.diagnoses.analysis import timing
 from mapdoctor.record import observations as seen
 from mapdoctor.record.run import Run
 from mapdoctor.wire import events, nodes
@@ -51,3 +52,21 @@ def test_a_heavy_shard_that_stayed_whole_blames_no_node():
 
 def test_one_faster_node_makes_no_others_slow():
     assert not stragglers([1, 2, 3, 4, 1, 2, 3, 4], lambda node, row: 0.03 if node == 1 else 0.1)
+
+
+def test_rows_that_checks_have_run_too_count_once_and_a_node_without_rows_lends_no_threads():
+    run = Run(seen.RunStarted(seen.FORMAT, t=0))
+    run.apply(events.CheckedIn(PARENT, hooked=True, t=0))
+    run.apply(events.OperationStarted("op", PARENT, "map", [CALL], "work", DEFINITION, 10, t=0))
+    run.apply(events.Sizes("op", [0, 10], [0, 100], 10, t=0))
+    for node in (1, 2):
+        run.apply(events.NodeJoined("op", node, "host", f"host/{node}", 3, 2, t=0))
+    for name, node, done in (("check 1", 1, 2), ("check 2", 2, 2), ("piece", 1, 7)):
+        run.apply(events.TaskStarted(name, "op", pid := nodes.job_wide(node, 1), 0, 0, done, t=0))
+        run.apply(events.TaskEnded(name, events.Progress(done, done), t=1))
+        if name != "piece":
+            run.apply(events.Rebalanced("op", "discarded", pid=pid, t=1))
+    [operation] = run.operations.values()
+    assert (timing.rows_done(operation), timing.bytes_done(operation)) == (7, 70)
+    [note] = [each for each in diagnose([run]).findings if each.kind == "rebalanced"]
+    assert "3 threads of 1 node" in note.headline

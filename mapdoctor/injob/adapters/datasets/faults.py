@@ -150,6 +150,8 @@ def _examine_builder(failure: Failure, steps: list[Step]) -> None:
         module = readers[-1].module
         is_packaged = module.startswith("datasets.packaged_modules.") and ".generator." not in module
         failure.stage = FailedStage.READING if is_packaged else FailedStage.FUNCTION
+    if any(step.name == "write_rows_on_file" for step in steps):
+        return  # Tables of one row wait for later ones, so the file that is open may be innocent.
     frames = steps[steps.index(readers[-1]) :][:2] if readers else []
     generator = next((step.variables.get("generator") for step in steps if step.name == "_prepare_split_single"), None)
     while frame := getattr(generator, "gi_frame", None):

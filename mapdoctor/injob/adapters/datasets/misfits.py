@@ -34,7 +34,9 @@ def examine(failure: Failure, error: BaseException, steps: list[Step]) -> None:
     if found := write.first_misfit():
         failure.column, failure.index, failure.misfit = found
         failure.misfit.rows, failure.misfit.written = write.rows, write.written
-        failure.misfit.declared = write.is_declared
+        # A builder's writer also has its types from a first file that is empty.
+        builders = [step.variables["self"] for step in steps if step.name == "_prepare_split_single"]
+        failure.misfit.declared = write.is_declared and all(each.info.features for each in builders)
 
 
 def _refused_write(steps: list[Step]) -> "_Write | None":
@@ -137,11 +139,18 @@ class _Write:
             return name, index, Misfit(MisfitKind.MIXED, _short(repr(before)), _short(repr(own)))
         misfit = Misfit(MisfitKind.TYPE, _short(repr(feature)), _short(repr(own)))
         # Only where the earlier rows said nothing of the type, or were narrower, is a wider type the way out.
-        wider = self._type_of(values, name)
-        if wider is not None and self._takes_earlier_rows(feature, wider):
-            features = f"Features({dict(self.features) | {name: wider}!r})"
-            misfit.features = features if len(features) <= _LONGEST_FEATURES else f'{{..., "{name}": {wider!r}}}'
+        if wider := self._wider(name):
+            for other in (each for each in self.columns if each not in (name, *self.untouched)):
+                if self._type_of(self.columns[other], other, self._feature(other)) is None:
+                    wider |= self._wider(other)
+            features = f"Features({dict(self.features) | wider!r})"
+            changed = ", ".join(f'"{column}": {each!r}' for column, each in wider.items())
+            misfit.features = features if len(features) <= _LONGEST_FEATURES else f"{{..., {changed}}}"
         return name, index, misfit
+
+    def _wider(self, name: str) -> dict[str, Any]:
+        wider = self._type_of(self.columns[name], name)
+        return {name: wider} if wider is not None and self._takes_earlier_rows(self._feature(name), wider) else {}
 
     @staticmethod
     def _takes_earlier_rows(feature: Any, wider: Any) -> bool:

@@ -12,6 +12,7 @@ With a scheduler, the cluster comes before all of these. It is left for the same
 
 import contextlib
 import importlib.util
+import os
 import time
 from collections.abc import Callable, Generator
 from dataclasses import replace
@@ -24,7 +25,7 @@ from mapdoctor.injob.engine.execute.comparison import MAX_REPEATS, Sampler, diff
 from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
 from mapdoctor.injob.engine.execute.fork import ForkStarter
 from mapdoctor.injob.engine.execute.fork_trial import Suspicion, Trial
-from mapdoctor.injob.engine.execute.forkserver import NotTransferable
+from mapdoctor.injob.engine.execute.forkserver import Differs, NotTransferable
 from mapdoctor.injob.engine.execute.in_process import InProcessExecutor
 from mapdoctor.injob.engine.execute.local import LocalExecutor
 from mapdoctor.injob.engine.plan.messages import (
@@ -49,6 +50,7 @@ from mapdoctor.wire.errors import HangError, MapdoctorError
 from mapdoctor.wire.mailbox import Replace
 from mapdoctor.wire.state import INITIAL
 
+_HASH_SEED = "if the function uses hash() or the order of a set, start the job with PYTHONHASHSEED=0"
 if TYPE_CHECKING:
     from mapdoctor.injob.engine.execute.cluster.executor import ClusterExecutor
     from mapdoctor.injob.engine.execute.forkserver.client import ServerStarter
@@ -223,7 +225,8 @@ class Ladder:
                 cluster = undo.enter_context(contextlib.closing(ClusterExecutor(operation, self._own_config())))
                 cluster.open(self._workload, walk, sample.calls, self._stocks_way)
             except NotTransferable as why:
-                operation.note(Action.KEPT_LOCAL, detail=str(why))
+                remedy = "" if "PYTHONHASHSEED" in os.environ or not isinstance(why, Differs) else _HASH_SEED
+                operation.note(Action.KEPT_LOCAL, detail=str(why), remedy=remedy)
                 return None
             undo.pop_all()
         self._cluster = cluster

@@ -112,28 +112,38 @@ class _ExamplePickler(pickle.Pickler):
 
 
 class ExampleEncoder:
-    """Stock's writer holds on to examples, so it would see a change that the generator makes after the yield."""
+    """Stock's writer holds on to `held` examples, so it would see a change that the generator makes after the yield."""
 
-    def __init__(self, save: Callable[[Block], None]) -> None:
-        self._save = save
+    def __init__(self, save: Callable[[Block], None], held: int) -> None:
+        self._save, self._held = save, held
         self._items: list[Item] = []
-        self._as_yielded: list[bytes] = []
+        self._recent = collections.deque[tuple[Item, int]]()  # each with its hash as it was yielded
         self._bytes = 0
 
     def add(self, item: Item) -> int:
         if len(self._items) >= _EXAMPLES_PER_BLOCK or self._bytes >= _BYTES_PER_BLOCK:
-            self.flush()
+            self._save_block()
         self._items.append(item)
-        self._as_yielded.append(data := pickle.dumps(item))
+        self._recent.append((item, hash(data := pickle.dumps(item))))
         self._bytes += len(data)
+        if len(self._recent) > self._held:
+            self._check_oldest()
         return 1
 
     def flush(self) -> None:
+        while self._recent:
+            self._check_oldest()
+        self._save_block()
+
+    def _check_oldest(self) -> None:
+        item, as_yielded = self._recent.popleft()
+        if hash(pickle.dumps(item)) != as_yielded:
+            raise UnsplittableError("the generator changes an example after it has yielded it")
+
+    def _save_block(self) -> None:
         # Protocol 3 is the last that asks about sets, whose order a pickle does not keep.
         _ExamplePickler(file := io.BytesIO(), 3).dump(self._items)
-        if list(map(pickle.dumps, self._items)) != self._as_yielded:
-            raise UnsplittableError("the generator changes an example after it has yielded it")
-        self._items, self._as_yielded, self._bytes = [], [], 0
+        self._items, self._bytes = [], 0
         self._save([file.getvalue()])
 
 

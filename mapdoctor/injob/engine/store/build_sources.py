@@ -1,5 +1,6 @@
 """The local files behind an entry of a builder's `gen_kwargs`: their sizes, and stamps that change when they do."""
 
+import contextlib
 import itertools
 import os
 import stat
@@ -46,8 +47,15 @@ def _texts(value: Any, depth: int) -> Iterator[str]:
 
 class SourceFinder:
     def __init__(self, roots: Sequence[str] = ()) -> None:
-        """A relative name is also looked for in the folders `roots`."""
+        """A relative name is also looked for in the folders `roots`, where it may lack its suffixes."""
         self._roots = ["", *roots]
+        self._by_stem: dict[str, list[str]] = {}
+        for root in roots:
+            with contextlib.suppress(OSError):
+                for name in sorted(os.listdir(root)):
+                    path = os.path.join(root, name)
+                    for stem in {os.path.splitext(name)[0], name.partition(".")[0]}:
+                        self._by_stem.setdefault(stem, []).append(path)
         self._budget = _MOST_FILES_IN_FOLDERS
 
     def of(self, entry: Any) -> list[Source] | None:
@@ -63,4 +71,5 @@ class SourceFinder:
                 if not self._budget:
                     return None
                 found += filter(None, map(source_at, paths))
-        return found
+        completed = (path for name in paths_in(entry) for path in self._by_stem.get(name, ()))
+        return found or list(filter(None, map(source_at, completed)))

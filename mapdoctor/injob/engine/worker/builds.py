@@ -111,7 +111,8 @@ def _read(task: ReadFiles, builder: Any, job: stock.Job, slots: Slots, watch: ta
             if _is_taken(file, slots):
                 break
             reader = FileReader(builder, job, file, is_packaged)
-            encoder = build_items.TableEncoder(spool.add) if tables else build_items.ExampleEncoder(spool.add)
+            held = stock_builders.examples_held(builder)
+            encoder = build_items.TableEncoder(spool.add) if tables else build_items.ExampleEncoder(spool.add, held)
             rows, due = 0, time.monotonic() + _PROGRESS_SECONDS
             for pair in watch.generated(reader.pairs(), tables):
                 rows += encoder.add(reader.item(pair))

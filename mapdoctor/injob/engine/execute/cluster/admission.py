@@ -14,7 +14,7 @@ from mapdoctor.injob.engine.execute.cluster.messages import Ready
 from mapdoctor.injob.engine.execute.cluster.nodes import SHARE_IT, Node, version_error
 from mapdoctor.injob.engine.execute.comparison import MAX_REPEATS, differing_columns, patience, result_of
 from mapdoctor.injob.engine.execute.executor import CHECKER, Executor, run_and_wait
-from mapdoctor.injob.engine.execute.forkserver import NotTransferable
+from mapdoctor.injob.engine.execute.forkserver import Differs, NotTransferable
 from mapdoctor.injob.engine.plan.messages import Call, Describe, Done, Outcome, Sample, Task
 from mapdoctor.injob.engine.store import journal, samples
 from mapdoctor.injob.engine.store.samples import Columns
@@ -66,7 +66,7 @@ class Admission:
             raise ClusterError(f"the input file {ready.missing_file} is not shared with node {node.label}", SHARE_IT)
         described = result_of((yield Describe()), f"loading the function on node {node.label}")
         if names := identity.differences(self._identity, described):
-            raise NotTransferable(f"{names[0]} is not the same on node {node.label} as here")
+            raise Differs(f"{names[0]} is not the same on node {node.label} as here")
         started = time.monotonic()
         there = yield from self._sample_there()
         seconds = patience(time.monotonic() - started)
@@ -112,7 +112,7 @@ class Admission:
                 return
             self._random |= differing_columns(self._reference, self._sample_here(len(results), seconds))
         if unexplained := differing_columns(results, self._reference) - self._random:
-            raise NotTransferable(f"the column `{min(unexplained)}` comes out differently on node {node.label}")
+            raise Differs(f"the column `{min(unexplained)}` comes out differently on node {node.label}")
 
     def passes_here(self, task: Task, kind: str) -> bool:
         """Whether a task that raised this kind of error on a node does not raise here. Each kind is shown only once."""

@@ -52,7 +52,11 @@ def serve(connection: Connection, probe: Probe, supervision: Supervision) -> Non
         while connection.poll(AGENT_IDLE_SECONDS):
             kind, data = _hear(connection)
             if kind == "begin":
-                _Map(connection, probe, lines, *data).run(supervision)
+                try:
+                    given = Setup.read(data[0])
+                except FileNotFoundError:  # The map has ended while this node was starting.
+                    return
+                _Map(connection, probe, lines, given, *data).run(supervision)
 
 
 def _hear(connection: Connection) -> tuple[str, Any]:
@@ -99,10 +103,12 @@ class _Shipped(ForkStarter):
 
 
 class _Map:
-    def __init__(self, connection: Connection, probe: Probe, lines: _Lines, folder: str, pause: float) -> None:
+    def __init__(
+        self, connection: Connection, probe: Probe, lines: _Lines, given: Setup, folder: str, pause: float
+    ) -> None:
         """`pause` is the least time between two reports that bring no reply."""
         self._connection, self._probe, self._lines, self._folder, self._pause = connection, probe, lines, folder, pause
-        self._setup = Setup.read(folder)
+        self._setup = given
         self._report = Report(0.0)
         self._last = Report(0.0)
         self._measured = 0.0

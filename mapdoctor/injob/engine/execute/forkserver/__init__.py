@@ -6,3 +6,7 @@ The job's script is never run again. Its code and data are sent by value, as the
 
 class NotTransferable(Exception):
     """The argument says why the fork server cannot stand in for this process."""
+
+
+class Differs(NotTransferable):
+    """The function or its results are not the same there."""

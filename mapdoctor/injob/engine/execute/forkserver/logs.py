@@ -20,7 +20,8 @@ def _handler(handler: logging.Handler, notes: dict[str, None]) -> Any:
     target = next((name for name in ("stdout", "stderr") if stream is getattr(sys, name)), None)
     target = getattr(handler, "baseFilename", target)
     if target is None:
-        if not isinstance(handler, logging.NullHandler):
+        is_dasks = type(handler).__module__.startswith("distributed.")  # of a cluster that the job has started
+        if not (is_dasks or isinstance(handler, logging.NullHandler)):
             notes[f"the logging handler {type(handler).__name__} was left behind"] = None
         return None
     formatter = handler.formatter

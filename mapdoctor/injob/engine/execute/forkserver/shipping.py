@@ -12,6 +12,7 @@ import importlib
 import io
 import marshal
 import multiprocessing.pool
+import operator
 import os
 import pickle
 import sys
@@ -36,6 +37,7 @@ _MODULE_ATTRIBUTES = ("__file__", "__package__", "__doc__")
 _FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__")
 _NANS = ("math", "numpy")
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
+_registry = threading.RLock()  # cloudpickle has one list of modules for all threads
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -73,10 +75,11 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
     def _home_of(self, function: types.FunctionType) -> str | None:
-        """The module whose globals it has, if it is the user's own or a library's wrapper around one of them."""
+        """The module whose globals it has, if it is the user's own, or one that a library has made for the user."""
         namespace = function.__globals__
         library = sys.modules.get(namespace.get("__name__", ""))
-        if function.__module__ in self.modules and library and globals_of(library) is namespace:
+        is_made = function.__module__ in self.modules or not _can_be_imported(function)
+        if is_made and library and globals_of(library) is namespace:
             return namespace["__name__"]
         return self._names.get(id(namespace))
 
@@ -106,6 +109,13 @@ class _Pickler(cloudpickle.Pickler):
         return NotImplemented
 
 
+def _can_be_imported(function: types.FunctionType) -> bool:
+    try:
+        return operator.attrgetter(function.__qualname__)(sys.modules[function.__module__]) is function
+    except (AttributeError, KeyError):
+        return False
+
+
 def pack(workload: Workload, walk: Walk, folder: str, notes: dict[str, None]) -> Callable[[], Workload]:
     """Writes a series of pickles that share their objects, in the order in which `_unpack` needs them."""
     if problem := walk.problem:
@@ -117,7 +127,7 @@ def pack(workload: Workload, walk: Walk, folder: str, notes: dict[str, None]) ->
         homes = ((each, each.module.get("__name__")) for each in reversed(walk.variables.values()) if each.module)
         variables = [(each, module) for each, module in homes if module in pickler.modules]
         try:
-            with _by_value(pickler.modules):
+            with _registry, _by_value(pickler.modules):
                 pickler.dump(({name: _outline(module) for name, module in pickler.modules.items()}, len(variables)))
                 for variable, module in variables:
                     what = f"`{variable.name}`"
