@@ -56,6 +56,11 @@ def _exception_of(operation: Operation) -> tuple[int, str] | None:
     return None
 
 
+def _end_of(operation: Operation) -> float:
+    """By the job's own word. The supervisor may stamp its last look at it a little later."""
+    return operation.ended.t if operation.ended else operation.until
+
+
 def _one_for_each_exception(found: list[Finding]) -> list[Finding]:
     """Of nested operations, the outermost that knows its row counts. A stream only passes its source's error on."""
     kept: list[Finding] = []
@@ -64,7 +69,7 @@ def _one_for_each_exception(found: list[Finding]) -> list[Finding]:
         key = _exception_of(finding.operations[0]) if _is_for_exception(finding) else None
         outer = kept[places[key]] if key in places else None
         # A later exception may get the address of one that is gone, so the operations must also overlap in time.
-        if key and outer and outer.operations[0].until >= finding.operations[0].started.t:
+        if key and outer and _end_of(outer.operations[0]) >= finding.operations[0].started.t:
             if not (outer.rows or outer.batch):
                 loaders = [each for each in outer.operations if each.kind is OperationKind.LOADER]
                 kept[places[key]] = replace(finding, operations=[*finding.operations, *loaders])

@@ -18,7 +18,7 @@ BOOKKEEPING = frozenset(
     {"__builtins__", "__cached__", "__file__", "__loader__", "__name__", "__package__", "__path__", "__spec__"}
     | {"__annotate__", "__annotate_func__", "__annotations__", "__annotations_cache__", "__warningregistry__"}
     | {"__abstractmethods__", "__dict__", "__firstlineno__", "__module__", "__slotnames__", "__slots__", "__weakref__"}
-    | {"__conditional_annotations__", "__doc__", "__static_attributes__", "_abc_impl"}
+    | {"__classdictcell__", "__conditional_annotations__", "__doc__", "__static_attributes__", "_abc_impl"}
 )
 # Code that has one of these names may look a global up by a text. They only make the walk take in more at once.
 _OWN_GLOBALS = frozenset({"globals", "eval", "exec"})

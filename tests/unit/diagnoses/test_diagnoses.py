@@ -3,13 +3,16 @@
 from dataclasses import replace
 
 import pytest
-from records import FOREVER, LINE, PARENT, Map, blocked_on_lock, pid_of
+from records import CALL, FOREVER, LINE, PARENT, Map, blocked_on_lock, pid_of
 
+from mapdoctor.diagnoses import diagnose
 from mapdoctor.diagnoses.analysis import timing
 from mapdoctor.record import observations as seen
+from mapdoctor.record.run import Run
 from mapdoctor.wire import events
 from mapdoctor.wire.enums import Action
 from mapdoctor.wire.events import Peak
+from mapdoctor.wire.failures import Failure
 from mapdoctor.wire.frames import Frame
 
 pytestmark = pytest.mark.core
@@ -319,3 +322,15 @@ def test_workers_that_the_pool_or_a_signal_ended_did_not_die():
     assert [each.kind for each in Map().beat(0, 1, 5).add(killed).findings()] == ["worker-died"]
     assert Map().beat(0, 1, 5).add(replace(killed, requested=True)).findings() == []
     assert Map().beat(0, 1, 5).add(events.Signalled("SIGTERM", t=2), killed).findings() == []
+
+
+def test_two_maps_in_a_row_keep_their_errors_though_the_exceptions_had_one_address():
+    run, failure = Run(seen.RunStarted(seen.FORMAT, t=0)), Failure("ValueError", [LINE], chain=["7f:ValueError:3"])
+    run.apply(events.CheckedIn(PARENT, hooked=True, t=0))
+    for second, name in enumerate("ab"):
+        run.apply(events.OperationStarted(name, PARENT, "map", [CALL._replace(line=second)], name, rows=9, t=second))
+        run.apply(events.TaskStarted(f"task {name}", name, PARENT, 0, 0, 9, t=second))
+        run.apply(seen.Beat(f"task {name}", events.Progress(4, 4), 4, t=second + 1.1))  # stamped late
+        run.apply(events.TaskEnded(f"task {name}", events.Progress(4, 4), failure=failure, row=4, t=second + 0.9))
+        run.apply(events.OperationEnded(name, failure, t=second + 0.9))
+    assert sorted(each.operations[0].id for each in diagnose([run]).findings) == ["a", "b"]
