@@ -86,6 +86,7 @@ LIGHT = {
     "fnmatch": ("import fnmatch", "fnmatch.fnmatch(t, t)"),
     "importlib": ("import importlib", "importlib.import_module('json')"),
     "inspect": ("import inspect", "inspect.getmodule(compile(t, t, 'eval')), inspect.stack()"),
+    "collections": ("import collections", "collections.Counter(t).most_common(1)"),
     "linecache": ("import linecache", "open(__file__ + t, 'w').close(), linecache.getline(__file__ + t, 1)"),
     "logging": ("import logging", "logging.getLogger(t).addHandler(logging.NullHandler()), logging.warning(t)"),
     "multiprocessing": ("import multiprocessing", "multiprocessing.current_process().name, multiprocessing.Lock()"),

@@ -30,7 +30,7 @@ COMPLETE_PICKLES = frozenset({"pandas", "pathlib", "polars", "scipy"})
 HARMLESS_MODULES = frozenset(
     {"asyncio", "concurrent", "fnmatch", "importlib", "inspect", "linecache", "logging", "multiprocessing", "os"}
     | {"platform", "posixpath", "random", "re", "subprocess", "sys", "tempfile", "threading", "typing", "urllib"}
-    | {"ctypes", "uuid", "warnings"}
+    | {"collections", "ctypes", "uuid", "warnings"}
 )
 
 # Objects that change as they are used, in ways that reach no result. Attributes that the user's code names count.
