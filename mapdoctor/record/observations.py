@@ -156,6 +156,7 @@ class ThreadSnapshot:
     wait: Wait | None = None
     still: bool = False  # a second pass found it in the same wait, not having run
     native: list[str] = field(default_factory=list)  # native functions, innermost first
+    sleeps: int = 0  # how often it has gone to sleep since it began
 
 
 @dataclass(slots=True)

@@ -18,6 +18,7 @@ from mapdoctor.wire.frames import Frame
 
 _NETWORK_FILES = ("/socket.py", "/ssl.py", "/http/client.py", "/urllib3/", "/httpcore/")
 _COMPUTING_SHARE = 0.05  # of one core
+_POLLING_SLEEPS = 10  # between the first snapshot and the last
 
 
 def in_network_code(stack: Sequence[Frame]) -> bool:
@@ -25,13 +26,15 @@ def in_network_code(stack: Sequence[Frame]) -> bool:
 
 
 def is_computing(snapshots: Sequence[ProcessSnapshot], thread: ThreadSnapshot) -> bool:
-    """Whether it was mostly ready to run. CPU time is only the fallback, since a busy machine gives it little."""
-    states = [each.running for snapshot in snapshots for each in snapshot.threads if each.tid == thread.tid]
-    if thread.wait or any(states):
-        return 2 * sum(states) > len(states)
-    return len(snapshots) > 1 and snapshots[-1].cpu - snapshots[0].cpu > _COMPUTING_SHARE * (
-        snapshots[-1].t - snapshots[0].t
-    )
+    """Whether it was mostly ready to run. CPU time alone cannot tell, since a busy machine gives it little."""
+    seen = [each for snapshot in snapshots for each in snapshot.threads if each.tid == thread.tid]
+    first, last = snapshots[0], snapshots[-1]
+    uses_cpu = last.cpu - first.cpu > _COMPUTING_SHARE * (last.t - first.t)
+    # On a busy machine, a loop that polls is also mostly ready to run: after each sleep it waits for a core.
+    if not uses_cpu and seen and seen[-1].sleeps - seen[0].sleeps >= _POLLING_SLEEPS:
+        return False
+    running = sum(each.running for each in seen)
+    return 2 * running > len(seen) if thread.wait or running else uses_cpu
 
 
 def explain(run: Run, snapshot: ProcessSnapshot, thread: ThreadSnapshot, asynchronous: bool = False) -> Cause | None:

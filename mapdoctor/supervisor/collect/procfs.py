@@ -52,6 +52,7 @@ class ThreadState:
     running: bool
     switches: int
     call: list[int]  # the number, six arguments, the stack pointer and the program counter; empty if unknown
+    sleeps: int = 0  # those of its switches in which it gave up the core by itself
 
     @property
     def in_futex(self) -> bool:
@@ -85,8 +86,8 @@ def thread_state(pid: int, tid: int) -> ThreadState | None:
         return None
     words = _text(f"/proc/{pid}/task/{tid}/syscall").split()
     call = [int(word, 0) for word in words] if len(words) == 9 else []
-    switches = sum(map(int, re.findall(r"ctxt_switches:\s(\d+)", status)))
-    return ThreadState(tid, found[1], found[2] == "R", switches, call)
+    switches = {kind: int(count) for kind, count in re.findall(r"(\w+)_ctxt_switches:\s(\d+)", status)}
+    return ThreadState(tid, found[1], found[2] == "R", sum(switches.values()), call, switches.get("voluntary", 0))
 
 
 def thread_states(pid: int) -> list[ThreadState]:

@@ -40,6 +40,7 @@ def take_snapshot(process: Process, spy: PySpy, mailbox: Mailbox) -> ProcessSnap
             running=state.running,
             wait=procfs.describe_wait(pid, state, code),
             still=same_threads and state in before,
+            sleeps=state.sleeps,
         )
         for state in states
     }
