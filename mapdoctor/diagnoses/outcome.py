@@ -10,7 +10,7 @@ from mapdoctor.record.run import Operation, Run
 from mapdoctor.wire.enums import EntryPoint, OperationKind, Phase
 from mapdoctor.wire.events import Uncaught
 
-_UNWINDING_SECONDS = 1.5  # after an operation has raised, by which time a job that does not catch it has said so
+_UNWINDING_SECONDS = 1.5  # after an operation has raised, by which time most jobs that do not catch it have said so
 _OF_LAUNCHERS = ("CalledProcessError", "ProcessRaisedException")
 _SAME_END_SECONDS = 60.0  # before a job's end; a child that failed earlier is not why the job did
 
@@ -128,6 +128,11 @@ def _graded(run: Run, finding: Finding, uncaught: list[Uncaught], block: str | N
     ended_job = _status(run) and is_last and not any(each.pid == operation.process.pid for each in uncaught)
     if is_kept_back or ended_job:
         return finding
+    # Printing a traceback or joining threads can take any time, so a job that merely lives on may not have caught it.
+    if is_last and not _is_final(run, block):
+        evidence = [*finding.evidence, "so far, this exception has not ended the job"]
+        is_recent = run.now - raised_at < stalls.REPORTED_AFTER
+        return replace(finding, severity=Severity.NOTE, evidence=evidence, is_early=is_recent)
     return replace(finding, severity=Severity.NOTE, evidence=[*finding.evidence, "the job caught this exception"])
 
 

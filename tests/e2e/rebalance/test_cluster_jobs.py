@@ -37,7 +37,8 @@ data.map(tag, num_proc=2)
     assert finding["rows"] == [27] and finding["where"]["function"] == "tag" and "/n" in finding["headline"]
     assert "withdrawn" not in job.stderr  # The wait for the nodes is no hang.
     top = jobs.mapdoctor("top", "out", env={"COLUMNS": 120}).wait().stdout
-    assert "node" in top and re.search(r"/n[01] .* stuck", top) and "40 of 40" not in top
+    # The finding and the order to replace the worker come together, so `top` may see it before or after that.
+    assert "node" in top and re.search(r"/n[01] .* (stuck|replaced) .* time.sleep", top) and "40 of 40" not in top
     job.process.send_signal(signal.SIGINT)
     assert job.wait().status == -signal.SIGINT
     cluster.assert_clear()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from records import CALL, FOREVER, LINE, PARENT, Map, blocked_on_lock, pid_of
+from records import CALL, FOREVER, LINE, PARENT, SHARD_LOOP, Map, blocked_on_lock, pid_of
 
 from mapdoctor.diagnoses import diagnose
 from mapdoctor.diagnoses.analysis import timing
@@ -72,6 +72,17 @@ def test_idle_native_threads_and_the_progress_bars_monitor_do_not_spoil_a_proof(
 def test_when_a_stall_is_told_and_when_it_is_a_hang(done, busy, quiet, options, expected):
     job = Map(1, cores=1, **options).beat(0, busy + quiet, done, quiet).snapshot(0, busy + quiet, None)
     assert job.verdicts() == expected
+
+
+@pytest.mark.parametrize(
+    ("cpu", "sleeps", "kind"), [(0.1, 1500, "blocked-io"), (0.1, 3, "stuck-row"), (20, 1500, "stuck-row")]
+)
+def test_a_polling_loop_that_waits_for_a_core_does_not_compute(cpu, sleeps, kind):
+    job = Map(1, cores=1).source(LINE, "time.sleep(0.01)", within=["while not ready():"]).beat(0, 32, 500, 31)
+    for t, share in [(2, 0), (32, 1)]:
+        thread = seen.ThreadSnapshot(pid_of(0), stack=[SHARD_LOOP, LINE], running=True, sleeps=40 + sleeps * share)
+        job.add(seen.ProcessSnapshot(pid_of(0), [thread], cpu=1 + cpu * share, t=t))
+    assert [each.kind for each in job.findings()] == [kind]
 
 
 DYING = seen.ProcessSnapshot(pid_of(0), [seen.ThreadSnapshot(pid_of(0), running=True)], t=40.1)
@@ -334,3 +345,22 @@ def test_two_maps_in_a_row_keep_their_errors_though_the_exceptions_had_one_addre
         run.apply(events.TaskEnded(f"task {name}", events.Progress(4, 4), failure=failure, row=4, t=second + 0.9))
         run.apply(events.OperationEnded(name, failure, t=second + 0.9))
     assert sorted(each.operations[0].id for each in diagnose([run]).findings) == ["a", "b"]
+
+
+FAILURE = Failure("ValueError", [LINE], chain=["7f:ValueError:3"])
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        (seen.Beat("1", events.Progress(), t=10), ("note", True, False)),
+        (seen.Beat("1", events.Progress(), t=40), ("note", False, False)),
+        (events.Uncaught(PARENT, FAILURE, t=10), ("error", False, False)),
+        (events.OperationStarted("next", PARENT, "map", [CALL], "other", t=10), ("note", False, True)),
+        (events.JobEnded(0, t=10), ("note", False, True)),
+    ],
+)
+def test_an_exception_counts_as_caught_only_once_the_job_goes_on_or_ends_well(later, expected):
+    job = Map().add(events.TaskEnded("0", events.Progress(4, 4), failure=FAILURE, row=4, t=1))
+    [finding] = job.add(events.OperationEnded("op", FAILURE, t=1), later).findings()
+    assert (finding.severity, finding.is_early, "caught" in text_of(finding)) == expected
