@@ -25,7 +25,8 @@ EXPLANATIONS = {
         "cost per byte rises as the job goes",
         "The function searches or copies something that grows with every row, such as a list of keys seen so far.",
         "In most workers, each quarter of the rows cost more than the one before, by bytes and with time spent waiting "
-        "for a core left out, and the last cost at least twice the first.",
+        "for a core left out, and the last cost at least twice the first. A shared machine changes its speed, so it is "
+        "also enough that the first half of the rows rose like that, and that both later quarters cost more still.",
         "Use a set or a dict for look-ups, and keep nothing that grows on the hot line.",
     ),
 }
@@ -114,14 +115,18 @@ def _superlinear(run: Run, operation: Operation, in_function: float) -> Iterator
     )
 
 
-def _quarters(operation: Operation, task: Task) -> list[float] | None:
-    """Seconds in the function, per byte or else per row, in each quarter of the rows done after the first call."""
+def _quarters(operation: Operation, task: Task, share: float = 1.0) -> list[float] | None:
+    """Seconds in the function, per byte or else per row, in each quarter of the rows done after the first call.
+
+    With a `share`, only that first part of the rows counts.
+    """
     points = [
         (beat.progress.done, beat.progress, beat.t)
         for beat in task.beats
         if beat.progress.calls and beat.quiet < 0.5 + task.seconds / 10
     ]
     points += [(task.progress.done, task.progress, task.until)] if task.succeeded else []
+    points = [each for each in points if each[0] <= share * points[-1][0]]
     if len(points) < _FEWEST_BEATS or min(task.progress.calls, points[-1][0] - points[0][0]) < _FEWEST_CALLS:
         return None
     done = [each[0] for each in points]
@@ -143,19 +148,26 @@ def _quarters(operation: Operation, task: Task) -> list[float] | None:
     return [(cost_at(high) - cost_at(low)) / size for (low, high), size in zip(pairwise(edges), sizes)]
 
 
+def _rises_steadily(costs: list[float] | None) -> bool:
+    if not costs or costs[0] <= 0 or costs[-1] <= _RISE_IN_ALL * costs[0]:
+        return False
+    return all(later > _RISE_PER_QUARTER * earlier for earlier, later in pairwise(costs))
+
+
+def _decays(operation: Operation, task: Task, costs: list[float]) -> bool:
+    """Of a cost that grows evenly, the last quarter is only 1.4 times the third, which a noisy machine can undo."""
+    first, second, *later = costs
+    stays_high = first > 0 and min(later) > max(_RISE_PER_QUARTER * second, _RISE_IN_ALL * first)
+    return _rises_steadily(costs) or (stays_high and _rises_steadily(_quarters(operation, task, share=0.5)))
+
+
 def _decay(operation: Operation) -> Iterator[Finding]:
     measured = {
         task: costs
         for task in operation.tasks
         if task.seconds > _SHORTEST_TASK_SECONDS and (costs := _quarters(operation, task))
     }
-    rising = {
-        task: costs
-        for task, costs in measured.items()
-        if costs[0] > 0
-        and costs[-1] > _RISE_IN_ALL * costs[0]
-        and all(later > _RISE_PER_QUARTER * earlier for earlier, later in pairwise(costs))
-    }
+    rising = {task: costs for task, costs in measured.items() if _decays(operation, task, costs)}
     if not rising or 2 * len(rising) < len(measured):
         return
     lost = statistics.fmean(

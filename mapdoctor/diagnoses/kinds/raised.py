@@ -123,7 +123,8 @@ def _in_tasks(operation: Operation, tasks: list[Task]) -> Finding:
     evidence += [each.detail for each in operation.actions(Action.NOT_SKIPPED)[-1:]]
     can_be_skipped = finding.kind == "worker-raised" and failure.stage in (FailedStage.FUNCTION, FailedStage.DECODING)
     fix = finding.fix + (_skipping(operation, len(rows)) if place and can_be_skipped else "")
-    return replace(finding, evidence=evidence, fix=fix, rows=rows, batch=batch, seconds_lost=hidden)
+    lost = hidden if hidden > _LEAST_HIDDEN_SECONDS else 0.0  # or noise would decide the order of the findings
+    return replace(finding, evidence=evidence, fix=fix, rows=rows, batch=batch, seconds_lost=lost)
 
 
 def _skipping(operation: Operation, known_rows: int) -> str:

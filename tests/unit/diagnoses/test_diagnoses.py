@@ -245,7 +245,13 @@ def test_only_steady_growth_is_a_leak(megabytes, grows):
 
 
 @pytest.mark.parametrize(
-    ("seconds_at", "decays"), [(lambda x: 20 * x * x, True), (lambda x: 4 * x + 30 * max(0, x - 0.5), False)]
+    ("seconds_at", "decays"),
+    [
+        (lambda x: 20 * x * x, True),
+        (lambda x: 20 * x * x - 7 * max(0, x * x - 0.75**2), True),  # The machine gets faster for the last quarter.
+        (lambda x: 20 * min(x, 0.5) ** 2 + 4 * max(0, x - 0.5), False),  # The cost falls back.
+        *[(lambda x, at=at: 4 * x + 30 * max(0, x - at), False) for at in (0.2, 0.33, 0.37, 0.42, 0.5, 0.62)],
+    ],
 )
 def test_a_steady_rise_in_cost_is_decay_and_one_step_is_not(seconds_at, decays):
     job = Map(1, cores=1)
@@ -335,7 +341,7 @@ def test_workers_that_the_pool_or_a_signal_ended_did_not_die():
     assert Map().beat(0, 1, 5).add(events.Signalled("SIGTERM", t=2), killed).findings() == []
 
 
-def test_two_maps_in_a_row_keep_their_errors_though_the_exceptions_had_one_address():
+def test_two_maps_in_a_row_keep_their_errors_and_order_though_the_exceptions_had_one_address():
     run, failure = Run(seen.RunStarted(seen.FORMAT, t=0)), Failure("ValueError", [LINE], chain=["7f:ValueError:3"])
     run.apply(events.CheckedIn(PARENT, hooked=True, t=0))
     for second, name in enumerate("ab"):
@@ -343,8 +349,8 @@ def test_two_maps_in_a_row_keep_their_errors_though_the_exceptions_had_one_addre
         run.apply(events.TaskStarted(f"task {name}", name, PARENT, 0, 0, 9, t=second))
         run.apply(seen.Beat(f"task {name}", events.Progress(4, 4), 4, t=second + 1.1))  # stamped late
         run.apply(events.TaskEnded(f"task {name}", events.Progress(4, 4), failure=failure, row=4, t=second + 0.9))
-        run.apply(events.OperationEnded(name, failure, t=second + 0.9))
-    assert sorted(each.operations[0].id for each in diagnose([run]).findings) == ["a", "b"]
+        run.apply(events.OperationEnded(name, failure, t=second + 0.9 + 0.3 * second))
+    assert [each.operations[0].id for each in diagnose([run]).findings] == ["a", "b"]
 
 
 FAILURE = Failure("ValueError", [LINE], chain=["7f:ValueError:3"])
