@@ -38,6 +38,7 @@ def private_caches(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("_MAPDOCTOR_STRICT", "1")  # prints the tracebacks of errors that mapdoctor would pass over
         patch.setenv("PYTHONPATH", str(ROOT / "tests/site"), prepend=os.pathsep)
+        patch.setenv("OPENBLAS_THREAD_TIMEOUT", "4")  # or its idle threads spin after each import of NumPy
         yield
 
 

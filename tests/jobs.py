@@ -1,6 +1,7 @@
 """Runs real jobs for the tests, each with a deadline, and makes sure that none outlives its test."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[1]
 MAPDOCTOR = [sys.executable, "-m", "mapdoctor"]
@@ -20,6 +22,12 @@ DEADLINE = 120
 NO_TORCH = {"USE_TORCH": "0"}  # or datasets imports it for the first stream, which costs more than the rest of a job
 PLAIN_START = {"PYTHONPATH": None}  # without the suite's sitecustomize
 _MARK = "MAPDOCTOR_TEST_JOB"
+
+
+def needs(*packages):
+    """A mark that skips. It imports nothing, since each later fork of this process would pay for that."""
+    missing = [name for name in packages if not importlib.util.find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}, from the `integration` extra")
 
 
 def wait_until(condition, what, seconds=DEADLINE):

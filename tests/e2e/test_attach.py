@@ -5,7 +5,7 @@ import subprocess
 import psutil
 import pytest
 import scripts
-from jobs import wait_until
+from jobs import needs, wait_until
 
 from mapdoctor.supervisor.collect import procfs
 from mapdoctor.supervisor.collect.permissions import choose_remedy
@@ -98,8 +98,9 @@ def test_attach_to_a_worker_finds_kind_line_and_row(jobs, source, kind, rows):
     assert job.status is None and all(each.is_running() and each.status() != psutil.STATUS_STOPPED for each in family)
 
 
+@pytest.mark.slow
+@needs("torch")
 def test_attach_names_openmp(jobs):
-    pytest.importorskip("torch")
     script = jobs.script("""
         import torch
         from datasets import Dataset

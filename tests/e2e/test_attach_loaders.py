@@ -1,13 +1,12 @@
 """`mapdoctor attach`, on a job whose DataLoaders are stuck."""
 
-import importlib.util
-
 import pytest
 import scripts
-from jobs import ROOT
+from jobs import ROOT, needs
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs the `integration` extra")
+@pytest.mark.slow
+@needs("torch")
 def test_attach_names_the_stuck_sample_or_its_batch(jobs):
     script = ROOT / "tests" / "programs" / "attached_loaders.py"
     job = jobs.python(script).wait_for("Samples is stuck").wait_for("Batches is stuck")

@@ -24,6 +24,7 @@ def test_colour_only_on_a_terminal_that_wants_it(jobs, env, coloured):
     assert b"error[deadlock]" in shown and (b"\x1b[" in shown) == coloured
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(jobs):
     shutil.copytree(ROOT / "mapdoctor", jobs.folder / "source/mapdoctor", ignore=shutil.ignore_patterns("__pycache__"))

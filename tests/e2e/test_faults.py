@@ -55,7 +55,14 @@ FAULTS_BY_MODE = {
 }
 
 
-@pytest.mark.parametrize(("fault", "mode"), [(fault, mode) for mode in MODES for fault in FAULTS_BY_MODE[mode]])
+@pytest.mark.parametrize(
+    ("fault", "mode"),
+    [
+        pytest.param(fault, mode, marks=[pytest.mark.slow] * (mode in ("spawn", "forkserver")))
+        for mode in MODES
+        for fault in FAULTS_BY_MODE[mode]
+    ],
+)
 def test_the_job_is_unharmed(jobs, fault, mode):
     jobs.script(scripts.GATED)
     command = [*MAPDOCTOR, "run", "--out", "out", *MODES[mode], "job.py", "fork" if MODES[mode] else mode]
@@ -121,6 +128,7 @@ def paused_for(job, phase):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pause", ["suspended", "frozen with its supervisor", "pdb", "clock jump"])
 def test_a_pause_is_no_hang(jobs, pause):
     jobs.script(STEADY)

@@ -6,7 +6,7 @@ import subprocess
 from typing import NamedTuple
 
 import pytest
-from jobs import ROOT
+from jobs import ROOT, needs
 
 from mapdoctor.diagnoses import explanations
 
@@ -59,6 +59,9 @@ CASES = {
 }
 REMARKS = {"num-proc", "rebalanced", "not-rebalanced", "rows-dropped"}  # advice, or what mapdoctor itself did
 CORE = {"fork-inherited-lock", "stuck-row", "worker-died"}
+NEED_TORCH = {"ranks-out-of-step", "loader-starved", "rank-waiting"}
+CRAWLS = {kind for kind, expected in CASES.items() if expected.status == 0}
+SLOW = NEED_TORCH | (CRAWLS - {"straggler", "oversized-example", "throughput-decay"})
 
 
 # These scripts are sized for a benchmark. At this share of their size, each loses over twice what its finding needs.
@@ -80,22 +83,22 @@ def script_of(kind):
 
 
 def under_torchrun(script):
-    pytest.importorskip("torch")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     addresses = ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", port]
     return ["--", "torchrun", "--nproc-per-node", 2, *addresses, script]
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.core] * (kind in CORE)) for kind in CASES])
+def marks_of(kind):
+    marks = [(pytest.mark.core, CORE), (pytest.mark.slow, SLOW), (needs("torch"), NEED_TORCH)]
+    return [mark for mark, kinds in marks if kind in kinds]
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=marks_of(kind)) for kind in CASES])
 def test_script_is_diagnosed(kind, jobs):
     expected, script = CASES[kind], script_of(kind)
-    if kind == "loader-starved":
-        pytest.importorskip("torch")
     if kind == "disk-full" and subprocess.run("unshare -rm true", shell=True).returncode:
         pytest.skip("needs unshare and user namespaces")
-    if kind == "ranks-out-of-step":
-        pytest.importorskip("torch")
     options = ["--on-hang", "abort"]
     if expected.status == HUNG and not expected.proved:
         options += ["--stall-after", 3]

@@ -1,9 +1,9 @@
 """As `test_known.py`, for the libraries that are slow to import."""
 
-import importlib.util
 import multiprocessing
 
 import pytest
+from jobs import needs
 from known_cases import HEAVY, TOKENIZER, assert_steady, check, source_of
 
 SFT = """
@@ -17,20 +17,14 @@ def prepare(rows):
 """
 
 
-def needs(package):
-    """Only the child imports it, so that this process starts none of its threads."""
-    if not importlib.util.find_spec(package):
-        pytest.skip(f"{package} is not installed")
-
-
-@pytest.mark.parametrize("name", HEAVY)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=needs(name)) for name in HEAVY])
 def test_a_real_use_is_steady(name, in_child):
-    needs(name)
     in_child(source_of(HEAVY[name]), check)
 
 
+@pytest.mark.slow
+@needs("trl")
 def test_the_functions_that_trl_maps_are_steady(in_child):
-    needs("trl")
 
     def action(module):
         real_map, checked = module.datasets.Dataset.map, []

@@ -1,12 +1,12 @@
 """Real DataLoaders, whose samples raise, crash, crawl and hang."""
 
-import importlib.util
 import json
 
 import pytest
 import scripts
+from jobs import needs
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs the `integration` extra")
+pytestmark = needs("torch")
 # By the dataset's class: the kind, the mark on the line, and a part of what is said.
 FAULTS = {
     "Raises": ("worker-raised", "# raises", "row 333"),
@@ -34,8 +34,9 @@ def test_a_loader_gets_the_diagnoses_of_a_map_with_the_datasets_own_indices(jobs
         assert 333 in finding["rows"] or name == "Locked"
 
 
+@pytest.mark.slow
+@needs("accelerate")
 def test_a_trainer_has_the_same_losses_and_no_finding(jobs):
-    pytest.importorskip("accelerate")
     job = jobs.python(jobs.script(scripts.program("trains"))).wait()
 
     plain, watched = job.stdout.splitlines()

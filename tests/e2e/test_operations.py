@@ -31,7 +31,7 @@ def generate(parts):
 
 ds = Dataset.from_dict({"n": range(80)})
 """
-core = pytest.mark.core
+core, slow = pytest.mark.core, pytest.mark.slow
 has_async = pytest.mark.skipif(datasets.__version__.startswith("2."), reason="async functions came with datasets 3.3")
 CASES = [
     pytest.param("ds.map(on_row)", [57], None, marks=core, id="no pool"),
@@ -50,7 +50,11 @@ CASES = [
     pytest.param("ds.map(on_row_async, num_proc=2)", [57], None, marks=has_async, id="async"),
     pytest.param("multiprocess.set_start_method('spawn'); ds.map(on_row, num_proc=2)", [57], None, id="spawn"),
     pytest.param(
-        "multiprocess.set_start_method('forkserver'); ds.map(on_row, num_proc=2)", [57], None, id="forkserver"
+        "multiprocess.set_start_method('forkserver'); ds.map(on_row, num_proc=2)",
+        [57],
+        None,
+        marks=slow,
+        id="forkserver",
     ),
     pytest.param(
         "Dataset.from_generator(generate, gen_kwargs={'parts': [0, 40]}, num_proc=2)",

@@ -94,6 +94,7 @@ def test_tokenize_slices(jobs):
     assert problems(job) == []
 
 
+@pytest.mark.slow
 def test_pack_blocks(jobs):
     job = watched_run(jobs, "run", "pack_blocks", "--rows", 200)
     assert operations(job, "function", "split", "rows_done") == [
@@ -106,6 +107,7 @@ def test_pack_blocks(jobs):
     assert problems(job) == []
 
 
+@pytest.mark.slow
 def test_pack_streaming(jobs):
     job = watched_run(jobs, "run", "pack_streaming", "--rows", 200)
     build, *maps = operations(job, "kind", "function", "rows_done")
@@ -115,6 +117,7 @@ def test_pack_streaming(jobs):
     assert problems(job) == []
 
 
+@pytest.mark.slow
 def test_preference_pairs(jobs):
     job = watched_run(jobs, "watch", "preference_pairs", "--rows", 200)
     # A tenth of the pairs are ties, and one in 25 has no prompt.
@@ -131,6 +134,7 @@ def test_a_misspelt_keyword_raises_the_error_of_datasets(jobs):
     assert errors == ["TypeError: DatasetDict.filter() got an unexpected keyword argument 'num_procs'"]
 
 
+@pytest.mark.slow
 def test_build_from_files(jobs):
     job = watched_run(jobs, "run", "build_from_files", "--rows", 200)
     assert job.stdout.split()[1:7] == [f"articles-{part}.jsonl" for part in range(6)]
@@ -139,6 +143,7 @@ def test_build_from_files(jobs):
     assert problems(job) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("entry_point", "name", "rows", "kind", "line"),
     [

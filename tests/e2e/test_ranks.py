@@ -1,16 +1,12 @@
 """Launchers: real ranks with gloo, bound to the loopback address."""
 
-import importlib.util
 import socket
 
 import pytest
 import scripts
-from jobs import wait_until
+from jobs import needs, wait_until
 
-pytestmark = pytest.mark.skipif(
-    not (importlib.util.find_spec("torch") and importlib.util.find_spec("accelerate")),
-    reason="needs the `integration` extra",
-)
+pytestmark = needs("torch", "accelerate")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 TRAIN = """
 import datetime, os, time
@@ -48,7 +44,7 @@ def torchrun(port, *options):
     ]
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("accelerate", marks=pytest.mark.slow)])
 def test_waiting_ranks_are_warned_of_the_timeout_ahead(jobs, launcher):
     script, port = jobs.script(TRAIN), free_port()
     command = ["--rebalance", *torchrun(port, "--nproc-per-node=2")]
@@ -65,6 +61,7 @@ def test_waiting_ranks_are_warned_of_the_timeout_ahead(jobs, launcher):
     assert [each["rank"] for each in job.report["operations"]] == [0, 1]
 
 
+@pytest.mark.slow
 def test_nodes_share_a_folder_and_their_reports_are_merged(jobs):
     jobs.script(TRAIN)
     port = free_port()

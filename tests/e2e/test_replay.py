@@ -1,13 +1,12 @@
 """From a finding to the row, with real jobs that raise, hang and crash."""
 
-import importlib.util
 import os
 import select
 
 import datasets
 import pytest
 import scripts
-from jobs import DEADLINE
+from jobs import DEADLINE, needs
 
 BAD_ROW = "row 1637 is line 1638 of "
 
@@ -78,6 +77,7 @@ def test_a_batch_is_narrowed_and_the_debugger_stops_at_the_line(jobs, case, what
     assert "found 42" in after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "what"), [("stream", "too long"), ("write", "Couldn't cast"), ("twice", "too long")])
 def test_other_calls_are_replayed(jobs, case, what):
     failed_run(jobs, case)
@@ -85,6 +85,7 @@ def test_other_calls_are_replayed(jobs, case, what):
     assert job.status == 1 and "on row 1637, the call raised" in job.stdout and what in job.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "status", "said"),
     [("unseeded", 2, "give shuffle() a seed"), ("image", 1, "reading the stream raised PIL"), ("interrupt", 130, "")],
@@ -97,6 +98,7 @@ def test_a_replay_that_cannot_try_the_row_does_not_pass_or_go_on(jobs, case, sta
     assert "the rest of the script" not in job.stdout and "Traceback" not in job.stderr
 
 
+@pytest.mark.slow
 def test_a_filter_is_replayed_on_another_row_and_in_the_debugger(jobs):
     failed_run(jobs, "filter")
     job = replay(jobs, "--from", "out", "--row", 5, "job.py", "filter")
@@ -104,9 +106,9 @@ def test_a_filter_is_replayed_on_another_row_and_in_the_debugger(jobs):
     assert "found 42" in in_debugger(jobs, "job.py", "filter", typed="print('found', length + 1)")
 
 
+@pytest.mark.slow
+@needs("torch")
 def test_a_loaders_batch_is_narrowed_at_its_first_pass(jobs):
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("needs torch")
     jobs.script(scripts.program("replayed_loader"))
     finding = jobs.run("job.py").wait().findings[0]
     assert 37 in finding["rows"] and finding["fix"].endswith("mapdoctor replay job.py")

@@ -1,8 +1,10 @@
 import json
 
+import pytest
 import scripts
 
 
+@pytest.mark.slow
 def test_slow_rows_are_traced_through_maps_and_judged_by_pixels(jobs):
     jobs.script(scripts.program("traced_rows"))
     job = jobs.run("job.py").wait()

@@ -56,8 +56,8 @@ if __name__ == "__main__":
     ("method", "target"),
     [
         pytest.param("fork", ["job.py"], marks=pytest.mark.core),
-        pytest.param("spawn", ["-m", "job"], marks=pytest.mark.core),
-        ("forkserver", ["--", sys.executable, "job.py"]),
+        pytest.param("spawn", ["-m", "job"], marks=[pytest.mark.core, pytest.mark.slow]),
+        pytest.param("forkserver", ["--", sys.executable, "job.py"], marks=pytest.mark.slow),
     ],
 )
 def test_same_output_status_fingerprints_and_cache_files(jobs, method, target):

@@ -47,7 +47,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("inside_run", [pytest.param(False, marks=pytest.mark.core), True])
+@pytest.mark.parametrize(
+    "inside_run", [pytest.param(False, marks=pytest.mark.core), pytest.param(True, marks=pytest.mark.slow)]
+)
 def test_nested_and_repeated_blocks_report_their_own_operations(jobs, inside_run):
     jobs.script(BLOCKS)
     job = (jobs.run if inside_run else jobs.python)("job.py").wait()

@@ -75,6 +75,7 @@ except RuntimeError:
     assert cluster.living() == ["n0", "n1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slow", ["node", "rows"])
 def test_a_slow_node_is_told_from_heavy_rows(jobs, cluster, slow):
     body = """
@@ -88,6 +89,7 @@ data.map(lambda row: time.sleep(0.08 if is_slow(row["n"]) else 0.015))
     assert all("/n1 is slower than the others" in each for each in stragglers)
 
 
+@pytest.mark.slow
 def test_each_fault_of_the_cluster_is_a_clear_error_and_the_checkpoint_stays(jobs, tmp_path):
     body = """
 def tag(row):
@@ -127,6 +129,7 @@ def test_a_missing_extra_is_named_before_the_job_starts(jobs):
     assert job.status == 2 and "pip install 'mapdoctor[dask]'" in job.stderr and not job.stdout
 
 
+@pytest.mark.slow
 def test_watch_takes_a_client_with_its_tls_settings_and_a_cluster_that_the_job_has_started(jobs):
     key, certificate = jobs.folder / "key.pem", jobs.folder / "certificate.pem"
     request = [

@@ -136,6 +136,7 @@ VIEWS = {
 
 @pytest.mark.core
 @pytest.mark.parametrize("name, case", MAPS.items(), ids=list(MAPS))
+@pytest.mark.parametrize("where", ["here", pytest.param("cluster", marks=pytest.mark.slow)], indirect=True)
 def test_a_split_map_equals_stock(name, case, tmp_path, where):
     function, options = case
     options = {"num_proc": 2, "writer_batch_size": 5} | options

@@ -1,6 +1,5 @@
 """The fork server is used only for a function that it runs faithfully. Any other gets stock's result by fork."""
 
-import importlib.util
 import os
 import sys
 import textwrap
@@ -8,6 +7,7 @@ import textwrap
 import datasets
 import pytest
 from datasets import Dataset
+from jobs import needs
 from rebalance_kit import output_of, probed, rebalanced
 
 
@@ -147,7 +147,8 @@ def test_a_changed_setting_of_an_installed_package_is_noticed(load):
     assert values == [1] * 4 and "`Box.mode` is not the same" in why_not
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs the `integration` extra")
+@pytest.mark.slow
+@needs("torch")
 def test_the_modes_of_torch_and_pandas_are_carried(tmp_path):
     """In a process of its own, since every later fork server of this one would import torch too."""
     source = """

@@ -12,7 +12,10 @@ from cluster_kit import Cluster, kill_this_node, node_name
 from datasets import Dataset
 from rebalance_kit import assert_equals_stock, cut_at, first_time, on_disk, probed, rebalanced
 
-SEEDS = [pytest.param(n, marks=[pytest.mark.core] * (n == 1)) for n in range(int(os.environ.get("SEEDS", 6)))]
+SEEDS = [
+    pytest.param(n, marks=pytest.mark.core if n == 1 else pytest.mark.slow)
+    for n in range(int(os.environ.get("SEEDS", 6)))
+]
 VALUES = [
     [None, 1, 300, 2**40],
     [1, 2.5, None],
@@ -93,6 +96,7 @@ def test_any_map_equals_stock(seed, method, tmp_path):
     assert_equals_stock(transform, dataset, folder, cuts, (tmp_path / "armed").touch, start_method=method, retries=4)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(60 * len(SEEDS))
 def test_any_map_equals_stock_on_a_cluster_whose_nodes_come_and_go(has_dask, tmp_path):
     """A node that is killed is replaced at once, so its successor joins during that map or the next."""

@@ -144,6 +144,7 @@ def test_the_operation_at_fault_is_shown_among_a_thousand(sites):
     assert len(page.elements) < 10_000
 
 
+@pytest.mark.slow
 def test_days_with_128_workers_stay_under_five_megabytes():
     run = synthetic.folded(synthetic.day_long())
     assert run.seconds >= 86_400

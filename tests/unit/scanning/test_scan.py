@@ -102,7 +102,8 @@ def test_each_split_is_scanned_even_an_empty_one(dataset):
     assert "test: no rows" in repr(scans)
 
 
-def test_wrong_arguments_are_named(dataset):
+def test_wrong_arguments_are_named(dataset, monkeypatch):
+    monkeypatch.setattr(datasets.config, "TORCH_AVAILABLE", False)  # or the stream imports it into this process
     for arguments, cause in [
         ((dataset.to_iterable_dataset(),), "streaming"),
         (("data.jsonl",), "not str"),
