@@ -26,12 +26,16 @@ def check(item, *_, **__):
 
 def show(call, pool):
     try:
-        with pool:
-            print(call(pool))
+        print(call(pool))
     except Exception as error:
         # Without lines, since a future raises from one line if it was done in time, and from another if not.
         frames = re.findall(r'File ".*/(.*)", line \d+, in (.*)', traceback.format_exc())
         print(type(error).__name__, frames if sys.version_info >= (3, 11) else "")
+    # `with` would terminate a Pool, and Python can hang where that ends a worker which is sending a result.
+    if isinstance(pool, ProcessPoolExecutor):
+        pool.shutdown()
+    else:
+        pool.close(), pool.join()
 
 
 def failing_items():

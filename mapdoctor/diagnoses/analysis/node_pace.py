@@ -70,5 +70,7 @@ def _seconds_per_row(task: Task, at_end: bool) -> float:
         return task.seconds / task.progress.done
     (row, time), others = marks[0], marks[1:]
     far_row, far_time = next((each for each in others if abs(each[1] - time) >= _WINDOW_SECONDS), others[-1])
-    is_long_enough = abs(far_time - time) >= _SHORTEST_SECONDS
-    return abs(far_time - time) / abs(far_row - row) if is_long_enough else task.seconds / task.progress.done
+    seconds, rows = abs(far_time - time), abs(far_row - row)
+    # On a busy node a time may be stamped late, which would outweigh a small part of a short piece.
+    is_most_of_it = seconds >= _SHORTEST_SECONDS and 2 * rows >= task.progress.done
+    return seconds / rows if seconds >= _WINDOW_SECONDS or is_most_of_it else task.seconds / task.progress.done

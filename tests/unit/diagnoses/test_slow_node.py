@@ -10,7 +10,7 @@ from mapdoctor.wire import events, nodes
 ROWS = 100  # in each piece
 
 
-def stragglers(placement, seconds_per_row, shard_of=lambda piece: 0, waited=0.0):
+def stragglers(placement, seconds_per_row, shard_of=lambda piece: 0, waited=0.0, beats=range(ROWS + 1), late=0.0):
     """`placement` has the node of each piece, in the order of their rows."""
     run = Run(seen.RunStarted(seen.FORMAT, t=0))
     run.apply(events.CheckedIn(PARENT, hooked=True, t=0))
@@ -23,8 +23,9 @@ def stragglers(placement, seconds_per_row, shard_of=lambda piece: 0, waited=0.0)
         for done in range(1, ROWS + 1):
             clock += seconds_per_row(node, start + done - 1)
             progress = events.Progress(done, done, clock, waited=waited * clock)
-            run.apply(seen.Beat(name, progress, start + done, t=clock))
-        run.apply(events.TaskEnded(name, progress, t=clock))
+            if done in beats:
+                run.apply(seen.Beat(name, progress, start + done, t=clock))
+        run.apply(events.TaskEnded(name, progress, t=clock + late))
     run.apply(events.Rebalanced("op", "moved", ROWS, 2 * ROWS, t=0))
     run.apply(events.OperationEnded("op", t=run.now))
     return [each for each in diagnose([run]).findings if each.kind == "straggler"]
@@ -39,6 +40,10 @@ def test_a_node_that_is_slower_wherever_its_rows_meet_anothers_is_named():
 def test_a_crowded_node_is_told_to_take_fewer_threads():
     [finding] = stragglers([1, 2, 1, 2], lambda node, row: 0.3 if node == 2 else 0.1, waited=0.5)
     assert "fewer threads" in finding.fix
+
+
+def test_an_end_that_is_stamped_late_hides_no_slow_node():
+    assert stragglers([1, 2, 1, 2], lambda node, row: 0.05 if node == 2 else 0.01, beats=[ROWS - 1], late=0.2)
 
 
 @pytest.mark.parametrize("heavy", [range(80, 230), range(100, 330), range(120, 180), range(100, 600)])
