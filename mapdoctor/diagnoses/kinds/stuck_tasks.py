@@ -59,7 +59,7 @@ EXPLANATIONS = {
         "One call keeps a core busy and does not return: a loop that never advances, or a regular expression that "
         "backtracks. If the call does end, the finding becomes `slow-row`.",
         "After the stall threshold, the thread is ready to run in most snapshots, and the row is of ordinary size. A "
-        "thread that uses almost no CPU and keeps going to sleep is polling, which is `blocked-io`.",
+        "thread that uses almost no CPU and keeps going to sleep is polling, which is `blocked-io` or `stalled`.",
         "See the row with `mapdoctor replay` and correct the line, or get past it with "
         "`--rebalance --row-timeout SECONDS --on-bad-row skip`.",
     ),
