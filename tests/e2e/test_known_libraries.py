@@ -25,7 +25,6 @@ def test_a_real_use_is_steady(name, in_child):
 @pytest.mark.slow
 @needs("trl")
 def test_the_functions_that_trl_maps_are_steady(in_child):
-
     def action(module):
         real_map, checked = module.datasets.Dataset.map, []
 

@@ -341,19 +341,19 @@ def test_workers_that_the_pool_or_a_signal_ended_did_not_die():
     assert Map().beat(0, 1, 5).add(events.Signalled("SIGTERM", t=2), killed).findings() == []
 
 
+FAILURE = Failure("ValueError", [LINE], chain=["7f:ValueError:3"])
+
+
 def test_two_maps_in_a_row_keep_their_errors_and_order_though_the_exceptions_had_one_address():
-    run, failure = Run(seen.RunStarted(seen.FORMAT, t=0)), Failure("ValueError", [LINE], chain=["7f:ValueError:3"])
+    run = Run(seen.RunStarted(seen.FORMAT, t=0))
     run.apply(events.CheckedIn(PARENT, hooked=True, t=0))
     for second, name in enumerate("ab"):
         run.apply(events.OperationStarted(name, PARENT, "map", [CALL._replace(line=second)], name, rows=9, t=second))
         run.apply(events.TaskStarted(f"task {name}", name, PARENT, 0, 0, 9, t=second))
         run.apply(seen.Beat(f"task {name}", events.Progress(4, 4), 4, t=second + 1.1))  # stamped late
-        run.apply(events.TaskEnded(f"task {name}", events.Progress(4, 4), failure=failure, row=4, t=second + 0.9))
-        run.apply(events.OperationEnded(name, failure, t=second + 0.9 + 0.3 * second))
+        run.apply(events.TaskEnded(f"task {name}", events.Progress(4, 4), failure=FAILURE, row=4, t=second + 0.9))
+        run.apply(events.OperationEnded(name, FAILURE, t=second + 0.9 + 0.3 * second))
     assert [each.operations[0].id for each in diagnose([run]).findings] == ["a", "b"]
-
-
-FAILURE = Failure("ValueError", [LINE], chain=["7f:ValueError:3"])
 
 
 @pytest.mark.parametrize(
