@@ -131,6 +131,23 @@ def test_attach_to_a_healthy_job_gives_rows_and_rates(jobs):
     assert all(worker["rows_done"] > 0 for worker in operation["workers"]) and attach.stdout.count("rows/s") == 2
 
 
+@pytest.mark.core
+def test_a_worker_that_is_not_seen_leaves_the_other_shards_their_rows(jobs):
+    script = jobs.script("""
+        import os, time
+        from datasets import Dataset
+        forks = []
+        os.register_at_fork(before=lambda: forks.append(1), after_in_child=lambda: len(forks) == 2 and time.sleep(600))
+        def wait(index):
+            time.sleep(0.01)
+            index == 0 and print("began", flush=True)
+        Dataset.from_dict({"n": range(100_000)}).map(wait, input_columns="n", num_proc=2)
+    """)
+    attach = jobs.mapdoctor("attach", "--out", "out", jobs.python(script).wait_for("began").pid).wait()
+    (operation,) = attach.report["operations"]
+    assert (operation["num_proc"], [worker["ranges"] for worker in operation["workers"]]) == (2, [[[0, 50_000]]])
+
+
 def test_a_wrong_pid_gets_a_clear_error(jobs):
     ended = subprocess.Popen(["true"])
     ended.wait()

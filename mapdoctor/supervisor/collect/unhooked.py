@@ -4,6 +4,7 @@ The variables in `datasets`' own frames give each worker's row, and when it last
 """
 
 import contextlib
+import itertools
 import re
 import time
 from collections.abc import Iterator
@@ -30,14 +31,14 @@ _KINDS = {
     "download_and_prepare": OperationKind.BUILD,
 }
 _WORKER_START_SECONDS = 30  # a child that is not in a pool's loop by then is no worker
-_BATCH_LENGTH = "len(indices)"  # a name that no variable of the job can have
+_BATCH_LENGTH, _JOBS = "len(indices)", "len(kwargs_per_job)"  # names that no variable of the job can have
 # A stream has a shard loop too, but its variables give no row.
 _COUNTING_LOOPS = ("_map_single", "_save_to_disk_single", "_prepare_split_single")
 
 
 @dataclass
 class _Position:
-    offset: int
+    offset: int | None
     row: int | None
     step: int
     clock: float | None  # `time.time()` of its last progress
@@ -64,6 +65,25 @@ def _number(text: str | None) -> float | None:
     return float(found[1]) if found else None
 
 
+def _offset(variables: dict[str, str], otherwise: int | None = None) -> int | None:
+    found = _number(variables.get("offset"))
+    return otherwise if found is None else int(found)
+
+
+def _cut(parent: Dump) -> tuple[int, int] | None:
+    """The rows and the shards of a map. The workers do not tell, since some may be unread or still starting."""
+    for frame, variables in itertools.chain.from_iterable(map(own_part, parent)):
+        if _in_datasets(frame) and frame.function == "map":
+            # In newer datasets `num_shards` is a cell. In older ones the list of jobs leaves out the cached shards.
+            rows, shards = (
+                _number(variables.get("pbar_total")),
+                _number(variables.get("num_shards", variables.get(_JOBS))),
+            )
+            if rows and shards:
+                return int(rows), int(shards)
+    return None
+
+
 def is_pool_worker(threads: list[PythonThread]) -> bool:
     return any(has_role(thread.stack, FrameRole.POOL_WORKER) for thread in threads)
 
@@ -87,13 +107,13 @@ def _position(thread: PythonThread) -> _Position | None:
             if position and position.function is None and is_user_file(frame.file):
                 position.function = frame
         elif position is None and (frame.function in _COUNTING_LOOPS or "num_examples_progress_update" in variables):
-            position = _Position(0, None, 1, _number(variables.get("_time")), None, False)
+            position = _Position(_offset(variables), None, 1, _number(variables.get("_time")), None, False)
             position.step = int(_number(variables.get("batch_size")) or 1)
-            position.offset = int(_number(variables.get("offset")) or 0)
         elif position and "apply_function" in frame.function and _number(variables.get("indices")) is not None:
             # py-spy shows no cells, and `offset` is one either here or in the shard's loop.
-            position.offset = int(_number(variables.get("offset")) or position.offset)
-            position.row = position.offset + int(_number(variables["indices"]) or 0)
+            position.offset = _offset(variables, position.offset)
+            if position.offset is not None:
+                position.row = position.offset + int(_number(variables["indices"]) or 0)
             # `batch_size` may be a cell too, but the list of indices always tells the size of this batch.
             is_batch = variables["indices"].startswith("[")
             position.step = int(_number(variables.get(_BATCH_LENGTH)) or position.step) if is_batch else 1
@@ -128,6 +148,7 @@ class Unhooked:
         self._spy = spy
         self._options = options
         self._operation: events.OperationStarted | None = None
+        self._cut: tuple[int, int] | None = None
         self._tasks: dict[int, _Task] = {}
         self._known: dict[int, bool] = {}  # whether each child is a pool's worker
         self._workers: list[int] = []  # of the latest pool
@@ -191,6 +212,8 @@ class Unhooked:
                     variables["i"] = str(procfs.list_length(pid, addresses["mask"]))
                 if "apply_function" in frame.function and variables.get("indices", "").startswith("["):
                     variables[_BATCH_LENGTH] = str(procfs.list_length(pid, addresses["indices"]))
+                if frame.function == "map" and variables.get("kwargs_per_job", "").startswith("["):
+                    variables[_JOBS] = str(procfs.list_length(pid, addresses["kwargs_per_job"]))
         return threads
 
     def _follow_operation(
@@ -204,7 +227,8 @@ class Unhooked:
         if known and (not found or pool_changed or (found.kind, found.callers) != (known.kind, known.callers)):
             yield from (self._end_task(pid) for pid in list(self._tasks))
             yield events.OperationEnded(known.op)
-            self._operation, self._stages = None, set()
+            self._operation, self._cut, self._stages = None, None, set()
+        self._cut = self._cut or _cut(parent)
         if found and not self._operation:
             positions = [_position(thread) for threads in (parent, *workers.values()) for thread in threads]
             for position in filter(None, positions):
@@ -212,7 +236,8 @@ class Unhooked:
                     found.function = position.function.function
                 if position.function and position.step > (found.batch_size or 1):
                     found.batch_size = position.step
-            found.num_proc = found.num_proc or len(workers) or None
+            shards = self._cut[1] if self._cut and self._cut[1] > 1 else None
+            found.num_proc = found.num_proc or shards or len(workers) or None
             found.t = min(map(started_at, workers), default=found.t)
             self._operation = found
             yield found
@@ -223,7 +248,7 @@ class Unhooked:
             stage = StageName.COLLECTED if is_closing else StageName.DISPATCHED
             if (is_closing or workers) and stage not in self._stages:
                 self._stages.add(stage)
-                yield events.Stage(self._operation.op, stage, shards=len(workers))
+                yield events.Stage(self._operation.op, stage)
 
     def _operation_in(self, thread: PythonThread) -> events.OperationStarted | None:
         frames = own_part(thread)
@@ -260,6 +285,8 @@ class Unhooked:
             is_idle = not any(_in_datasets(frame) for each in threads for frame, _ in own_part(each))
             yield from [self._end_task(pid)] if pid in self._tasks and is_idle else []
             return
+        if pid in self._tasks and position.offset not in (None, self._tasks[pid].started.start):
+            yield self._end_task(pid)  # it has gone on to another shard, or was first seen with its offset hidden
         if pid not in self._tasks:
             if position.row is None and operation.kind.is_transform and not position.writing:
                 return  # between two rows; the next dump will show one
@@ -292,12 +319,12 @@ class Unhooked:
     ) -> events.TaskStarted:
         self._count += 1
         started = events.TaskStarted(
-            f"{pid}.{self._count}", operation.op, pid, len(self._tasks), position.offset, step=0
+            f"{pid}.{self._count}", operation.op, pid, len(self._tasks), position.offset or 0, step=0
         )
         started.thread = thread.tid
         started.t = started_at(pid)  # of a pool's worker, that is about when its shard began
-        if operation.rows and position.row is not None:
-            rows, shards = operation.rows, operation.num_proc or 1
+        if self._cut and position.offset is not None:
+            rows, shards = self._cut
             started.shard = round(position.offset * shards / rows)
             started.rows = shard_start(rows, shards, started.shard + 1) - shard_start(rows, shards, started.shard)
         return started

@@ -38,6 +38,11 @@ def _is_worker_loop(frame: Frame) -> bool:
     return frame.function == "_worker_loop" and role_of(frame) is FrameRole.POOL_WORKER
 
 
+def _of_worker_loop(thread: PythonThread, name: str) -> int | None:
+    text = next((each.get(name, "") for frame, each in own_part(thread) if _is_worker_loop(frame)), "")
+    return int(text) if text.isdigit() else None
+
+
 def _in_loader(frame: Frame) -> bool:
     return frame.file.endswith("/torch/utils/data/dataloader.py")
 
@@ -125,7 +130,9 @@ class UnhookedLoader:
         started = events.OperationStarted(
             f"{self._pid}.loader{next(_serial)}", self._pid, OperationKind.LOADER, callers
         )
-        started.options, started.num_proc = self._options, len(workers) or None
+        # Some workers may be unread or still starting, but each knows how many there are.
+        counts = [_of_worker_loop(thread, "num_workers") for thread in workers.values()]
+        started.options, started.num_proc = self._options, next(filter(None, counts), len(workers) or None)
         started.thread = waiting.tid if waiting else None
         return started
 
@@ -135,8 +142,8 @@ class UnhookedLoader:
         frames = own_part(thread)
         if pid not in self._tasks:
             self._tasks[pid] = f"{operation.op}.{pid}", _Progress(now)
-            number = next((each.get("worker_id", "") for frame, each in frames if _is_worker_loop(frame)), "")
-            shard = int(number) if number.isdigit() else len(self._tasks) - 1
+            number = _of_worker_loop(thread, "worker_id")
+            shard = len(self._tasks) - 1 if number is None else number
             yield events.TaskStarted(self._tasks[pid][0], operation.op, pid, shard, step=0, thread=thread.tid)
         name, progress = self._tasks[pid]
         depth = _fetch_depth(thread)

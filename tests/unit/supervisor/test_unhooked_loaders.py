@@ -36,6 +36,11 @@ def test_idle_workers_beside_a_busy_loop_cannot_stall():
     assert (worker.reading.phase, loop.reading.entered) == (Phase.YIELDED, 0)
 
 
+def test_a_loader_has_all_its_workers_though_only_one_was_read():
+    worker = thread((WORKER, {"worker_id": "2", "num_workers": "8"}))
+    assert next(UnhookedLoader(PARENT, Options()).follow([thread(LOOP)], {CHILD: worker})).num_proc == 8
+
+
 @pytest.mark.parametrize(("parent", "is_ahead"), [(thread(LOOP), True), (thread(LOOP, NEXT), False)])
 def test_a_worker_can_stall_only_while_the_loop_waits(parent, is_ahead):
     worker, _ = samples(UnhookedLoader(PARENT, Options()), parent, thread(WORKER, (FETCH, {"idx": "7"}), GETITEM))

@@ -1,11 +1,16 @@
 """Which rows a process without hooks is working on, read from the variables of its frames."""
 
+import os
+from types import SimpleNamespace
+
 import pytest
 from records import LINE
 
 from mapdoctor.supervisor.collect import unhooked
 from mapdoctor.supervisor.collect.pyspy import PythonThread
+from mapdoctor.wire import events
 from mapdoctor.wire.frames import Frame
+from mapdoctor.wire.options import Options
 
 BATCH = {"indices": "[500, 501, ...]", "offset": "2000", "len(indices)": "250"}
 
@@ -24,3 +29,42 @@ def test_a_call_has_its_own_row_or_the_range_of_its_batch(call, mask, rows):
     stack = [Frame("/site-packages/datasets/arrow_dataset.py", 1, name) for name in frames]
     position = unhooked._position(PythonThread(1, stack=[*stack, LINE], variables=[*frames.values(), {}]))
     assert (position.row, position.step) == rows
+
+
+PARENT, CHILD = os.getppid(), os.getpid()  # both have to be alive
+DATASET, WRITER = "/site-packages/datasets/arrow_dataset.py", "/site-packages/datasets/arrow_writer.py"
+CUT = {"pbar_total": "4000", "num_shards": "4"}
+LOOP = [(Frame("/site-packages/multiprocess/pool.py", 1, "worker"), {}), (Frame(DATASET, 1, "_map_single"), {})]
+WRITING = [*LOOP, (Frame(WRITER, 1, "write"), {})]
+
+
+def calling(**variables):
+    return [*LOOP, (Frame(DATASET, 1, "apply_function"), {"indices": "7", **variables}), (LINE, {})]
+
+
+@pytest.mark.parametrize(
+    ("rounds", "tasks"),
+    [
+        pytest.param([(CUT, calling(offset="2000"))], [(2000, 1000)], id="one of four workers is read"),
+        pytest.param([({}, None), (CUT, calling(offset="2000"))], [(2000, 1000)], id="the map is seen before its cut"),
+        pytest.param([({"pbar_total": "4000"}, calling(offset="2000"))], [(2000, None)], id="the cut is hidden"),
+        pytest.param([(CUT, calling()), (CUT, calling(offset="2000"))], [(2000, 1000)], id="a read misses the offset"),
+        pytest.param([(CUT, WRITING), (CUT, calling(offset="2000"))], [(0, None), (2000, 1000)], id="it is writing"),
+        pytest.param([(CUT, calling(offset="2000")), (CUT, WRITING)], [(2000, 1000)], id="it writes later"),
+        pytest.param(
+            [(CUT, calling(offset="0")), (CUT, calling(offset="3000"))], [(0, 1000), (3000, 1000)], id="a second shard"
+        ),
+    ],
+)
+def test_the_rows_of_a_shard_do_not_depend_on_what_was_seen_first(rounds, tasks):
+    stacks = {}
+
+    def dump(pid, variables):
+        frames, values = zip(*stacks[pid])
+        return [PythonThread(1, stack=list(frames), variables=list(values), addresses=[{}] * len(frames))]
+
+    follower, found = unhooked.Unhooked(PARENT, SimpleNamespace(dump=dump), Options()), []
+    for parent, worker in rounds:
+        stacks.update({PARENT: [(LINE, {}), (Frame(DATASET, 1, "map"), parent)], CHILD: worker})
+        found += follower.sample([CHILD] if worker else [], float("inf"))
+    assert [(each.start, each.rows) for each in found if isinstance(each, events.TaskStarted)] == tasks
