@@ -30,7 +30,6 @@ from mapdoctor.wire.errors import MapdoctorError
 from mapdoctor.wire.mailbox import Abort, Done, Mailbox, Settings
 
 _TICK, _CALM_TICK = 0.15, 0.4
-_FROZEN_SECONDS = 2.0
 _ENDING_SECONDS = 10.0  # longer than the enforcer takes to end a hung job
 _TRACEBACK_SECONDS = 0.5
 _REWRITE_SECONDS = 30.0
@@ -57,15 +56,10 @@ class Supervisor:
     def supervise(self, sleep: Callable[[float], None], until: Callable[[], bool] = lambda: False) -> Verdict:
         """Follow the job to its end, or until told."""
         while not self.run.ended and not until():
-            started = time.monotonic()
             with self._guard():
                 self._tick()
             if not self.run.ended:
-                asleep = time.monotonic()
-                sleep(_CALM_TICK if self._observer.is_calm(asleep) else _TICK)
-                woke = time.monotonic()
-                if woke - asleep > _FROZEN_SECONDS or woke - started > 10 * _FROZEN_SECONDS:
-                    self._observer.forgive(woke - started)
+                sleep(_CALM_TICK if self._observer.is_calm(time.monotonic()) else _TICK)
         return self._finish()
 
     @contextlib.contextmanager

@@ -7,6 +7,7 @@ from mapdoctor.injob import origins
 from mapdoctor.record import observations as seen
 from mapdoctor.record.entities import BRIEF_SECONDS
 from mapdoctor.record.run import Operation, Process
+from mapdoctor.supervisor import freezes
 from mapdoctor.supervisor.collect import fallback
 from mapdoctor.supervisor.collect.dumps import Sample
 from mapdoctor.supervisor.collect.pyspy import PySpy
@@ -58,15 +59,18 @@ class Observer:
         self._oom_kills = limits.oom_kills()
         self._scan_due = self._memory_due = self._last_end = 0.0
         self._brief_in_a_row = 0
+        self._freezes = freezes.of_this_process()
+        self._thawed, self._frozen_seconds = self._freezes.look()
+        self._last_freeze = 0.0  # its seconds
 
     def observe(self) -> None:
         self._read_events()
-        now = time.monotonic()
+        now = self._now()
         if now >= self._scan_due:
             self._scan(now)
         self._read_heartbeats()
         self._follow_memory_closely()
-        now = self._run.now = time.monotonic()
+        now = self._run.now = self._now()
         self._unhooked.sample_if_due(now)
         tasks = list(self._tasks.values())
         busy = {each.operation for each in tasks if each.reading.phase != Phase.YIELDED}
@@ -97,7 +101,7 @@ class Observer:
         return self._brief_in_a_row >= _CALM_BRIEF_OPERATIONS and now - self._last_end < BRIEF_SECONDS
 
     def snapshot(self) -> None:
-        now = time.monotonic()
+        now = self._now()
         self._snapshot_scheduler.take_final(list(self._tasks.values()), list(self._operations.values()), now)
         for each in self._tasks.values():
             each.sample(now, keep=True)
@@ -111,14 +115,6 @@ class Observer:
         self._read_events()
         self._notice_ends()
 
-    def forgive(self, seconds: float) -> None:
-        """The supervisor itself stood still, so the job may have: a frozen container, or a suspended machine."""
-        debug.log(f"the supervisor stood still for {seconds:.1f} s, which does not count as a stall")
-        for watchdog in self._tasks.values():
-            watchdog.forgive(seconds)
-        for each in self._operations.values():
-            each.since += seconds
-
     def locate(self, operation: Operation, row: int) -> None:
         origin = origins.locate(self._mailbox, operation.id, row)
         shown = (
@@ -130,6 +126,18 @@ class Observer:
     def release(self, operation: Operation) -> None:
         for kind in ("Layout", "indices", "media"):
             self._mailbox.discard(kind, operation.id)
+
+    def _now(self) -> float:
+        """The time, once a freeze before it is forgiven. If the supervisor stood still, the job may have too."""
+        now, frozen = self._freezes.look()
+        if seconds := frozen - self._frozen_seconds:
+            debug.log(f"the supervisor stood still for {seconds:.1f} s, which does not count as a stall")
+            self._thawed, self._frozen_seconds, self._last_freeze = now, frozen, seconds
+            for watchdog in self._tasks.values():
+                watchdog.forgive(seconds, now)
+            for each in self._operations.values():
+                each.since = min(now, each.since + seconds)
+        return now
 
     def _read_events(self) -> None:
         for event, line in self._mailbox.new_events_with_lines():
@@ -158,10 +166,10 @@ class Observer:
             self._follow_process(event.pid)
         if isinstance(event, events.OperationStarted) and not event.kind.is_lazy:
             operation = self._run.operations[event.op]
-            self._operations[event.op] = OperationWatchdog(operation, self._recorder, self.tree, time.monotonic())
+            self._operations[event.op] = OperationWatchdog(operation, self._recorder, self.tree, self._now())
         elif isinstance(event, events.OperationStarted) and event.kind == OperationKind.LOADER and event.num_proc:
             operation = self._run.operations[event.op]
-            self._operations[event.op] = LoopWatchdog(operation, self._recorder, self.tree, time.monotonic())
+            self._operations[event.op] = LoopWatchdog(operation, self._recorder, self.tree, self._now())
         elif isinstance(event, events.OperationEnded):
             if isinstance(self._operations.pop(event.op, None), LoopWatchdog):
                 self._mailbox.discard("heartbeat", event.op)
@@ -181,7 +189,10 @@ class Observer:
                 self._last_end = event.t
         elif isinstance(event, events.TaskStarted) and event.task in self._run.tasks:
             task, operation = self._run.tasks[event.task], self._run.operations[event.op]
-            self._tasks[event.task] = TaskWatchdog(task, operation, self._recorder, self.tree)
+            now, watchdog = self._now(), TaskWatchdog(task, operation, self._recorder, self.tree)
+            if self._last_freeze and event.t < self._thawed:  # It began before a freeze, and is read only after it.
+                watchdog.forgive(min(self._last_freeze, self._thawed - event.t), now)
+            self._tasks[event.task] = watchdog
             if operation.kind.is_lazy and operation.succeeded:  # a worker that started after its loop had left
                 self._take(events.TaskEnded(event.task, events.Progress(), t=event.t))
         elif isinstance(event, events.Exited):
@@ -203,11 +214,10 @@ class Observer:
             self._recorder.keep(found)
 
     def _drop_watchdog(self, watchdog: TaskWatchdog, ended: events.TaskEnded | None) -> None:
-        name = watchdog.task.started.task
+        name, now = watchdog.task.started.task, self._now()
         if ended and not ended.failure:
             watchdog.call_ended(ended.t)
         elif reading := heartbeat.read(self._mailbox.path("heartbeat", name)):
-            now = time.monotonic()
             if not ended:
                 watchdog.update(reading, now)
                 watchdog.sample(now, keep=True)
@@ -303,26 +313,26 @@ class Observer:
     def _read_heartbeats(self) -> None:
         for loop in self._loops():
             if reading := heartbeat.read(self._mailbox.path("heartbeat", loop.operation.id)):
-                loop.follow(reading, time.monotonic())
+                loop.follow(reading, self._now())
         ahead = {worker for each in self._loops() if not each.is_waiting for worker in each.operation.workers}
         nested = len(self._run.open_operations) > 1
-        all_are_brief = self._all_are_brief(time.monotonic())
+        all_are_brief = self._all_are_brief(self._now())
         for name, watchdog in list(self._tasks.items()):
             if all_are_brief and watchdog.task.started.t > self._last_end:
                 continue  # It has only just begun. If it lasts, the next tick reads it.
             if reading := heartbeat.read(self._mailbox.path("heartbeat", name)):
                 covered = nested and self._has_operation_inside(watchdog.task.process, watchdog.operation)
                 covered |= watchdog.task.process in ahead
-                now = time.monotonic()
+                now = self._now()
                 watchdog.update(reading, now, covered)
                 if reading.preview and now - watchdog.since > _PREVIEW_AFTER_SECONDS:
                     self._note_preview(watchdog)
 
     def _take_sample(self, sample: Sample) -> None:
         if isinstance(loop := self._operations.get(sample.task), LoopWatchdog):
-            loop.follow(sample.reading, time.monotonic())
+            loop.follow(sample.reading, self._now())
         elif watchdog := self._tasks.get(sample.task):
-            now, first = time.monotonic(), not watchdog.task.beats
+            now, first = self._now(), not watchdog.task.beats
             moved = sample.reading.calls != watchdog.reading.calls
             if first or moved:
                 watchdog.reading, watchdog.since = sample.reading, now

@@ -14,7 +14,6 @@ from mapdoctor.wire import codec, debug, events, limits, nodes
 from mapdoctor.wire.mailbox import Done, Mailbox, Settings
 
 _TICK, _CALM_TICK = 0.15, 0.4
-_FROZEN_SECONDS = 2.0
 
 
 class _NodeRecorder(Recorder):
@@ -52,10 +51,7 @@ def supervise(settings: Settings, mailbox: Mailbox, sleep: Callable[[float], Non
     while observer.tree.root_is_alive():
         with debug.ignoring("observing a node", Exception):
             _tick(recorder, observer, enforcer, mailbox)
-        asleep = time.monotonic()
-        sleep(_CALM_TICK if observer.is_calm(asleep) else _TICK)
-        if (slept := time.monotonic() - asleep) > _FROZEN_SECONDS:
-            observer.forgive(slept)
+        sleep(_CALM_TICK if observer.is_calm(time.monotonic()) else _TICK)
 
 
 def _tick(recorder: _NodeRecorder, observer: Observer, enforcer: Enforcer, mailbox: Mailbox) -> None:

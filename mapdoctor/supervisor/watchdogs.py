@@ -71,7 +71,7 @@ class Watchdog:
 
     def hold(self, reason: Phase | None, now: float) -> None:
         if self.held and not reason:
-            self.forgive(now - self._held_from)
+            self.forgive(now - self._held_from, now)
             self.since = now
         elif reason and not self.held:
             self._held_from = self.since = now
@@ -80,8 +80,8 @@ class Watchdog:
             debug.log(f"a process of operation {self.operation.number} {change}")
         self.held = reason
 
-    def forgive(self, seconds: float) -> None:
-        self.since += seconds
+    def forgive(self, seconds: float, now: float) -> None:
+        self.since = min(now, self.since + seconds)
         share = 1 / max(1, sum(task.running for task in self.operation.tasks))
         self._recorder.keep(seen.Paused(self.operation.id, seconds * share))
 
@@ -110,9 +110,10 @@ class TaskWatchdog(Watchdog):
         started = self.task.started
         return started.start + self.reading.running_row(started.step, started.rows)
 
-    def forgive(self, seconds: float) -> None:
-        super().forgive(seconds)
-        self._changed += seconds
+    def forgive(self, seconds: float, now: float) -> None:
+        super().forgive(seconds, now)
+        self._changed = min(now, self._changed + seconds)
+        self._read = min(now, self._read + seconds)  # or progress that is seen next would date from before the pause
 
     def update(self, reading: HeartbeatReading, now: float, covered: bool = False) -> None:
         """`covered` says that the task waits for another operation inside it, which has its own watchdog."""
