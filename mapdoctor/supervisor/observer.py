@@ -47,7 +47,7 @@ class Observer:
         self._recorder = recorder
         self._run = recorder.run
         self._spy = spy
-        self._snapshot_scheduler = SnapshotScheduler(recorder, spy, mailbox, self.tree)
+        self._snapshot_scheduler = SnapshotScheduler(recorder, spy, mailbox, self.tree, self._now)
         self._profiler = Profiler(recorder, spy, mailbox)
         self._outside_profiler = OutsideProfiler(recorder, spy, mailbox)
         self._from_nodes = FromNodes(recorder)
@@ -70,8 +70,8 @@ class Observer:
             self._scan(now)
         self._read_heartbeats()
         self._follow_memory_closely()
+        self._unhooked.sample_if_due(self._now())
         now = self._run.now = self._now()
-        self._unhooked.sample_if_due(now)
         tasks = list(self._tasks.values())
         busy = {each.operation for each in tasks if each.reading.phase != Phase.YIELDED}
         busy |= {each.operation for each in self._loops() if not each.is_waiting}
@@ -136,7 +136,10 @@ class Observer:
             for watchdog in self._tasks.values():
                 watchdog.forgive(seconds, now)
             for each in self._operations.values():
-                each.since = min(now, each.since + seconds)
+                if any(task.running for task in each.operation.tasks):  # which have recorded the pause
+                    each.since = min(now, each.since + seconds)
+                else:
+                    each.forgive(seconds, now)
         return now
 
     def _read_events(self) -> None:

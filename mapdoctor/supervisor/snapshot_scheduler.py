@@ -1,7 +1,7 @@
 """Decides when to take a snapshot: at once where a wait may be provable, and ever more rarely after that."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from mapdoctor.diagnoses.analysis import stacks, stalls, timing
@@ -55,7 +55,11 @@ class _ProcessChecks:
 
 
 class SnapshotScheduler:
-    def __init__(self, recorder: Recorder, spy: PySpy, mailbox: Mailbox, tree: Tree) -> None:
+    def __init__(
+        self, recorder: Recorder, spy: PySpy, mailbox: Mailbox, tree: Tree, clock: Callable[[], float]
+    ) -> None:
+        """`clock` gives the time for the watchdogs, since the job may be frozen while a snapshot is taken."""
+        self._clock = clock
         self._tree = tree
         self._recorder = recorder
         self._run = recorder.run
@@ -189,7 +193,7 @@ class SnapshotScheduler:
             self._recorder.keep(
                 seen.Profile(watchdog.task.started.task, [(stack, seen.ONE_SAMPLE_SECONDS)], watchdog.row)
             )
-        watchdog.sample(time.monotonic(), keep=True)
+        watchdog.sample(self._clock(), keep=True)
         return True
 
     def _take_of_operation(self, watchdog: OperationWatchdog, now: float) -> bool:

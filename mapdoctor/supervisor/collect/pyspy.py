@@ -13,6 +13,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from mapdoctor.supervisor import freezes
 from mapdoctor.supervisor.collect import permissions, procfs
 from mapdoctor.wire import debug
 from mapdoctor.wire.events import Limitation
@@ -101,12 +102,15 @@ class PySpy:
             except OSError as error:
                 self._failed(f"cannot be started ({error.strerror})", _MOST_FAILURES)
                 break
+            _, frozen = freezes.of_this_process().look()
             try:
                 output, complaint = process.communicate(timeout=_DEADLINE_SECONDS)
                 threads = [_thread(each) for each in json.loads(output)]
             except subprocess.TimeoutExpired:
                 starved = procfs.running_threads(process.pid)  # it may only be waiting for a core
                 _end(process)
+                if freezes.of_this_process().look()[1] > frozen:
+                    continue  # It was frozen with the rest, and is not to blame.
                 self._failed("does not answer", 0 if native else _MOST_FAILURES // (2 if starved else 1))
                 break
             except (ValueError, KeyError, TypeError, AttributeError):

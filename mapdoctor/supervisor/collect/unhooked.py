@@ -84,6 +84,16 @@ def _cut(parent: Dump) -> tuple[int, int] | None:
     return None
 
 
+def _pool_size(parent: Dump) -> int | None:
+    """A map that resumes from cache files keeps their number of shards, whatever its `num_proc` is."""
+    sizes = [
+        _number(variables.get("processes"))
+        for frame, variables in itertools.chain.from_iterable(map(own_part, parent))
+        if frame.function == "_handle_workers" and frame.file.endswith("/multiprocess/pool.py")
+    ]
+    return int(sizes[0]) if len(sizes) == 1 and sizes[0] else None
+
+
 def is_pool_worker(threads: list[PythonThread]) -> bool:
     return any(has_role(thread.stack, FrameRole.POOL_WORKER) for thread in threads)
 
@@ -222,13 +232,14 @@ class Unhooked:
         found = next(filter(None, map(self._operation_in, parent)), None)
         known = self._operation
         if known and (not found or found.callers != known.callers):  # a read of a moving stack can come out short
-            found = next(filter(None, map(self._operation_in, self._dump(self.pid))), None)
+            parent = self._dump(self.pid)
+            found = next(filter(None, map(self._operation_in, parent)), None)
         pool_changed = workers and self._workers and not any(map(psutil.pid_exists, self._workers))
         if known and (not found or pool_changed or (found.kind, found.callers) != (known.kind, known.callers)):
             yield from (self._end_task(pid) for pid in list(self._tasks))
             yield events.OperationEnded(known.op)
             self._operation, self._cut, self._stages = None, None, set()
-        self._cut = self._cut or _cut(parent)
+        self._cut = _cut(parent) or self._cut
         if found and not self._operation:
             positions = [_position(thread) for threads in (parent, *workers.values()) for thread in threads]
             for position in filter(None, positions):
@@ -237,7 +248,9 @@ class Unhooked:
                 if position.function and position.step > (found.batch_size or 1):
                     found.batch_size = position.step
             shards = self._cut[1] if self._cut and self._cut[1] > 1 else None
-            found.num_proc = found.num_proc or shards or len(workers) or None
+            found.num_proc = (
+                found.num_proc or (_pool_size(parent) if workers else None) or shards or len(workers) or None
+            )
             found.t = min(map(started_at, workers), default=found.t)
             self._operation = found
             yield found
@@ -285,12 +298,16 @@ class Unhooked:
             is_idle = not any(_in_datasets(frame) for each in threads for frame, _ in own_part(each))
             yield from [self._end_task(pid)] if pid in self._tasks and is_idle else []
             return
+        is_next_shard = False
         if pid in self._tasks and position.offset not in (None, self._tasks[pid].started.start):
+            is_next_shard = bool(self._tasks[pid].started.rows)
             yield self._end_task(pid)  # it has gone on to another shard, or was first seen with its offset hidden
         if pid not in self._tasks:
             if position.row is None and operation.kind.is_transform and not position.writing:
                 return  # between two rows; the next dump will show one
+            began = time.monotonic() if is_next_shard else started_at(pid)  # a worker's first shard begins with it
             self._tasks[pid] = _Task(self._task_started(operation, pid, thread, position))
+            self._tasks[pid].started.t = began
             yield self._tasks[pid].started
         task, now = self._tasks[pid], time.monotonic()
         task.samples += 1
@@ -322,7 +339,6 @@ class Unhooked:
             f"{pid}.{self._count}", operation.op, pid, len(self._tasks), position.offset or 0, step=0
         )
         started.thread = thread.tid
-        started.t = started_at(pid)  # of a pool's worker, that is about when its shard began
         if self._cut and position.offset is not None:
             rows, shards = self._cut
             started.shard = round(position.offset * shards / rows)

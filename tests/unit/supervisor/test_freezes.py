@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from mapdoctor.record.folder import claim
+from mapdoctor.record.observations import ProcessSnapshot
 from mapdoctor.supervisor import freezes, observer
 from mapdoctor.supervisor.recorder import Recorder
 from mapdoctor.wire import events
@@ -39,6 +40,7 @@ class Watched:
 
     def __init__(self, clock, folder, monkeypatch):
         self.clock, self.reading, self.freeze_in_tick = clock, HeartbeatReading(entered=100.0), 0
+        self.freeze_in_snapshot = 0
         self.events = [
             events.OperationStarted("op", PID, OperationKind.MAP, t=100.0),
             events.TaskStarted("task", "op", PID, rows=1000, t=100.0),
@@ -46,7 +48,8 @@ class Watched:
         monkeypatch.setattr(observer.heartbeat, "read", self._read)
         monkeypatch.setattr(Mailbox, "new_events_with_lines", self._new_events)
         monkeypatch.setattr(observer.Tree, "is_alive", lambda *_: True)
-        for collector in ("SnapshotScheduler", "Profiler", "OutsideProfiler", "UnhookedSampler"):
+        monkeypatch.setattr(observer.SnapshotScheduler, "_take", self._take_snapshot)
+        for collector in ("Profiler", "OutsideProfiler", "UnhookedSampler"):
             monkeypatch.setattr(observer, collector, lambda *_: Idle())
         settings = Settings(EntryPoint.RUN, PID, str(claim(str(folder / "out"))), Options(), "job.py")
         self.recorder = Recorder(settings)
@@ -59,6 +62,10 @@ class Watched:
     def _read(self, path):
         self.clock.now, self.freeze_in_tick = self.clock.now + self.freeze_in_tick, 0
         return self.reading
+
+    def _take_snapshot(self, process, *_):
+        self.clock.now, self.freeze_in_snapshot = self.clock.now + self.freeze_in_snapshot, 0
+        return ProcessSnapshot(process.pid, [])
 
     def tick(self, after):
         self.clock.now += after
@@ -104,3 +111,17 @@ def test_a_stall_goes_on_after_a_freeze(job):
     for seconds in [0, 1, 1, 1, FROZEN, 1, 1]:
         task = job.tick(seconds)
     assert task.last.quiet == pytest.approx(5)
+
+
+def test_a_freeze_during_a_snapshot_is_no_stall(job, monkeypatch):
+    monkeypatch.setattr(observer.SnapshotScheduler, "_is_due", lambda *_: True)
+    job.tick(0)
+    job.freeze_in_snapshot = FROZEN
+    assert (job.tick(1.5).last.quiet, job.clock.now) == (1.5, 101.5 + FROZEN)
+
+
+def test_a_freeze_with_no_task_running_is_recorded_as_a_pause(job):
+    job.events.append(events.TaskEnded("task", events.Progress(1, 1), t=100.0))
+    job.tick(0)
+    job.tick(FROZEN)
+    assert job.recorder.run.operations["op"].paused == FROZEN

@@ -42,6 +42,23 @@ def calling(**variables):
     return [*LOOP, (Frame(DATASET, 1, "apply_function"), {"indices": "7", **variables}), (LINE, {})]
 
 
+def followed(rounds, pools=()):
+    """Each round has the variables of the parent's `map`, and the stack of the one worker that is read."""
+    handler, stacks = Frame("/site-packages/multiprocess/pool.py", 1, "_handle_workers"), {}
+
+    def thread(stack):
+        frames, values = zip(*stack)
+        return PythonThread(1, stack=list(frames), variables=list(values), addresses=[{}] * len(frames))
+
+    spy = SimpleNamespace(dump=lambda pid, variables: [thread(stack) for stack in stacks[pid]])
+    follower, found = unhooked.Unhooked(PARENT, spy, Options()), []
+    for parent, worker in rounds:
+        handlers = [[(handler, {"processes": str(size)})] for size in pools]
+        stacks.update({PARENT: [[(LINE, {}), (Frame(DATASET, 1, "map"), parent)], *handlers], CHILD: [worker]})
+        found += follower.sample([CHILD] if worker else [], float("inf"))
+    return found
+
+
 @pytest.mark.parametrize(
     ("rounds", "tasks"),
     [
@@ -57,14 +74,9 @@ def calling(**variables):
     ],
 )
 def test_the_rows_of_a_shard_do_not_depend_on_what_was_seen_first(rounds, tasks):
-    stacks = {}
+    assert [(each.start, each.rows) for each in followed(rounds) if isinstance(each, events.TaskStarted)] == tasks
 
-    def dump(pid, variables):
-        frames, values = zip(*stacks[pid])
-        return [PythonThread(1, stack=list(frames), variables=list(values), addresses=[{}] * len(frames))]
 
-    follower, found = unhooked.Unhooked(PARENT, SimpleNamespace(dump=dump), Options()), []
-    for parent, worker in rounds:
-        stacks.update({PARENT: [(LINE, {}), (Frame(DATASET, 1, "map"), parent)], CHILD: worker})
-        found += follower.sample([CHILD] if worker else [], float("inf"))
-    assert [(each.start, each.rows) for each in found if isinstance(each, events.TaskStarted)] == tasks
+@pytest.mark.parametrize(("pools", "num_proc"), [([], 4), ([2], 2), ([2, 9], 4)])
+def test_num_proc_is_the_size_of_the_only_pool_or_else_the_number_of_shards(pools, num_proc):
+    assert followed([(CUT, calling(offset="0"))], pools)[0].num_proc == num_proc
