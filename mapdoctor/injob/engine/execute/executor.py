@@ -1,8 +1,8 @@
 """What the engine needs from a way to run tasks."""
 
-import time
 from typing import NamedTuple, Protocol
 
+from mapdoctor.injob.engine.execute.stopwatch import Stopwatch
 from mapdoctor.injob.engine.plan.messages import Ended, Lost, Position, Reply, Task
 
 _POLL_SECONDS = 0.1
@@ -49,9 +49,9 @@ CHECKER = -1  # the number of the worker that runs checks
 
 def run_and_wait(executor: Executor, task: Task, seconds: float = float("inf")) -> Ended:
     """For a check, while no other task runs."""
-    deadline = time.monotonic() + seconds
+    stopwatch = Stopwatch()
     executor.run(CHECKER, task)
-    while time.monotonic() < deadline:
+    while stopwatch.seconds() < seconds:
         for _, reply in executor.poll(_POLL_SECONDS):
             if isinstance(reply, Ended):
                 return reply

@@ -191,7 +191,8 @@ class ClusterExecutor:
 
     def _begin(self, worker: _Worker, task: Task) -> None:
         row = task.start if isinstance(task, Piece | RowByRowRetry) else 0
-        worker.task, worker.position, worker.since = task, Position(row=row, oldest=row), time.monotonic()
+        worker.task, worker.position = task, Position(row=row, oldest=row)
+        worker.since = self._nodes.stopwatch.seconds()
         if worker.node is None:
             admitted = (node for node in self._nodes if node.stage is Stage.ADMITTED)
             worker.node = min(admitted, key=lambda node: (len(node.workers) + 1) / node.threads, default=None)
@@ -234,7 +235,7 @@ class ClusterExecutor:
         if (now := time.monotonic()) >= self._orders_due:
             self._orders_due = now + _ORDERS_SECONDS
             self._pass_on_orders()
-            self._end_late_checks(now)
+            self._end_late_checks(self._nodes.stopwatch.seconds())
             self._waiting.update(now)
         self._nodes.flush()
 

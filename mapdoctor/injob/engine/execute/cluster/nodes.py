@@ -3,7 +3,6 @@
 import enum
 import os
 import pickle
-import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from typing import Any
 from mapdoctor.injob.engine.execute.cluster import lease
 from mapdoctor.injob.engine.execute.cluster.connection import Connection
 from mapdoctor.injob.engine.execute.cluster.messages import Ready, Report, Stored, ToNode
+from mapdoctor.injob.engine.execute.stopwatch import Stopwatch
 from mapdoctor.injob.probe.operations import Operation
 from mapdoctor.wire import debug, events, nodes
 from mapdoctor.wire.errors import ClusterError
@@ -44,7 +44,7 @@ class Node:
     threads: int = 0  # that our leases hold
     cores: float = 0.0
     free_memory: int | None = None
-    heard: float = field(default_factory=time.monotonic)
+    heard: float = 0.0  # on the stopwatch of `Nodes`
     workers: set[int] = field(default_factory=set)
     outbox: list[ToNode] = field(default_factory=list)
 
@@ -69,6 +69,7 @@ class Nodes:
     def __init__(self, operation: Operation, connection: Connection, folder: str) -> None:
         self.members: dict[str, int] | None = None  # the threads of each Dask worker, once the scheduler has answered
         self.takes_new = True
+        self.stopwatch = Stopwatch()
         self._operation, self._connection, self._folder = operation, connection, folder
         self._by_lease: dict[str, Node] = {}
         self._tries = Counter[str]()
@@ -96,7 +97,7 @@ class Nodes:
             for name, *message in details[1]:
                 if (node := self._by_lease.get(name)) and (news := self._read(node, details[0], *message)):
                     yield node, news
-        now = time.monotonic()
+        now = self.stopwatch.seconds()
         for node in self:
             patience = _STARTING_SECONDS if node.stage is Stage.STARTING else _SILENT_SECONDS
             if node.address not in (self.members or {}):
@@ -127,7 +128,8 @@ class Nodes:
                 self._connection.send("lease", address, threads, order)
 
     def _read(self, node: Node, arrived: float, kind: str, data: Any, threads: int) -> News | None:
-        node.heard, has_grown, node.threads = time.monotonic(), threads > node.threads, max(threads, node.threads)
+        node.heard = self.stopwatch.seconds()
+        has_grown, node.threads = threads > node.threads, max(threads, node.threads)
         if has_grown and node.stage >= Stage.CHECKING:
             self._announce(node)
         if kind == "joined" and node.stage is Stage.ASKED:
