@@ -19,7 +19,8 @@ def test_a_row_is_named_only_where_its_index_is_known(jobs):
         **dict.fromkeys(("shuffled", "some_files"), []),  # noqa: RUF024
     }
     assert "position 133 of shard 1" in " ".join(found["by_shards"]["evidence"])
-    file = "" if job.report["environment"]["versions"]["datasets"].startswith("2.") else r", \S+/200.jsonl"
+    is_old = job.report["environment"]["versions"]["datasets"].startswith(("2.", "3."))  # its shards name no file
+    file = "" if is_old else r", \S+/200.jsonl"
     assert re.search("position 133 of shard 1" + file, " ".join(found["some_files"]["evidence"]))
     assert all(each["function"] for each in job.report["operations"] if each["kind"] == "stream")
 

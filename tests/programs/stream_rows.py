@@ -4,7 +4,7 @@ import contextlib
 import json
 import pathlib
 
-from datasets import Dataset, IterableDataset, load_dataset
+from datasets import Dataset, IterableDataset, __version__, load_dataset
 from datasets.distributed import split_dataset_by_node
 
 
@@ -42,8 +42,10 @@ read(split_dataset_by_node(table, 1, 2).map(named("by_shards")))
 read(split_dataset_by_node(table.skip(3).map(named("by_rows")), 0, 3))
 read(table.map(named("then_shuffled")).shuffle(seed=1))
 read(table.shuffle(seed=1).map(named("shuffled")))
-thirds = table.filter(lambda row: row["number"] % 3 == 0)
-read(thirds.skip(5).filter(lambda row: row["number"] % 2).map(named("filtered")))
+thirds = table.filter(lambda row: row["number"] % 3 == 0).skip(5)
+if not __version__.startswith("3."):  # 3.6 raises TypeError for this second filter
+    thirds = thirds.filter(lambda row: row["number"] % 2)
+read(thirds.map(named("filtered")))
 read(made.map(named("generated")))
 read(files.map(named("whole_files")))
 read(split_dataset_by_node(files, 1, 2).map(named("some_files")))
