@@ -1,5 +1,6 @@
 """One round of observing: the job's events, its processes, its heartbeats, and the snapshots that are due."""
 
+import math
 import time
 
 from mapdoctor.diagnoses.analysis import deaths
@@ -60,8 +61,8 @@ class Observer:
         self._scan_due = self._memory_due = self._last_end = 0.0
         self._brief_in_a_row = 0
         self._freezes = freezes.of_this_process()
-        self._thawed, self._frozen_seconds = self._freezes.look()
-        self._last_freeze = 0.0  # its seconds
+        _, self._frozen_seconds = self._freezes.look()
+        self._thawed, self._last_freeze = -math.inf, 0.0  # when the last freeze ended, and its seconds
 
     def observe(self) -> None:
         self._read_events()
@@ -193,7 +194,7 @@ class Observer:
         elif isinstance(event, events.TaskStarted) and event.task in self._run.tasks:
             task, operation = self._run.tasks[event.task], self._run.operations[event.op]
             now, watchdog = self._now(), TaskWatchdog(task, operation, self._recorder, self.tree)
-            if self._last_freeze and event.t < self._thawed:  # It began before a freeze, and is read only after it.
+            if event.t < self._thawed:  # It began before a freeze, and is read only after it.
                 watchdog.forgive(min(self._last_freeze, self._thawed - event.t), now)
             self._tasks[event.task] = watchdog
             if operation.kind.is_lazy and operation.succeeded:  # a worker that started after its loop had left
@@ -217,7 +218,8 @@ class Observer:
             self._recorder.keep(found)
 
     def _drop_watchdog(self, watchdog: TaskWatchdog, ended: events.TaskEnded | None) -> None:
-        name, now = watchdog.task.started.task, self._now()
+        name = watchdog.task.started.task
+        now = self._now()  # before the last call is timed, since a freeze may have fallen into it
         if ended and not ended.failure:
             watchdog.call_ended(ended.t)
         elif reading := heartbeat.read(self._mailbox.path("heartbeat", name)):

@@ -75,10 +75,8 @@ def _cut(parent: Dump) -> tuple[int, int] | None:
     for frame, variables in itertools.chain.from_iterable(map(own_part, parent)):
         if _in_datasets(frame) and frame.function == "map":
             # In newer datasets `num_shards` is a cell. In older ones the list of jobs leaves out the cached shards.
-            rows, shards = (
-                _number(variables.get("pbar_total")),
-                _number(variables.get("num_shards", variables.get(_JOBS))),
-            )
+            shards = _number(variables.get("num_shards", variables.get(_JOBS)))
+            rows = _number(variables.get("pbar_total"))
             if rows and shards:
                 return int(rows), int(shards)
     return None
@@ -306,8 +304,7 @@ class Unhooked:
             if position.row is None and operation.kind.is_transform and not position.writing:
                 return  # between two rows; the next dump will show one
             began = time.monotonic() if is_next_shard else started_at(pid)  # a worker's first shard begins with it
-            self._tasks[pid] = _Task(self._task_started(operation, pid, thread, position))
-            self._tasks[pid].started.t = began
+            self._tasks[pid] = _Task(self._task_started(operation, pid, thread, position, began))
             yield self._tasks[pid].started
         task, now = self._tasks[pid], time.monotonic()
         task.samples += 1
@@ -332,13 +329,13 @@ class Unhooked:
         yield Sample(task.started.task, task.reading, [frame for frame, _ in own_part(thread)], since)
 
     def _task_started(
-        self, operation: events.OperationStarted, pid: int, thread: PythonThread, position: _Position
+        self, operation: events.OperationStarted, pid: int, thread: PythonThread, position: _Position, began: float
     ) -> events.TaskStarted:
         self._count += 1
         started = events.TaskStarted(
             f"{pid}.{self._count}", operation.op, pid, len(self._tasks), position.offset or 0, step=0
         )
-        started.thread = thread.tid
+        started.thread, started.t = thread.tid, began
         if self._cut and position.offset is not None:
             rows, shards = self._cut
             started.shard = round(position.offset * shards / rows)

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import multiprocess
 import multiprocess.util
 
+from mapdoctor.injob.engine.execute.stopwatch import Stopwatch
 from mapdoctor.injob.engine.plan.messages import Activity, Ended, Lost, Piece, Position, Reply, RowByRowRetry, Task
 from mapdoctor.injob.engine.store import pieces
 from mapdoctor.injob.engine.worker import channel
@@ -74,7 +75,7 @@ class LocalExecutor:
         self._leaving: list[tuple[Any, float]] = []
         self._scratch = pieces.scratch()
         self._selector = selectors.PollSelector() if hasattr(selectors, "PollSelector") else selectors.SelectSelector()
-        self._polled = self._checked = time.monotonic()
+        self._stopwatch, self._checked = Stopwatch(_LONGEST_TICK), time.monotonic()
         try:
             self._load = starter.pack(self._scratch.folder)
         except BaseException:
@@ -119,8 +120,7 @@ class LocalExecutor:
 
     def poll(self, seconds: float) -> list[tuple[int, Reply]]:
         ready = {key.data for key, _ in self._selector.select(min(seconds, (self._row_timeout or seconds * 4) / 4))}
-        now = time.monotonic()
-        tick, self._polled = min(now - self._polled, _LONGEST_TICK), now
+        now, tick = time.monotonic(), self._stopwatch.lap()
         if thorough := now - self._checked >= _CHECK_SECONDS:
             self._checked = now
             self._reap()
