@@ -189,6 +189,10 @@ def test_a_model_that_is_loaded_on_first_use_is_split(tmp_path):
     def function(row):
         global MODEL
         MODEL = MODEL or {"by": 2}
+        if row["n"] == 32:
+            first_time(tmp_path, "loaded")
+        if row["n"] == 29:  # Rows that moved before the other worker had its model would be thrown away.
+            wait_until((tmp_path / "loaded.0").exists)
         if 32 < row["n"] < 45:  # only another worker can get to the last row now
             wait_until((tmp_path / "last.0").exists)
         if row["n"] == 59:
